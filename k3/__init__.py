@@ -1,0 +1,1 @@
+"""Kimi K3's whole life as one declarative pipeline."""

@@ -1,0 +1,5 @@
+"""The one exception that means "the user can fix this"."""
+
+
+class UserError(Exception):
+    """A mistake in a user's input. Its message names the file, the place and the cause."""

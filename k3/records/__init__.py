@@ -1,0 +1,1 @@
+"""The data types that packages hand to each other."""

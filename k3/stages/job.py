@@ -1,0 +1,34 @@
+"""What a stage is handed, besides its slice of the recipe."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+from k3.config.site import Compute
+
+Metrics = dict[str, float]
+
+
+class Checkpoints(Protocol):
+    """A stage's unfinished work, which outlives the process."""
+
+    def save(self, write: Callable[[Path], None]) -> None:
+        """Call `write` with an empty folder, which then replaces the last one atomically."""
+
+    def latest(self) -> Path | None:
+        """The last folder that was saved whole."""
+
+
+@dataclass(frozen=True)
+class Job:
+    name: str
+    seed: int
+    parents: Mapping[str, Path]
+    """Local folders of the parent artifacts, by role."""
+    out: Path
+    """An empty local folder, which becomes the artifact."""
+    compute: Compute
+    checkpoints: Checkpoints
+    report: Callable[[int, int, Metrics], None]
+    """`report(step, steps, metrics)` moves the progress bar and extends the metric curves."""
