@@ -1,6 +1,6 @@
 """A conversation, before it becomes tokens."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import numpy as np
@@ -18,9 +18,12 @@ class Picture:
 
 @dataclass(frozen=True)
 class Tool:
+    """`declared_as` is the JSON that a user wrote, if any: the model is shown exactly that."""
+
     name: str
     description: str
     parameters: dict[str, Any]
+    declared_as: dict[str, Any] | None = field(default=None, compare=False, repr=False)
 
 
 @dataclass(frozen=True)
@@ -34,12 +37,15 @@ class ToolCall:
 
 @dataclass(frozen=True)
 class Message:
+    """A system message may declare `tools` that become available from there on."""
+
     role: Role
     content: str | tuple[str | Picture, ...] = ""
     thinking: str = ""
     tool_calls: tuple[ToolCall, ...] = ()
     name: str | None = None
     tool_call_id: str | None = None
+    tools: tuple[Tool, ...] = ()
 
     @property
     def text(self) -> str:

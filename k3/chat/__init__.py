@@ -1,0 +1,20 @@
+"""Text, conversations and pictures to tokens, and sampled tokens back to messages."""
+
+from k3.chat.bpe import train_tokenizer
+from k3.chat.format import FILES, ChatFormat, Rendered
+from k3.chat.markup import render_text, text_pieces
+from k3.chat.parser import Delta, Reply, ReplyParser
+from k3.chat.tokenizer import Tokenizer
+
+__all__ = [
+    "FILES",
+    "ChatFormat",
+    "Delta",
+    "Rendered",
+    "Reply",
+    "ReplyParser",
+    "Tokenizer",
+    "render_text",
+    "text_pieces",
+    "train_tokenizer",
+]

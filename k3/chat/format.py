@@ -1,0 +1,131 @@
+"""The chat format of one model: its tokenizer, and the wording of its options."""
+
+import json
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self, get_args
+
+from k3.chat.markup import Span, conversation, picture_pieces
+from k3.chat.options import Bodies, ResponseFormat
+from k3.chat.parser import Reply, ReplyParser
+from k3.chat.pictures import token_count
+from k3.chat.reserved import Reserved
+from k3.chat.tokenizer import TOKENIZER_FILE, TRANSFORMERS_FILE, Tokenizer
+from k3.errors import UserError
+from k3.records.message import Message, Picture, Tool
+
+SETTINGS_FILE = "chat_format.json"
+FILES = (TOKENIZER_FILE, TRANSFORMERS_FILE, SETTINGS_FILE)
+
+_VERSION = 1
+_CACHED_CHARACTERS = 1 << 20
+
+
+@dataclass(frozen=True)
+class Rendered:
+    """`mask` is true on the tokens that an assistant would sample."""
+
+    tokens: list[int]
+    mask: list[bool]
+    pictures: list[Picture]
+
+
+class ChatFormat:
+    def __init__(self, tokenizer: Tokenizer, bodies: Bodies = "official") -> None:
+        self.tokenizer = tokenizer
+        self.bodies: Bodies = bodies
+        self._cache: dict[str | Reserved, list[int]] = {}
+        self._cached_characters = 0
+
+    def render(
+        self,
+        messages: Sequence[Message],
+        *,
+        tools: Sequence[Tool] = (),
+        effort: str | None = "max",
+        thinking: bool = True,
+        prompt: bool = True,
+        tool_choice: str | None = None,
+        response_format: ResponseFormat | None = None,
+    ) -> Rendered:
+        """With `prompt`, the tokens end where the assistant's next reply starts."""
+        spans = conversation(
+            messages,
+            bodies=self.bodies,
+            tools=tools,
+            effort=effort,
+            thinking=thinking,
+            prompt=prompt,
+            tool_choice=tool_choice,
+            response_format=response_format,
+        )
+        return self._tokenise(spans)
+
+    def continuation(
+        self, reply: Message, messages: Sequence[Message], *, thinking: bool = True
+    ) -> Rendered:
+        """What follows the sampled tokens of `reply`: `messages`, then the next prompt."""
+        return self._tokenise(
+            conversation(messages, bodies=self.bodies, effort=None, thinking=thinking, after=reply)
+        )
+
+    def picture(self, picture: Picture) -> list[int]:
+        return self._tokenise([Span(picture_pieces(picture))]).tokens
+
+    def parse(self, tokens: Iterable[int], thinking: bool = True) -> Reply:
+        parser = ReplyParser(self.tokenizer, thinking)
+        parser.feed(tokens)
+        return parser.reply()
+
+    def save(self, folder: Path | str) -> None:
+        self.tokenizer.save(folder)
+        settings = {"version": _VERSION, "bodies": self.bodies}
+        Path(folder, SETTINGS_FILE).write_text(json.dumps(settings, indent=2) + "\n")
+
+    @classmethod
+    def load(cls, folder: Path | str) -> Self:
+        path = Path(folder, SETTINGS_FILE)
+        return cls(Tokenizer.load(folder), _read_bodies(path) if path.exists() else "official")
+
+    def _tokenise(self, spans: Iterable[Span]) -> Rendered:
+        tokens: list[int] = []
+        mask: list[bool] = []
+        pictures: list[Picture] = []
+        for pieces, sampled in spans:
+            for piece in pieces:
+                if isinstance(piece, Picture):
+                    pictures.append(piece)
+                    tokens += [self.tokenizer.media_pad] * token_count(piece)
+                else:
+                    ids = self._cache.get(piece)
+                    tokens += self._encode(piece) if ids is None else ids
+            mask += [sampled] * (len(tokens) - len(mask))
+        return Rendered(tokens, mask, pictures)
+
+    def _encode(self, piece: str | Reserved) -> list[int]:
+        if isinstance(piece, Reserved):
+            ids, size = [self.tokenizer.first_reserved + piece], 1
+        else:
+            ids, size = self.tokenizer.encode(piece), len(piece)
+        # The pieces worth keeping are back after one rendering, so nothing tracks their use.
+        if self._cached_characters > _CACHED_CHARACTERS:
+            self._cache.clear()
+            self._cached_characters = 0
+        self._cache[piece] = ids
+        self._cached_characters += size
+        return ids
+
+
+def _read_bodies(path: Path) -> Bodies:
+    try:
+        settings = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise UserError(f"{path}: cannot be read as JSON: {error}") from None
+    version = settings.get("version") if isinstance(settings, dict) else None
+    if version != _VERSION:
+        raise UserError(f"{path}: version: this k3 reads {_VERSION}, got {version!r}")
+    bodies: Bodies = settings.get("bodies")
+    if bodies not in get_args(Bodies):
+        raise UserError(f"{path}: bodies: expected official or short, got {bodies!r}")
+    return bodies
