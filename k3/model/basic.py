@@ -1,0 +1,48 @@
+"""Projections, norms and the gated MLP."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from k3.kernels.matmul import linear
+from k3.kernels.rms_norm import rms_norm
+from k3.kernels.situ_glu import situ_glu
+
+Caps = tuple[float, float] | None
+
+
+class Linear(nn.Module):
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.empty(outputs, inputs))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return linear(x, self.weight)
+
+
+class RMSNorm(nn.Module):
+    def __init__(self, width: int, eps: float) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.ones(width))
+        self.eps = eps
+
+    def forward(self, x: Tensor, gate: Tensor | None = None) -> Tensor:
+        return rms_norm(x, self.weight, self.eps, gate)
+
+
+def glu(gate: Tensor, up: Tensor, caps: Caps) -> Tensor:
+    """SiTU-GLU, or SwiGLU without caps."""
+    return F.silu(gate) * up if caps is None else situ_glu(gate, up, *caps)
+
+
+class MLP(nn.Module):
+    def __init__(self, width: int, hidden: int, caps: Caps) -> None:
+        super().__init__()
+        self.gate_proj = Linear(width, hidden)
+        self.up_proj = Linear(width, hidden)
+        self.down_proj = Linear(hidden, width)
+        self.caps = caps
+
+    def forward(self, x: Tensor) -> Tensor:
+        y: Tensor = self.down_proj(glu(self.gate_proj(x), self.up_proj(x), self.caps))
+        return y

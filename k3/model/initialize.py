@@ -1,0 +1,28 @@
+"""Initial weights, each drawn from a seed and its own name, so that any sharding agrees."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+
+from k3.seeds import derive
+
+
+@torch.no_grad()
+def initialize(module: nn.Module, seed: int) -> None:
+    for name, parameter in module.named_parameters():
+        generator = torch.Generator().manual_seed(derive(seed, name))
+        parameter.copy_(_initial(name, parameter.shape, generator))
+
+
+def _initial(name: str, shape: torch.Size, generator: torch.Generator) -> Tensor:
+    if name.endswith("dt_bias"):
+        dt = torch.empty(shape).uniform_(math.log(0.001), math.log(0.1), generator=generator).exp()
+        return dt.expm1().log()
+    # Zero queries make every AttnRes mix start as a plain average.
+    if name.endswith(("A_log", "res_proj.weight")):
+        return torch.zeros(shape)
+    if len(shape) == 1:
+        return torch.ones(shape)
+    fan_in = math.prod(shape[1:]) if len(shape) == 4 else shape[-1]
+    return torch.randn(shape, generator=generator) / math.sqrt(3 * fan_in)

@@ -1,0 +1,139 @@
+"""The whole model. Its parameters have the official checkpoint's names."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from k3.config.model import ModelConfig
+from k3.errors import UserError
+from k3.model.basic import Linear, RMSNorm
+from k3.model.cache import Window
+from k3.model.layer import Depth, Layer, Signals, mix_parameters
+from k3.model.moe import Experts, Quantization, StackedLinear
+from k3.model.mtp import MTP, Taps
+from k3.model.vision import Projector, VisionTower
+from k3.records.batch import Batch, Images, offsets
+
+
+@dataclass(frozen=True)
+class Output:
+    hidden: Tensor
+    """[tokens, width]: the head's input."""
+    taps: Taps
+    signals: Signals
+
+    @property
+    def experts(self) -> Tensor:
+        """[tokens, MoE layers, chosen], as `Batch.experts` takes them."""
+        chosen = [routing.experts for routing in self.signals.routings.values()]
+        return (torch.stack(chosen, 1) if chosen else self.hidden[:, :0, None]).short()
+
+
+class K3(nn.Module):
+    def __init__(self, config: ModelConfig) -> None:
+        """Leaves the weights unset: initialise them or load them."""
+        super().__init__()
+        self.config = config
+        self.precision = Quantization()
+        table = torch.empty(config.vocab_size, config.width)
+        self.embed_tokens = nn.Embedding(*table.shape, _weight=table)
+        self.layers = nn.ModuleList(Layer(config, index) for index in range(config.layers))
+        self.output_attn_res_norm, self.output_attn_res_proj = mix_parameters(
+            config, config.block_size is not None
+        )
+        self.norm = RMSNorm(config.width, config.norm_eps)
+        self.lm_head = Linear(config.width, config.vocab_size)
+        self.mtp = MTP(config) if config.mtp else None
+        if config.vision:
+            self.vision_tower = VisionTower(config.vision)
+            self.mm_projector = Projector(config.vision, config.width)
+        # The ends of the first and the fourth block; in a shallow model, of its first two thirds.
+        block = config.block_size or config.layers
+        self._tapped = [
+            max(1, min(blocks * block, thirds * config.layers // 3)) - 1
+            for blocks, thirds in ((1, 1), (4, 2))
+        ]
+
+    def forward(self, batch: Batch, window: Window | None = None) -> Output:
+        depth, signals = Depth((), self._embed(batch)), Signals()
+        tapped = {}
+        for index, layer in enumerate(self.layers):
+            replay = None
+            if batch.experts is not None and layer.sparse:
+                replay = batch.experts[:, index - self.config.dense_layers]
+            depth, emitted = layer(depth, batch.cu_seqlens, window, replay)
+            signals |= emitted
+            if index in self._tapped:
+                tapped[index] = depth.running
+        final = depth.mix(self.output_attn_res_norm, self.output_attn_res_proj)
+        low, middle = (tapped[index] for index in self._tapped)
+        return Output(self.norm(final), (low, middle, final), signals)
+
+    def logits(
+        self, input_ids: Tensor, pixel_values: Tensor | None = None, grid_thws: Tensor | None = None
+    ) -> Tensor:
+        """[batch, time] -> [batch, time, vocabulary].
+
+        One placeholder stands for a whole picture, and `time` grows as it is expanded.
+        Placeholders that are expanded already are taken as they are.
+        """
+        rows, images = input_ids.tolist(), None
+        if pixel_values is not None:
+            if grid_thws is None:
+                raise UserError("pixel_values needs grid_thws")
+            images = Images(pixel_values, [tuple(g) for g in torch.as_tensor(grid_thws).tolist()])
+            placeholder = self.config.placeholder
+            if int((input_ids == placeholder).sum()) == len(images.grid_thws):
+                counts = (height * width // 4 for _, height, width in images.grid_thws)
+                rows = [
+                    [t for t in row for _ in range(next(counts) if t == placeholder else 1)]
+                    for row in rows
+                ]
+            if len({len(row) for row in rows}) > 1:
+                raise UserError("the rows of input_ids differ in length once pictures are expanded")
+        tokens = torch.tensor(rows)
+        batch = Batch(tokens.flatten(), offsets([len(row) for row in rows]), images)
+        logits: Tensor = self.lm_head(self(batch.to(self.device)).hidden)
+        return logits.view(*tokens.shape, -1)
+
+    def _embed(self, batch: Batch) -> Tensor:
+        x: Tensor = self.embed_tokens(batch.tokens)
+        if batch.images is None:
+            return x
+        if self.config.vision is None:
+            raise UserError("this model has no vision tower, so it cannot take a picture")
+        images = batch.images
+        features = self.mm_projector(self.vision_tower(images.pixel_values, images.grid_thws))
+        places = (batch.tokens == self.config.placeholder).nonzero()[:, 0]
+        if len(places) != len(features):
+            raise UserError(
+                f"the pictures make {len(features)} tokens, "
+                f"and the input has {len(places)} placeholders"
+            )
+        return x.index_copy(0, places, features.to(x.dtype))
+
+    @property
+    def device(self) -> torch.device:
+        return self.norm.weight.device
+
+    def quantize(self, precision: Quantization) -> None:
+        self.precision = precision
+        for module in self.modules():
+            if isinstance(module, Experts):
+                module.quantize(precision)
+
+    @contextmanager
+    def frozen(self) -> Iterator[None]:
+        """Inference with weights that stand still, so that experts are rounded only once."""
+        stacks = [m for m in self.modules() if isinstance(m, StackedLinear) and m.rounds]
+        try:
+            with torch.no_grad():
+                for stack in stacks:
+                    stack.held = stack.matrices()
+                yield
+        finally:
+            for stack in stacks:
+                stack.held = None

@@ -1,0 +1,85 @@
+"""Gated multi-head latent attention, without any position encoding."""
+
+import torch
+from torch import Tensor, nn
+
+from k3.config.model import MLAConfig
+from k3.kernels.attention import attention, latent_attention
+from k3.kernels.matmul import batched
+from k3.model.basic import Linear, RMSNorm
+from k3.model.cache import Window
+
+LATENT_EPS = 1e-6
+
+
+class Unrolled:
+    """Keys and values of a draft that runs on its own outputs, from every position at once.
+
+    A query sees the first step's keys up to its own position, as it would in the cache, and of
+    the later steps only those that started from that position.
+    """
+
+    def __init__(self) -> None:
+        self.steps: list[tuple[Tensor, Tensor]] = []
+
+    def attend(
+        self, q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        self.steps.append((k, v))
+        first, *later = self.steps
+        o, lse, largest = attention(q, *first, cu_seqlens)
+        logits = torch.stack([lse, *((q * key).sum(-1) for key, _ in later)])
+        values = torch.stack([o, *(value for _, value in later)])
+        return (logits.softmax(0)[..., None] * values).sum(0), logits.logsumexp(0), largest
+
+
+class MLA(nn.Module):
+    def __init__(self, width: int, config: MLAConfig) -> None:
+        super().__init__()
+        self.config = config
+        heads, queries = config.heads, config.heads * (config.key_dim + config.shared_key_dim)
+        if config.q_rank is None:
+            self.q_proj = Linear(width, queries)
+        else:
+            self.q_a_proj = Linear(width, config.q_rank)
+            self.q_a_layernorm = RMSNorm(config.q_rank, LATENT_EPS)
+            self.q_b_proj = Linear(config.q_rank, queries)
+        self.kv_a_proj_with_mqa = Linear(width, config.kv_rank + config.shared_key_dim)
+        self.kv_a_layernorm = RMSNorm(config.kv_rank, LATENT_EPS)
+        self.kv_b_proj = Linear(config.kv_rank, heads * (config.key_dim + config.value_dim))
+        if config.output_gate:
+            self.g_proj = Linear(width, heads * config.value_dim)
+        self.o_proj = Linear(heads * config.value_dim, width)
+
+    def forward(
+        self, x: Tensor, cu_seqlens: Tensor, past: Window | Unrolled | None = None
+    ) -> tuple[Tensor, Tensor | None]:
+        """x: [tokens, width] -> the output, and without a cache each head's largest logit."""
+        c = self.config
+        if c.q_rank is None:
+            q = self.q_proj(x)
+        else:
+            q = self.q_b_proj(self.q_a_layernorm(self.q_a_proj(x)))
+        q = q.view(len(x), c.heads, -1) * (c.key_dim + c.shared_key_dim) ** -0.5
+        latent, shared_key = self.kv_a_proj_with_mqa(x).split([c.kv_rank, c.shared_key_dim], -1)
+        latent = self.kv_a_layernorm(latent)
+
+        if isinstance(past, Window):
+            o, largest = self._in_latent_space(q, torch.cat([latent, shared_key], -1), past), None
+        else:
+            kv = self.kv_b_proj(latent).view(len(x), c.heads, -1)
+            k, v = kv.split([c.key_dim, c.value_dim], -1)
+            k = torch.cat([k, shared_key[:, None].expand(-1, c.heads, -1)], -1)
+            o, _, largest = (past.attend if past else attention)(q, k, v, cu_seqlens)
+        o = o.flatten(1)
+        return self.o_proj(o * self.g_proj(x).sigmoid() if c.output_gate else o), largest
+
+    def _in_latent_space(self, q: Tensor, latents: Tensor, window: Window) -> Tensor:
+        """Moves `kv_b_proj` to the query and to the output, so that the cache is never expanded."""
+        c = self.config
+        up = self.kv_b_proj.weight.view(c.heads, -1, c.kv_rank)
+        own = batched(q[..., : c.key_dim].transpose(0, 1), up[:, : c.key_dim]).transpose(0, 1)
+        q = torch.cat([own, q[..., c.key_dim :]], -1)
+        history = window.append(self, latents)
+        o = latent_attention(q, history, c.kv_rank, window.cu_seqlens, window.rows, window.past)
+        return batched(o.transpose(0, 1), up[:, c.key_dim :].mT).transpose(0, 1)

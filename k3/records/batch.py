@@ -1,0 +1,122 @@
+"""Sequences of tokens, alone and packed."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, fields, replace
+from typing import Self
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+Grid = tuple[int, int, int]
+Patches = tuple[NDArray[np.float32], Grid]
+
+
+@dataclass(frozen=True)
+class Images:
+    """pixel_values: [patches, 3, 14, 14], with each picture's frames, rows and columns."""
+
+    pixel_values: Tensor
+    grid_thws: Sequence[Grid]
+
+    @classmethod
+    def pack(cls, pictures: Sequence[Patches]) -> Self | None:
+        if not pictures:
+            return None
+        pixels, grids = zip(*pictures, strict=True)
+        return cls(torch.from_numpy(np.concatenate(pixels)), grids)
+
+    def to(self, device: torch.device) -> Self:
+        return replace(self, pixel_values=self.pixel_values.to(device))
+
+
+@dataclass(frozen=True)
+class Example:
+    """One sequence. Each array has an entry for each token but the first: how it is predicted."""
+
+    tokens: Sequence[int] | NDArray[np.integer]
+    weights: NDArray[np.float32] | None = None
+    """Loss weights; None weighs every token 1."""
+    pictures: Sequence[Patches] = ()
+    experts: NDArray[np.int16] | None = None
+    log_probs: NDArray[np.float32] | None = None
+    advantages: NDArray[np.float32] | None = None
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Sequences laid end to end. Position `t` reads `tokens[t]` and predicts `targets[t]`."""
+
+    tokens: Tensor
+    cu_seqlens: Tensor
+    """[sequences + 1]: where each starts. It stays on the CPU."""
+    images: Images | None = None
+    targets: Tensor = torch.empty(0, dtype=torch.int64)  # noqa: RUF009
+    weights: Tensor = torch.empty(0)  # noqa: RUF009
+    experts: Tensor | None = None
+    """[tokens, MoE layers, chosen]: the routing to replay."""
+    log_probs: Tensor | None = None
+    """The targets' log-probabilities under the policy that sampled them."""
+    advantages: Tensor | None = None
+
+    @classmethod
+    def of(cls, sequences: Sequence[Sequence[int]], images: Images | None = None) -> Self:
+        """Inputs alone."""
+        tokens = np.concatenate([np.asarray(tokens, dtype=np.int64) for tokens in sequences])
+        return cls(torch.from_numpy(tokens), offsets([len(s) for s in sequences]), images)
+
+    @classmethod
+    def pack(cls, examples: Sequence[Example]) -> Self:
+        def join(parts: Sequence[NDArray[np.generic] | None]) -> Tensor | None:
+            arrays = [part for part in parts if part is not None]
+            return torch.from_numpy(np.concatenate(arrays)) if len(arrays) == len(parts) else None
+
+        tokens = [np.asarray(example.tokens, dtype=np.int64) for example in examples]
+        weights = [
+            np.ones(len(e.tokens) - 1, np.float32) if e.weights is None else e.weights
+            for e in examples
+        ]
+        return cls(
+            tokens=torch.from_numpy(np.concatenate([t[:-1] for t in tokens])),
+            cu_seqlens=offsets([len(t) - 1 for t in tokens]),
+            images=Images.pack([picture for e in examples for picture in e.pictures]),
+            targets=torch.from_numpy(np.concatenate([t[1:] for t in tokens])),
+            weights=torch.from_numpy(np.concatenate(weights)),
+            experts=join([e.experts for e in examples]),
+            log_probs=join([e.log_probs for e in examples]),
+            advantages=join([e.advantages for e in examples]),
+        )
+
+    def to(self, device: torch.device) -> Self:
+        values = {f.name: getattr(self, f.name) for f in fields(self) if f.name != "cu_seqlens"}
+        return replace(self, **{k: v.to(device) for k, v in values.items() if v is not None})
+
+    def ahead(self, values: Tensor, steps: int) -> Tensor:
+        """`values[t + steps]` at each position `t`, and zero past the end of its sequence."""
+        ends = self.cu_seqlens[1:].repeat_interleave(self.cu_seqlens.diff())
+        outside = (torch.arange(len(ends)) + steps >= ends).to(values.device)
+        return values.roll(-steps, 0).masked_fill(outside.view(-1, *[1] * (values.dim() - 1)), 0)
+
+
+def offsets(lengths: Sequence[int]) -> Tensor:
+    return torch.from_numpy(np.cumsum([0, *lengths]))
+
+
+def micro_batches(examples: Sequence[Example], tokens: int) -> list[Batch]:
+    """Packs the examples, in order, into batches of about equal size, at most `tokens` each.
+
+    A longer example is never cut: it gets a batch of its own.
+    """
+    total = sum(len(example.tokens) - 1 for example in examples)
+    even = total / max(1, -(-total // tokens))
+    groups: list[list[Example]] = []
+    size = 0
+    for example in examples:
+        length = len(example.tokens) - 1
+        if not groups or size >= even or size + length > tokens:
+            groups.append([])
+            size = 0
+        groups[-1].append(example)
+        size += length
+    return [Batch.pack(group) for group in groups]

@@ -1,0 +1,41 @@
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from k3.kernels.native import call, dense
+
+
+class _Attention(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        ctx.sizes = (len(cu_seqlens) - 1, *q.shape[1:], v.shape[2])
+        o, lse, largest = torch.empty_like(v), torch.empty(q.shape[:2]), torch.empty(q.shape[:2])
+        call("attention_forward", *ctx.sizes, cu_seqlens, q, k, v, o, lse, largest)
+        ctx.save_for_backward(cu_seqlens, q, k, v, o, lse)
+        largest = largest.amax(0)
+        ctx.mark_non_differentiable(largest)
+        return o, lse, largest
+
+    @staticmethod
+    def backward(ctx: Any, do: Tensor, dlse: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+        saved = ctx.saved_tensors
+        dq, dk, dv = (torch.zeros_like(x) for x in saved[1:4])
+        call("attention_backward", *ctx.sizes, *saved, dense(do), dense(dlse), dq, dk, dv)
+        return dq, dk, dv, None
+
+
+def attention(q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    o, lse, largest = _Attention.apply(dense(q), dense(k), dense(v), cu_seqlens)
+    return o, lse, largest
+
+
+def latent_attention(
+    q: Tensor, latents: Tensor, rank: int, cu_seqlens: Tensor, rows: Tensor, past: Tensor
+) -> Tensor:
+    o = torch.empty(*q.shape[:2], rank)
+    sizes = (len(rows), q.shape[1], *latents.shape[1:], rank)
+    call("latent_attention", *sizes, cu_seqlens, rows, past, dense(q), latents, o)
+    return o

@@ -1,0 +1,34 @@
+"""Rounding to the OCP Microscaling formats, with a straight-through gradient."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from k3.kernels.dispatch import use_native
+from k3.kernels.mx import cpu, reference
+from k3.kernels.mx.reference import BLOCK, E2M1, E4M3, Element
+
+
+class _Round(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, element: Element) -> Tensor:
+        if x.shape[-1] % BLOCK:
+            raise ValueError(f"MX blocks hold {BLOCK} values, and this row has {x.shape[-1]}")
+        return (cpu if use_native(x) else reference).round_mx(x, element).to(x.dtype)
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, None]:
+        return dy, None
+
+
+def round_mxfp4(x: Tensor) -> Tensor:
+    """The values that `x: [..., 32 n]` has once it is stored as MXFP4."""
+    y: Tensor = _Round.apply(x, E2M1)
+    return y
+
+
+def round_mxfp8(x: Tensor) -> Tensor:
+    """The values that `x: [..., 32 n]` has once it is stored as MXFP8."""
+    y: Tensor = _Round.apply(x, E4M3)
+    return y

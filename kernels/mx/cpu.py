@@ -1,0 +1,13 @@
+from dataclasses import astuple
+
+import torch
+from torch import Tensor
+
+from k3.kernels.mx.reference import BLOCK, Element
+from k3.kernels.native import call, dense
+
+
+def round_mx(x: Tensor, element: Element) -> Tensor:
+    y = torch.empty(x.shape)
+    call("round_mx", x.numel() // BLOCK, *astuple(element), dense(x), y)
+    return y

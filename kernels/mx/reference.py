@@ -1,0 +1,39 @@
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+BLOCK = 32
+
+
+@dataclass(frozen=True)
+class Element:
+    """A small floating-point type."""
+
+    mantissa_bits: int
+    min_exponent: int
+    max_exponent: int
+    largest: float
+
+
+E2M1 = Element(1, 0, 2, 6.0)
+E4M3 = Element(3, -6, 8, 448.0)
+
+
+def _exponent(magnitude: Tensor) -> Tensor:
+    """floor(log2), read from the bits; −127 for zero."""
+    return (magnitude.view(torch.int32) >> 23) - 127
+
+
+def scale_exponent(blocks: Tensor, element: Element) -> Tensor:
+    """OCP's rule. blocks: [..., 32] in fp32 -> [..., 1]."""
+    return (_exponent(blocks.abs().amax(-1, keepdim=True)) - element.max_exponent).clamp(min=-127)
+
+
+def round_mx(x: Tensor, element: Element) -> Tensor:
+    blocks = x.float().unflatten(-1, (-1, BLOCK))
+    scale = scale_exponent(blocks, element).float().exp2()
+    magnitude = (blocks.abs() / scale).clamp(max=element.largest)
+    exponent = _exponent(magnitude).clamp(min=element.min_exponent)
+    step = (exponent - element.mantissa_bits).float().exp2()
+    return ((magnitude / step).round() * step * scale).copysign(blocks).flatten(-2)

@@ -1,0 +1,86 @@
+"""Builds the C++ kernels for this processor, once, and calls them.
+
+They take plain pointers and include no PyTorch header, so they compile in seconds.
+"""
+
+import ctypes
+import functools
+import hashlib
+import os
+import platform
+import subprocess
+import tempfile
+import warnings
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+ROWS = 64
+"""Tokens in each partial sum of a weight's gradient; mirrors simd.h."""
+
+_SOURCES = Path(__file__).parent
+_FLAGS = "-O3 -std=c++17 -shared -fPIC -fopenmp -fno-math-errno -fno-trapping-math".split()  # noqa: SIM905
+_FLAGS += ["-fno-strict-aliasing", "-march=native"]
+if platform.machine() == "x86_64":
+    _FLAGS += ["-mprefer-vector-width=512"]
+
+
+@functools.cache
+def library() -> ctypes.CDLL | None:
+    """The compiled kernels, or None, with a warning, where they cannot be built."""
+    try:
+        return ctypes.CDLL(str(_build(os.environ.get("CXX", "g++"))))
+    except (OSError, subprocess.CalledProcessError) as error:
+        cause = getattr(error, "stderr", None) or error
+        warnings.warn(
+            "k3's C++ kernels could not be built, so it uses PyTorch's, which are several times "
+            f"slower. Install g++, or name a compiler with OpenMP in CXX. Cause: {cause}",
+            stacklevel=1,
+        )
+        return None
+
+
+def _build(compiler: str) -> Path:
+    def run(*arguments: str, source: str = "") -> str:
+        command = [compiler, *_FLAGS, "-x", "c++", "-", *arguments]
+        return subprocess.run(
+            command, input=source, text=True, capture_output=True, check=True
+        ).stdout
+
+    units = sorted(_SOURCES.glob("*/cpu.cpp"))
+    # The predefined macros name the compiler's version and the processor's features.
+    digest = hashlib.sha256((run("-dM", "-E") + " ".join(_FLAGS)).encode())
+    for path in [*sorted(_SOURCES.glob("*.h")), *units]:
+        digest.update(path.read_bytes())
+    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "k3"
+    target = folder / f"kernels-{digest.hexdigest()[:16]}.so"
+    if not target.exists():
+        folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=folder) as scratch:
+            built = Path(scratch) / target.name
+            source = "".join(f'#include "{unit.parent.name}/cpu.cpp"\n' for unit in units)
+            run("-I", str(_SOURCES), "-o", str(built), source=source)
+            built.replace(target)
+    return target
+
+
+def call(name: str, *arguments: Tensor | int | float | None) -> None:
+    """Tensors pass as pointers, ints as int64 and floats as float."""
+    getattr(library(), name)(
+        *[
+            ctypes.c_float(value)
+            if type(value) is float
+            else ctypes.c_int64(value.data_ptr() if isinstance(value, Tensor) else int(value or 0))
+            for value in arguments
+        ]
+    )
+
+
+def dense(x: Tensor) -> Tensor:
+    """`x` as the kernels read it: contiguous fp32."""
+    return x.float().contiguous()
+
+
+def partial_sums(tokens: int, *shape: int) -> Tensor:
+    return torch.zeros(-(-tokens // ROWS), *shape)

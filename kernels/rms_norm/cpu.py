@@ -1,0 +1,29 @@
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from k3.kernels.native import call, dense, partial_sums
+
+
+class _RMSNorm(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float, gate: Tensor | None) -> Tensor:
+        ctx.save_for_backward(x, weight, gate)
+        ctx.sizes = (x.numel() // len(weight), len(weight), float(eps))
+        y = torch.empty_like(x)
+        call("rms_norm_forward", *ctx.sizes, x, weight, gate, y)
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight, gate = ctx.saved_tensors
+        dx, dweight = torch.empty_like(x), partial_sums(*ctx.sizes[:2])
+        dgate = None if gate is None else torch.empty_like(gate)
+        call("rms_norm_backward", *ctx.sizes, x, weight, gate, dense(dy), dx, dweight, dgate)
+        return dx, dweight.sum(0), None, dgate
+
+
+def rms_norm(x: Tensor, weight: Tensor, eps: float, gate: Tensor | None = None) -> Tensor:
+    y: Tensor = _RMSNorm.apply(dense(x), dense(weight), eps, None if gate is None else dense(gate))
+    return y

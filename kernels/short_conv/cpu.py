@@ -1,0 +1,35 @@
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from k3.kernels.carry import Carry
+from k3.kernels.native import call, dense
+
+
+class _ShortConv(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, taps: Tensor, cu_seqlens: Tensor, carry: Carry | None
+    ) -> Tensor:
+        ctx.save_for_backward(x, taps, cu_seqlens)
+        ctx.carried = carry is not None
+        y = torch.empty_like(x)
+        memory = (carry.buffer, carry.rows, carry.update) if carry else (None, None, False)
+        call("conv_forward", len(cu_seqlens) - 1, *taps.shape, cu_seqlens, x, taps, *memory, y)
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        if ctx.carried:
+            raise RuntimeError("a carried window is for inference only")
+        x, taps, cu_seqlens = ctx.saved_tensors
+        sequences = len(cu_seqlens) - 1
+        dx, dtaps = torch.empty_like(x), torch.zeros(sequences, *taps.shape)
+        call("conv_backward", sequences, *taps.shape, cu_seqlens, x, taps, dense(dy), dx, dtaps)
+        return dx, dtaps.sum(0), None, None
+
+
+def short_conv(x: Tensor, weight: Tensor, cu_seqlens: Tensor, carry: Carry | None = None) -> Tensor:
+    y: Tensor = _ShortConv.apply(dense(x), dense(weight.T), cu_seqlens, carry)
+    return y
