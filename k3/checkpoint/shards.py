@@ -1,0 +1,155 @@
+"""A folder of safetensors files, read a tensor at a time and written a shard at a time."""
+
+import json
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from pydantic import BaseModel, NonNegativeInt
+from safetensors.torch import save_file
+from torch import Tensor
+
+from k3.checkpoint import documents
+from k3.errors import UserError
+
+SINGLE = "model.safetensors"
+INDEX = "model.safetensors.index.json"
+DTYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16, "U8": torch.uint8}
+LARGEST_HEADER = 100_000_000
+HEADER_BYTES_PER_TENSOR = 128
+
+
+@dataclass(frozen=True, slots=True)
+class Stored:
+    """Where one tensor lies."""
+
+    path: Path
+    offset: int
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def read(self) -> Tensor:
+        # A copy, not a memory map: mapped pages would stay resident, and follow a rewritten file.
+        content = torch.empty(self.nbytes, dtype=torch.uint8, device="cpu")
+        with self.path.open("rb") as file:
+            file.seek(self.offset)
+            if file.readinto(content.numpy().data) != self.nbytes:
+                raise UserError(f"{self.path}: the file shrank while it was being read")
+        return content.view(self.dtype).view(self.shape)
+
+
+class _Index(BaseModel):
+    weight_map: dict[str, str]
+
+
+class _Entry(BaseModel):
+    dtype: str
+    shape: tuple[NonNegativeInt, ...]
+    data_offsets: tuple[NonNegativeInt, NonNegativeInt]
+
+
+def scan(folder: Path) -> dict[str, Stored]:
+    """Finds every tensor of a checkpoint, from the headers alone."""
+    index = folder / INDEX
+    if not index.exists():
+        if not (folder / SINGLE).exists():
+            raise UserError(f"{folder}: has neither {SINGLE} nor {INDEX}; pickles are never read")
+        return scan_file(folder / SINGLE)
+
+    document = documents.parse(documents.read_bytes(index), index)
+    homes = documents.check(_Index, document, index).weight_map
+    tensors: dict[str, Stored] = {}
+    for home, example in {home: name for name, home in homes.items()}.items():
+        # The name is checked, not its target: a hub's cache is made of links to outside files.
+        if Path(home).name != home or not home.endswith(".safetensors"):
+            raise UserError(f"{index}: {example}: {home} is not a safetensors file in this folder")
+        if not (folder / home).is_file():
+            raise UserError(f"{folder / home}: missing; it should hold {example}")
+        for name, stored in scan_file(folder / home).items():
+            if homes.get(name) != home:
+                raise UserError(f"{stored.path}: holds {name}, which {INDEX} does not put there")
+            tensors[name] = stored
+    for name, home in homes.items():
+        if name not in tensors:
+            raise UserError(f"{folder / home}: lacks {name}, which {INDEX} puts there")
+    return tensors
+
+
+def scan_file(path: Path) -> dict[str, Stored]:
+    try:
+        size = path.stat().st_size
+        with path.open("rb") as file:
+            length = int.from_bytes(file.read(8), "little")
+            if not 0 < length <= min(size - 8, LARGEST_HEADER):
+                raise UserError(
+                    f"{path}: not a safetensors file: it is cut off inside its header, or is a "
+                    "Git LFS pointer in place of the weights"
+                )
+            header = documents.parse(file.read(length), path)
+    except OSError as error:
+        raise UserError(f"{path}: {error.strerror}") from None
+    header.pop("__metadata__", None)
+    entries = documents.check(dict[str, _Entry], header, path)
+
+    tensors = {}
+    expected = 0
+    for name, entry in sorted(entries.items(), key=lambda item: item[1].data_offsets):
+        if entry.dtype not in DTYPES:
+            raise UserError(f"{path}: {name} has the type {entry.dtype}, which is not implemented")
+        stored = Stored(path, 8 + length + expected, DTYPES[entry.dtype], entry.shape)
+        if entry.data_offsets != (expected, expected + stored.nbytes):
+            raise UserError(f"{path}: {name} is corrupt: its offsets do not fit its shape")
+        if (lost := stored.offset + stored.nbytes - size) > 0:
+            raise UserError(f"{path}: {name} is truncated: the file ends {lost} bytes too early")
+        tensors[name] = stored
+        expected += stored.nbytes
+    return tensors
+
+
+def write(tensors: Iterable[tuple[str, Tensor]], folder: Path, shard_bytes: float) -> None:
+    """Replaces a folder's weights. Only a file with a single tensor can exceed `shard_bytes`."""
+    for stale in (folder / SINGLE, folder / INDEX, *folder.glob("model-*.safetensors")):
+        stale.unlink(missing_ok=True)
+
+    written: dict[Path, list[str]] = {}
+    shard: dict[str, Tensor] = {}
+    used = total = 0
+
+    def flush() -> None:
+        path = folder / f"model-{len(written) + 1:05}.safetensors"
+        write_file(shard, path)
+        written[path] = list(shard)
+        shard.clear()
+
+    for name, tensor in tensors:
+        size = tensor.nbytes + len(name) + HEADER_BYTES_PER_TENSOR
+        if shard and used + size > shard_bytes:
+            flush()
+            used = 0
+        shard[name] = tensor
+        used += size
+        total += tensor.nbytes
+    flush()
+
+    if len(written) == 1:
+        next(iter(written)).rename(folder / SINGLE)
+        return
+    homes: dict[str, str] = {}
+    for path, names in written.items():
+        home = path.rename(path.with_stem(f"{path.stem}-of-{len(written):06}"))
+        homes |= dict.fromkeys(names, home.name)
+    index = {"metadata": {"total_size": total}, "weight_map": homes}
+    (folder / INDEX).write_text(json.dumps(index, indent=1, sort_keys=True) + "\n")
+
+
+def write_file(tensors: dict[str, Tensor], path: Path) -> None:
+    path.parent.mkdir(exist_ok=True)
+    save_file({n: t.cpu().contiguous() for n, t in tensors.items()}, path, {"format": "pt"})
+    # The library leaves a file that only its owner can read.
+    path.chmod(path.parent.stat().st_mode & 0o666)
