@@ -3,6 +3,12 @@
 from k3.chat.bpe import train_tokenizer
 from k3.chat.format import FILES, ChatFormat, Rendered
 from k3.chat.markup import render_text, text_pieces
+from k3.chat.openai import (
+    message_to_openai,
+    messages_from_openai,
+    tool_to_openai,
+    tools_from_openai,
+)
 from k3.chat.parser import Delta, Reply, ReplyParser
 from k3.chat.tokenizer import Tokenizer
 
@@ -14,7 +20,11 @@ __all__ = [
     "Reply",
     "ReplyParser",
     "Tokenizer",
+    "message_to_openai",
+    "messages_from_openai",
     "render_text",
     "text_pieces",
+    "tool_to_openai",
+    "tools_from_openai",
     "train_tokenizer",
 ]

@@ -86,7 +86,7 @@ def _turns(
             yield _reply(message, thinking)
         elif message.role == "tool":
             if not message.name and answered >= len(calls):
-                raise UserError(f"message {place}: this tool result has no call and no name")
+                raise UserError(f"messages[{place}]: this tool result has no call and no name")
             name = message.name or calls[answered].name
             answered += 1
             yield _message(_content(message), role="tool", tool=name, index=str(answered))

@@ -4,13 +4,15 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
+from k3.chat.openai import tool_to_openai
 from k3.errors import UserError
 from k3.records.message import Tool
 
 Bodies = Literal["official", "short"]
 ResponseFormat = Mapping[str, Any] | str
 
-_EFFORTS = ("low", "medium", "high", "max")
+# The official body also names `medium`, but the official encoder refuses it.
+_EFFORTS = ("low", "high", "max")
 
 _EFFORT = (
     "`thinking_effort` guides on how much to think in your thinking channel (not including the "
@@ -45,7 +47,8 @@ def tools_body(tools: Sequence[Tool], bodies: Bodies, *, late: bool = False) -> 
         return " ".join(
             f"{tool.name}({','.join(tool.parameters.get('properties') or ())})" for tool in tools
         )
-    return (_LATE_TOOLS if late else _TOOLS).format(_compact([declaration(t) for t in tools]))
+    declarations = [tool_to_openai(tool) for tool in tools]
+    return (_LATE_TOOLS if late else _TOOLS).format(_compact(declarations))
 
 
 def tool_choice_body(choice: str | None, bodies: Bodies) -> str | None:
@@ -72,13 +75,6 @@ def response_format_body(wanted: ResponseFormat | None, bodies: Bodies) -> str |
                 return _compact(schema)
             return _RESPONSE_FORMAT.format(kind) + _SCHEMA.format(_compact(schema))
     raise UserError(f"response_format: expected text, json_object or json_schema, got {kind!r}")
-
-
-def declaration(tool: Tool) -> dict[str, Any]:
-    if tool.declared_as is not None:
-        return tool.declared_as
-    function = {"name": tool.name, "description": tool.description, "parameters": tool.parameters}
-    return {"type": "function", "function": function}
 
 
 def _compact(value: object) -> str:

@@ -20,7 +20,7 @@ MAX_PIXELS = 64_000_000
 """Of one frame in a file. A few kilobytes can claim to hold gigabytes."""
 
 # Pillow knows many more, and reads some of them by starting other programs.
-_FORMATS = ("PNG", "JPEG", "GIF", "WEBP", "BMP", "TIFF", "PPM")
+_FORMATS = ("PNG", "JPEG", "GIF", "WEBP", "BMP", "TIFF")
 
 
 def token_count(picture: Picture) -> int:
@@ -52,8 +52,16 @@ def read_picture(source: Path | str | bytes) -> Picture:
             return Picture(_read_frames(image))
     except UnidentifiedImageError:
         raise UserError(f"{name}: not in one of the formats {', '.join(_FORMATS)}") from None
-    except (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError) as error:
+    except Exception as error:  # A damaged file makes Pillow raise a dozen unrelated types.
         raise UserError(f"{name}: {getattr(error, 'strerror', None) or error}") from None
+
+
+def png_bytes(picture: Picture) -> bytes:
+    """Lossless, and animated for a clip."""
+    first, *rest = map(Image.fromarray, picture.frames)
+    file = io.BytesIO()
+    first.save(file, "PNG", save_all=bool(rest), append_images=rest)
+    return file.getvalue()
 
 
 def _read_frames(image: Image.Image) -> NDArray[np.uint8]:

@@ -1,0 +1,181 @@
+"""Messages and tools in the JSON of OpenAI's chat API, both ways."""
+
+import base64
+import json
+import reprlib
+from typing import Any, TypeVar
+
+from k3.chat.arguments import read_arguments
+from k3.chat.pictures import png_bytes, read_picture
+from k3.errors import UserError
+from k3.records.message import Message, Picture, Role, Tool, ToolCall
+
+_T = TypeVar("_T", str, list[Any], dict[str, Any])
+
+_ROLES: dict[str, Role] = {
+    "system": "system",
+    "developer": "system",
+    "user": "user",
+    "assistant": "assistant",
+    "tool": "tool",
+    "function": "tool",
+}
+_KINDS = {str: "a string", list: "a list", dict: "an object"}
+
+
+def messages_from_openai(messages: object, place: str = "messages") -> list[Message]:
+    """An error starts with the path to the mistake, such as `messages[2].content[0].text`."""
+    entries = _required(messages, list, place)
+    return [_message(entry, f"{place}[{index}]") for index, entry in enumerate(entries)]
+
+
+def tools_from_openai(tools: object, place: str = "tools") -> list[Tool]:
+    entries = _optional(tools, list, place)
+    return [_tool(entry, f"{place}[{index}]") for index, entry in enumerate(entries)]
+
+
+def message_to_openai(message: Message) -> dict[str, Any]:
+    content = message.content
+    optional = {
+        "name": message.name,
+        "reasoning_content": message.thinking,
+        "tool_calls": [_call_to_openai(call) for call in message.tool_calls],
+        "tool_call_id": message.tool_call_id,
+        "tools": [tool_to_openai(tool) for tool in message.tools],
+    }
+    return {
+        "role": message.role,
+        "content": content if isinstance(content, str) else list(map(_part_to_openai, content)),
+        **{key: value for key, value in optional.items() if value},
+    }
+
+
+def tool_to_openai(tool: Tool) -> dict[str, Any]:
+    if tool.declared_as is not None:
+        return tool.declared_as
+    function = {"name": tool.name, "description": tool.description, "parameters": tool.parameters}
+    return {"type": "function", "function": function}
+
+
+def _message(entry: object, place: str) -> Message:
+    fields = _required(entry, dict, place)
+
+    def text(*keys: str) -> str:
+        return next(filter(None, (_optional(fields.get(k), str, f"{place}.{k}") for k in keys)), "")
+
+    role = _ROLES.get(text("role"))
+    if role is None:
+        raise _mistake(f"{place}.role", f"one of {', '.join(_ROLES)}", fields.get("role"))
+    message = Message(
+        role,
+        _content(fields.get("content"), f"{place}.content"),
+        thinking=text("reasoning_content", "reasoning"),
+        tool_calls=_calls(fields, place),
+        name=(text("tool", "name") if role == "tool" else text("name")) or None,
+        tool_call_id=text("tool_call_id") or None,
+        tools=tuple(tools_from_openai(fields.get("tools"), f"{place}.tools")),
+    )
+    if role != "assistant" and (message.thinking or message.tool_calls):
+        raise UserError(f"{place}: only an assistant's message holds reasoning or tool calls")
+    if role != "system" and message.tools:
+        raise UserError(f"{place}: only a system message declares tools")
+    return message
+
+
+def _content(content: object, place: str) -> str | tuple[str | Picture, ...]:
+    if content is None or isinstance(content, str):
+        return content or ""
+    if not isinstance(content, list):
+        raise _mistake(place, "a string, a list of parts or null", content)
+    return tuple(_part(part, f"{place}[{index}]") for index, part in enumerate(content))
+
+
+def _part(part: object, place: str) -> str | Picture:
+    fields = _required(part, dict, place)
+    match kind := fields.get("type"):
+        case "text":
+            return _required(fields.get("text"), str, f"{place}.text")
+        case "image_url" | "image":
+            source, place = fields.get(kind), f"{place}.{kind}"
+            url = source.get("url") if isinstance(source, dict) else source
+            return _picture(_required(url, str, place), place)
+    raise _mistake(f"{place}.type", "text or image_url", kind)
+
+
+def _picture(url: str, place: str) -> Picture:
+    """A request must not be able to make this process open a file or an address."""
+    header, _, payload = url.partition(",")
+    if not (header.startswith("data:") and header.endswith(";base64")):
+        raise _mistake(place, "a data:…;base64, URL (nothing is fetched)", url)
+    try:
+        return read_picture(base64.b64decode("".join(payload.split()), validate=True))
+    except ValueError as error:
+        raise UserError(f"{place}: not base64: {error}") from None
+    except UserError as error:
+        raise UserError(f"{place}: {error}") from None
+
+
+def _calls(message: dict[str, Any], place: str) -> tuple[ToolCall, ...]:
+    entries = _optional(message.get("tool_calls"), list, f"{place}.tool_calls")
+    if not entries and message.get("function_call") is not None:  # The API's older form.
+        return (_call(message["function_call"], f"{place}.function_call"),)
+    return tuple(_call(entry, f"{place}.tool_calls[{i}]") for i, entry in enumerate(entries))
+
+
+def _call(entry: object, place: str) -> ToolCall:
+    fields = _required(entry, dict, place)
+    call_id = _optional(fields.get("id"), str, f"{place}.id") or None
+    name, function, place = _function(fields, place)
+    arguments = function.get("arguments")
+    if isinstance(arguments, str):
+        return ToolCall(name, read_arguments(arguments), call_id)
+    return ToolCall(name, _optional(arguments, dict, f"{place}.arguments"), call_id)
+
+
+def _tool(entry: object, place: str) -> Tool:
+    fields = _required(entry, dict, place)
+    name, function, place = _function(fields, place)
+    description = _optional(function.get("description"), str, f"{place}.description")
+    parameters = _optional(function.get("parameters"), dict, f"{place}.parameters")
+    _optional(parameters.get("properties"), dict, f"{place}.parameters.properties")
+    return Tool(name, description, parameters, declared_as=fields)
+
+
+def _function(fields: dict[str, Any], place: str) -> tuple[str, dict[str, Any], str]:
+    """The name, fields and place of a function, which may or may not be wrapped in `function`."""
+    if "function" in fields:
+        place = f"{place}.function"
+        fields = _required(fields["function"], dict, place)
+    name = fields.get("name")
+    if not isinstance(name, str) or not name:
+        raise _mistake(f"{place}.name", "a name", name)
+    return name, fields, place
+
+
+def _call_to_openai(call: ToolCall) -> dict[str, Any]:
+    arguments = call.arguments
+    text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
+    entry = {"type": "function", "function": {"name": call.name, "arguments": text}}
+    return entry if call.id is None else {"id": call.id, **entry}
+
+
+def _part_to_openai(part: str | Picture) -> dict[str, Any]:
+    if isinstance(part, str):
+        return {"type": "text", "text": part}
+    url = "data:image/png;base64," + base64.b64encode(png_bytes(part)).decode()
+    return {"type": "image_url", "image_url": {"url": url}}
+
+
+def _required(value: object, kind: type[_T], place: str) -> _T:
+    if not isinstance(value, kind):
+        raise _mistake(place, _KINDS[kind], value)
+    return value
+
+
+def _optional(value: object, kind: type[_T], place: str) -> _T:
+    return kind() if value is None else _required(value, kind, place)
+
+
+def _mistake(place: str, expected: str, value: object) -> UserError:
+    found = "nothing" if value is None else reprlib.repr(value)
+    return UserError(f"{place}: expected {expected}, got {found}")
