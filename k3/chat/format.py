@@ -95,8 +95,11 @@ class ChatFormat:
         for pieces, sampled in spans:
             for piece in pieces:
                 if isinstance(piece, Picture):
+                    # Pixels are given, never sampled, even in an assistant's message.
+                    count = token_count(piece)
+                    mask += [sampled] * (len(tokens) - len(mask)) + [False] * count
+                    tokens += [self.tokenizer.media_pad] * count
                     pictures.append(piece)
-                    tokens += [self.tokenizer.media_pad] * token_count(piece)
                 else:
                     ids = self._cache.get(piece)
                     tokens += self._encode(piece) if ids is None else ids

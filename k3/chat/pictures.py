@@ -114,5 +114,5 @@ def _opaque(frame: NDArray[np.uint8]) -> NDArray[np.uint8]:
     dark = (np.arange(height)[:, None] // 8 + np.arange(width) // 8) % 2
     board = np.where(dark, np.float32(180), np.float32(255))[..., None]
     alpha = frame[..., 3:].astype(np.float32) / 255
-    blended: NDArray[np.float32] = alpha * frame[..., :3] + (1 - alpha) * board
+    blended: NDArray[np.floating] = alpha * frame[..., :3] + (1 - alpha) * board
     return blended.astype(np.uint8)

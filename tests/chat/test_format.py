@@ -56,6 +56,13 @@ def test_placeholders_are_expanded_and_pictures_listed_in_order(chat, tokenizer)
     assert chat.picture(wide) == [begin, *tokenizer.encode("image 60x30"), content, *[pad] * 6, end]
 
 
+def test_placeholder_in_a_reply_is_not_a_target(chat, tokenizer):
+    picture = Picture(np.zeros((1, 30, 30, 3), np.uint8))
+    rendered = chat.render([Message("assistant", ("See", picture, "it."))], prompt=False)
+    start = rendered.mask.index(True)
+    assert rendered.mask[start:] == [t != tokenizer.media_pad for t in rendered.tokens[start:]]
+
+
 def test_changing_a_result_does_not_change_the_next(chat):
     first = chat.render([ASK]).tokens
     expected = list(first)
