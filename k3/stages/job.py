@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Protocol
 
 from k3.config.site import Compute
+from k3.records.manifest import Manifest
 
 Metrics = dict[str, float]
 
@@ -32,3 +33,5 @@ class Job:
     checkpoints: Checkpoints
     report: Callable[[int, int, Metrics], None]
     """`report(step, steps, metrics)` moves the progress bar and extends the metric curves."""
+    ancestry: tuple[Manifest, ...] = ()
+    """The manifests of all ancestors, parents before their children."""

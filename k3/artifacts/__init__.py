@@ -1,0 +1,1 @@
+"""The artifact store, which is the only cache."""

@@ -1,0 +1,39 @@
+"""Parses the command line and runs one command."""
+
+import argparse
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from importlib.metadata import version
+
+from k3.cli import chat, eval, export, lineage, plan, run, show, ui
+from k3.launch.mistakes import exit_on_mistake
+
+COMMANDS = (run, plan, show, lineage, ui, chat, eval, export)
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser("k3", description="Kimi K3's whole life as one pipeline.")
+    parser.add_argument("--version", action="version", version=f"k3 {version('k3')}")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for module in COMMANDS:
+        name, summary = module.__name__.rpartition(".")[2], module.__doc__
+        command = commands.add_parser(name, help=summary, description=summary)
+        module.configure(command)
+        command.add_argument(
+            "--site", default="", help="a site's name or file (default: $K3_SITE, or else local)"
+        )
+        command.set_defaults(execute=module.execute)
+    args = parser.parse_args(argv)
+    try:
+        with exit_on_mistake():
+            args.execute(args)
+            sys.stdout.flush()
+    except KeyboardInterrupt:
+        print("\nk3: interrupted", file=sys.stderr)
+        sys.exit(128 + signal.SIGINT)
+    except BrokenPipeError:
+        # The reader left, as `head` does. Python's own last flush must not fail again.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(128 + signal.SIGPIPE)

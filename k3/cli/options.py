@@ -1,0 +1,33 @@
+"""Arguments that several commands take, and the output of `--json`."""
+
+from argparse import ArgumentParser
+
+from pydantic_core import to_json
+
+
+def add_recipe(parser: ArgumentParser) -> None:
+    parser.add_argument("recipe", metavar="RECIPE", help="a recipe's name or file")
+    add_sets(parser)
+
+
+def add_sets(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--set",
+        dest="sets",
+        action="append",
+        default=[],
+        metavar="KEY=VALUE",
+        help="override a key of the recipe, such as sft.optimizer.lr=3e-4; repeatable",
+    )
+
+
+def add_model(parser: ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help="a folder, or a stage of the latest run")
+
+
+def add_json(parser: ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print one JSON document and no more")
+
+
+def print_json(document: object) -> None:
+    print(to_json(document, indent=2, inf_nan_mode="strings").decode())

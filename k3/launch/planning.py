@@ -1,0 +1,120 @@
+"""Checks a request and decides which stages it needs, before any work starts."""
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from pathlib import Path
+
+from k3 import envs
+from k3.artifacts.store import Store, key_of
+from k3.config.recipe import DOMAINS, EFFORTS, Recipe
+from k3.config.site import Site
+from k3.config.validate import suggest
+from k3.errors import UserError
+from k3.launch.models import find_model, sees
+from k3.records.manifest import Identity, Manifest
+from k3.stages.graph import SPECIALISTS, Stage, specialist_name, stages
+from k3.stages.identity import IMPORT, Step
+from k3.stages.run import Plan
+
+LAST = "release"
+
+
+def plan_lifecycle(
+    recipe: Recipe, site: Site, until: str = LAST, reuse: Sequence[str] = ()
+) -> Plan:
+    graph = stages(recipe)
+    _require("--until", [until], graph)
+    names = _upstream(graph, [until])
+    _require("--reuse", reuse, names)
+    envs.check(recipe.tasks, vision=recipe.model.vision is not None)
+    wanted = {
+        name: Step.of(graph[name], recipe, site.compute.precision).identity() for name in names
+    }
+    kept: dict[str, str] = {}
+    for name in reversed(names):
+        if name in reuse and name not in kept:
+            kept = _reusable(Store(site.store_url), name, wanted) | kept
+    return Plan(recipe=recipe, site=site, wanted=wanted, kept=kept)
+
+
+def plan_from_model(
+    recipe: Recipe,
+    site: Site,
+    model: str,
+    stands_for: str,
+    goals: Sequence[str],
+    teachers: Mapping[str, str],
+) -> Plan:
+    """Starts in the middle: `model` takes the place of one stage, and `teachers` of specialists."""
+    graph, store = stages(recipe), Store(site.store_url)
+    _require("--teachers", teachers, SPECIALISTS)
+    models = {name: find_model(store, m) for name, m in {stands_for: model, **teachers}.items()}
+    start = models[stands_for]
+    envs.check(recipe.tasks, vision=sees(store, start))
+
+    # The artifact's own ancestors come along, for evaluation to compare it with.
+    earlier = _upstream(graph, [stands_for])
+    ancestors = store.ancestry([start])[:-1] if isinstance(start, Manifest) else ()
+    given = {m.stage: m.address for m in ancestors if m.stage in earlier and m.stage not in models}
+    given |= {name: m.address for name, m in models.items() if isinstance(m, Manifest)}
+    imports = {name: m for name, m in models.items() if isinstance(m, Path)}
+
+    wanted = {name: Step.importing(source).identity() for name, source in imports.items()}
+    for name in _upstream(graph, goals, start=models):
+        wanted[name] = Step.of(graph[name], recipe, site.compute.precision).identity()
+    return Plan(recipe=recipe, site=site, wanted=wanted, given=given, imports=imports)
+
+
+def plan_import(site: Site, source: str) -> Plan:
+    store = Store(site.store_url)
+    model = find_model(store, source)
+    if isinstance(model, Manifest):
+        raise UserError(f"{source} is in the store already, as {model.address}")
+    wanted = {IMPORT: Step.importing(model).identity()}
+    return Plan(recipe=None, site=site, wanted=wanted, imports={IMPORT: model})
+
+
+def specialists_of(domain: str) -> list[str]:
+    _require("--domain", [domain], DOMAINS)
+    return [specialist_name(d, effort) for d in DOMAINS for effort in EFFORTS if d == domain]
+
+
+def cached(plan: Plan) -> dict[str, Manifest]:
+    """The stages of a lifecycle that the store holds. One whose parent is to run has no key yet."""
+    store = Store(plan.site.store_url)
+    found: dict[str, Manifest] = {}
+    for name, step in plan.steps().items():
+        if all(parent in found for parent in step.stage.parents.values()):
+            parents = {role: found[parent] for role, parent in step.stage.parents.items()}
+            if manifest := store.find(f"{name}/{key_of(plan.wanted[name], parents)}"):
+                found[name] = manifest
+    return found
+
+
+def _require(option: str, names: Iterable[str], known: Collection[str]) -> None:
+    for name in names:
+        if name not in known:
+            raise UserError(f"{option} cannot be `{name}`; {suggest(name, known)}")
+
+
+def _upstream(
+    graph: Mapping[str, Stage], goals: Iterable[str], start: Collection[str] = ()
+) -> list[str]:
+    """The goals and what they need, parents first, back to the stages in `start`."""
+    needed = set(goals)
+    for name, stage in reversed(list(graph.items())):
+        if name in needed and name not in start:
+            roles = stage.parents.keys() - (stage.optional if start else set())
+            needed |= {stage.parents[role] for role in roles}
+    return [name for name in graph if name in needed and name not in start]
+
+
+def _reusable(store: Store, name: str, wanted: Mapping[str, Identity]) -> dict[str, str]:
+    """The newest artifact that, with its ancestors, differs from the recipe's only in its code."""
+    for manifest in store.versions(name):
+        line = store.ancestry([manifest])
+        if all(m.stage in wanted and m.identity.settings == wanted[m.stage].settings for m in line):
+            return {m.stage: m.address for m in line}
+    raise UserError(
+        f"--reuse {name}: the store has no {name} artifact with this recipe's settings and data; "
+        "--reuse overlooks only edits to the code"
+    )

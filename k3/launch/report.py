@@ -1,0 +1,94 @@
+"""A run's results as tables, and the commands to try next."""
+
+import json
+import shlex
+from collections.abc import Iterable
+
+from rich import box
+from rich.console import Console
+from rich.table import Column, Table
+
+from k3.artifacts.store import Store
+from k3.config.site import home
+from k3.launch.models import CONFIG
+from k3.records.finding import Finding
+from k3.stages.progress import clock
+from k3.stages.run import Run
+
+
+def console() -> Console:
+    """Prints names and paths as they are, and wraps no table that goes to a file."""
+    out = Console(markup=False, highlight=False, emoji=False, record=True)
+    if not out.is_terminal:
+        out.width = 200
+    return out
+
+
+def table(*headers: str, right: Iterable[str] = ()) -> Table:
+    columns = (
+        Column(h, justify="right" if h in right else "left", overflow="fold") for h in headers
+    )
+    return Table(*columns, box=box.SIMPLE_HEAD, pad_edge=False)
+
+
+def findings_table(findings: Iterable[Finding]) -> Table:
+    rows = table(
+        "stage", "measure", "value", "95% interval", "n", "target", "", right=("value", "n")
+    )
+    for finding in findings:
+        value, low, high = (
+            _figure(number, finding.percent)
+            for number in (finding.value, finding.low, finding.high)
+        )
+        verdict = {True: "met", False: "MISSED", None: ""}[finding.met]
+        interval = f"{low} to {high}" if low else ""
+        cells = (finding.stage, finding.measure, value, interval, f"{finding.n:,}", finding.target)
+        rows.add_row(*cells, verdict, style="red" if finding.met is False else None)
+    return rows
+
+
+def print_run(out: Console, run: Run) -> None:
+    store = Store(run.plan.site.store_url)
+    recipe = run.plan.recipe
+    out.print(f"Run {run.id}" + (f" of {recipe.name}" if recipe else ""), style="bold")
+    rows = table("stage", "time", "artifact", right=("time",))
+    for outcome in run.outcomes.values():
+        found = "reused" if outcome.reused else "cached"
+        rows.add_row(
+            outcome.name, found if outcome.cached else clock(outcome.seconds), outcome.address
+        )
+    for name in run.plan.wanted:
+        if name not in run.outcomes:
+            rows.add_row(name, "", "not finished", style="dim")
+    total = clock(sum(outcome.seconds for outcome in run.outcomes.values()))
+    rows.add_row("total", total, store.volume.url(""), style="bold")
+    out.print(rows)
+    evaluation = run.outcomes.get("evaluate")
+    if evaluation and (raw := store.volume.read(f"{evaluation.address}/findings.json")):
+        out.print(findings_table(Finding(**fields) for fields in json.loads(raw)["findings"]))
+
+
+def print_closing(run: Run) -> None:
+    out = console()
+    out.print()
+    print_run(out, run)
+    report = home() / "reports" / f"{run.id}.txt"
+    report.parent.mkdir(parents=True, exist_ok=True)
+    out.save_text(str(report))
+    out.print(f"This report is in {report}. Next, try:", soft_wrap=True)
+    site = f" --site {shlex.quote(run.site_name)}" if run.site_name else ""
+    for command in _next_commands(run):
+        out.print(f"  {command}{site}", soft_wrap=True)
+
+
+def _next_commands(run: Run) -> list[str]:
+    store = Store(run.plan.site.store_url)
+    models = [o.name for o in run.outcomes.values() if CONFIG in store.get(o.address).files]
+    uses = ("k3 chat {} --prompt 'Add 3+8+5+2.'", "k3 lineage {}", "k3 export {} my-model")
+    return [*(use.format(models[-1]) for use in uses if models), "k3 show --json", "k3 ui"]
+
+
+def _figure(number: float | None, percent: bool) -> str:
+    if number is None:
+        return ""
+    return f"{number:.1%}" if percent else f"{number:.4g}"

@@ -1,0 +1,44 @@
+"""What an artifact is and how it was made: the unit of caching and of lineage."""
+
+from datetime import datetime
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict, JsonValue
+
+
+class Record(BaseModel):
+    """JSON has no NaN or infinity, so such metrics are written as strings and read back."""
+
+    model_config = ConfigDict(frozen=True, ser_json_inf_nan="strings")
+
+
+class Identity(Record):
+    """The two digests that, with those of its parents, make a stage's key."""
+
+    settings: str
+    """Of the stage's name, slice of the recipe, seed and precision, and of the user's files."""
+    source: str
+    """Of the code that the stage computes with."""
+
+
+class Manifest(Record):
+    version: Literal[1] = 1
+    stage: str
+    key: str
+    identity: Identity
+    parents: dict[str, str]
+    """The parents' addresses, by role."""
+    config: dict[str, JsonValue]
+    seed: int
+    precision: str
+    kernels: str | None
+    """The kernels that ran; None for a stage that uses none."""
+    metrics: dict[str, float]
+    seconds: float
+    created: datetime
+    files: dict[str, str]
+    """Each file's SHA-256, by its path in the artifact."""
+
+    @property
+    def address(self) -> str:
+        return f"{self.stage}/{self.key}"

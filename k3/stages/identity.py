@@ -1,0 +1,75 @@
+"""What makes two runs of a stage the same, apart from their parents."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+from pydantic import BaseModel, JsonValue
+from pydantic_core import to_jsonable_python
+
+from k3.artifacts.digest import digest, file_digests
+from k3.artifacts.source import closure
+from k3.config.recipe import DataConfig, EnvConfig, Recipe
+from k3.config.site import Precision
+from k3.records.manifest import Identity
+from k3.seeds import derive
+from k3.stages.graph import Stage
+
+IMPORT = "import"
+
+
+@dataclass(frozen=True)
+class Step:
+    """A stage with all else that decides its result."""
+
+    stage: Stage
+    seed: int
+    precision: Precision
+
+    @classmethod
+    def of(cls, stage: Stage, recipe: Recipe, precision: Precision) -> Self:
+        return cls(stage, derive(recipe.seed, stage.name), precision)
+
+    @classmethod
+    def importing(cls, source: Path) -> Self:
+        """An import copies tensors as they are, whatever the recipe and the site."""
+        return cls(Stage(IMPORT, "import_checkpoint", {}, {"source": source}), 0, "fp32")
+
+    @property
+    def module(self) -> str:
+        return f"k3.stages.{self.stage.module}"
+
+    @property
+    def config(self) -> dict[str, JsonValue]:
+        return {name: to_jsonable_python(value) for name, value in self.stage.settings.items()}
+
+    def sources(self) -> dict[str, Path]:
+        return closure([self.module, *_plug_ins(tuple(self.stage.settings.values()))])
+
+    def identity(self) -> Identity:
+        settings = {name: _by_content(value) for name, value in self.stage.settings.items()}
+        return Identity(
+            settings=digest([self.stage.name, settings, self.seed, self.precision]),
+            source=digest(file_digests(self.sources().items())),
+        )
+
+
+def _by_content(setting: object) -> object:
+    """A user's files count by what is in them, not by where they lie."""
+    if isinstance(setting, DataConfig):
+        from k3.data.sources import source_files
+
+        return setting.model_dump() | {"text": file_digests(source_files(setting.text))}
+    if isinstance(setting, Path):
+        return file_digests((file.name, file) for file in setting.iterdir() if file.is_file())
+    return to_jsonable_python(setting)
+
+
+def _plug_ins(setting: object) -> Iterator[str]:
+    if isinstance(setting, EnvConfig):
+        if ":" in setting.name:
+            yield setting.name.partition(":")[0]
+    elif isinstance(setting, BaseModel | tuple):
+        for part in setting:
+            yield from _plug_ins(part)

@@ -1,0 +1,51 @@
+"""The first and the last task of a workflow."""
+
+from k3.config import load_recipe, load_site
+from k3.launch import planning
+from k3.launch.begin import begin
+from k3.launch.report import print_closing
+from k3.lineage.tracker import finish_run
+from k3.stages.run import Run
+from k3.tasks.task import task
+
+
+@task()
+def start(recipe: str, site: str, sets: list[str], until: str, reuse: list[str]) -> Run:
+    """Checks the whole recipe. From here on its content travels with the run, not its path."""
+    plan = planning.plan_lifecycle(load_recipe(recipe, sets), load_site(site), until, reuse)
+    return begin(plan, site)
+
+
+@task()
+def start_from(
+    model: str,
+    stands_for: str,
+    goals: list[str],
+    teachers: dict[str, str],
+    recipe: str,
+    site: str,
+    sets: list[str],
+) -> Run:
+    """Starts in the middle, with a model in the place of a stage."""
+    plan = planning.plan_from_model(
+        load_recipe(recipe, sets), load_site(site), model, stands_for, goals, teachers
+    )
+    return begin(plan, site)
+
+
+@task()
+def start_import(source: str, site: str) -> Run:
+    return begin(planning.plan_import(load_site(site), source), site)
+
+
+@task()
+def specialists_of(domain: str) -> list[str]:
+    return planning.specialists_of(domain)
+
+
+@task()
+def finish(run: Run) -> str:
+    """Prints the results, and returns the path of the last artifact."""
+    finish_run(run.plan.site.mlflow_uri, run.mlflow_run_id)
+    print_closing(run)
+    return list(run.outcomes.values())[-1].path

@@ -1,0 +1,11 @@
+"""From an official-format checkpoint to an artifact."""
+
+from flytekit import workflow
+
+from k3.tasks import launch, stages
+
+
+@workflow
+def import_checkpoint(source: str, site: str = "") -> str:
+    """Check a checkpoint and copy it into the store, shard by shard."""
+    return launch.finish(stages.adopt(launch.start_import(source, site)))

@@ -1,0 +1,44 @@
+"""The whole life of a model, from text to a released checkpoint."""
+
+from flytekit import workflow
+
+from k3.config.recipe import DOMAINS
+from k3.stages.run import Run
+from k3.tasks import launch, stages
+
+
+@workflow
+def lifecycle(
+    recipe: str, site: str = "", sets: list[str] = [], until: str = "release", reuse: list[str] = []
+) -> str:
+    """Pretrain, specialise, distill and release the model that a recipe declares."""
+    run = launch.start(recipe, site, sets, until, reuse)
+    tokens = stages.pack(stages.tokenizer(stages.data(run)))
+    base = pretrain(tokens)
+    student = teach(stages.sft(base))
+    return launch.finish(ship(student))
+
+
+def pretrain(run: Run) -> Run:
+    """Four phases of growing context, under one cosine."""
+    for phase in (1, 2, 3, 4):
+        run = stages.pretrain(run, phase).with_overrides(node_name=f"pretrain-{phase}")
+    return run
+
+
+def teach(sft: Run) -> Run:
+    """Nine specialists, three domains by three efforts, teach one student."""
+    measured = stages.budgets(sft)
+    return stages.distill([ladder(measured, domain, f"rl-{domain}") for domain in DOMAINS])
+
+
+def ladder(run: Run, domain: str, label: str) -> Run:
+    """A domain's specialists, each with a tighter token budget than the last."""
+    for effort in ("max", "high", "low"):
+        run = stages.specialist(run, domain, effort).with_overrides(node_name=f"{label}-{effort}")
+    return run
+
+
+def ship(student: Run) -> Run:
+    """Pack the experts as MXFP4, train a draft for them, measure, and release."""
+    return stages.release(stages.evaluate(stages.draft(stages.quantize(student))))
