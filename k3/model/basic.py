@@ -19,6 +19,14 @@ class Linear(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         return linear(x, self.weight)
 
+    def matrix(self) -> Tensor:
+        """What `forward` multiplies by, an adapter included."""
+        return self.weight
+
+    def scale_rows(self, factors: Tensor) -> None:
+        """Scales `matrix()` in place by factors: [outputs]."""
+        self.weight.data *= factors[:, None]
+
 
 class RMSNorm(nn.Module):
     def __init__(self, width: int, eps: float) -> None:

@@ -77,7 +77,7 @@ class MLA(nn.Module):
     def _in_latent_space(self, q: Tensor, latents: Tensor, window: Window) -> Tensor:
         """Moves `kv_b_proj` to the query and to the output, so that the cache is never expanded."""
         c = self.config
-        up = self.kv_b_proj.weight.view(c.heads, -1, c.kv_rank)
+        up = self.kv_b_proj.matrix().view(c.heads, -1, c.kv_rank)
         own = batched(q[..., : c.key_dim].transpose(0, 1), up[:, : c.key_dim]).transpose(0, 1)
         q = torch.cat([own, q[..., c.key_dim :]], -1)
         history = window.append(self, latents)

@@ -1,6 +1,6 @@
 """Frozen experts that stay MXFP4 in memory, at 4.25 bits a weight."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
@@ -9,7 +9,7 @@ from torch.utils.checkpoint import checkpoint
 from k3.errors import UserError
 from k3.kernels.matmul import grouped_linear
 from k3.kernels.mx.reference import BLOCK
-from k3.model.moe import Experts, StackedLinear
+from k3.model.moe import StackedLinear
 from k3.quant import pack_mxfp4, unpack_mxfp4
 
 PIECE_WEIGHTS = 1 << 24
@@ -31,11 +31,11 @@ class PackedStack(nn.Module):
         for name, columns in (("weight_packed", inputs // 2), ("weight_scale", inputs // BLOCK)):
             self.register_buffer(name, weight.new_empty(*rows, columns, dtype=torch.uint8))
         if not weight.is_meta:
-            for piece in pieces(self.shape):
-                self.store(piece, weight[piece])
+            self.store(weight.__getitem__)
 
-    def store(self, piece: slice, weight: Tensor) -> None:
-        self.weight_packed[piece], self.weight_scale[piece] = pack_mxfp4(weight)
+    def store(self, matrices: Callable[[slice], Tensor]) -> None:
+        for piece in pieces(self.shape):
+            self.weight_packed[piece], self.weight_scale[piece] = pack_mxfp4(matrices(piece))
 
     def unpack(self, piece: slice) -> Tensor:
         return unpack_mxfp4(self.weight_packed[piece], self.weight_scale[piece])
@@ -45,16 +45,9 @@ class PackedStack(nn.Module):
 
 
 def pack_experts(model: nn.Module) -> None:
-    for experts, name, stack in stacks(model):
-        if isinstance(stack, StackedLinear):
-            experts.add_module(name, PackedStack(stack.weight))
-
-
-def stacks(model: nn.Module) -> Iterator[tuple[Experts, str, nn.Module]]:
-    """Each stack of routed matrices, with the place where it can be replaced."""
-    for experts in [module for module in model.modules() if isinstance(module, Experts)]:
-        for name in ("w1", "w3", "w2"):
-            yield experts, name, experts.get_submodule(name)
+    # By name, so that nothing keeps a stack alive once it is replaced.
+    for name in [n for n, module in model.named_modules() if isinstance(module, StackedLinear)]:
+        model.set_submodule(name, PackedStack(model.get_parameter(f"{name}.weight")))
 
 
 def pieces(shape: torch.Size) -> list[slice]:
