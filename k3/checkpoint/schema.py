@@ -25,7 +25,7 @@ INERT = frozenset(
     tokenizer_class ignore_index image_placeholder initializer_range pretraining_tp sep_token_id
     max_length length_penalty num_beams num_beam_groups num_return_sequences repetition_penalty
     do_sample temperature top_k top_p typical_p output_attentions output_hidden_states
-    output_router_logits use_bfloat16 head_dim qk_head_dim rope_theta use_grouped_topk
+    output_router_logits use_bfloat16 head_dim qk_head_dim rope_theta
     """.split()  # noqa: SIM905
 )
 
@@ -145,6 +145,7 @@ class TextOptions(Options, Usage):
     num_expert_group: Literal[1] = _either("num_expert_group", "n_group", default=1)
     topk_group: Literal[1] = 1
     topk_method: Literal["noaux_tc"] = "noaux_tc"
+    use_grouped_topk: bool = True
 
     quantization_config: QuantizationOptions | None = None
     k3: Settings = Settings()

@@ -150,6 +150,8 @@ def write(tensors: Iterable[tuple[str, Tensor]], folder: Path, shard_bytes: floa
 
 def write_file(tensors: dict[str, Tensor], path: Path) -> None:
     path.parent.mkdir(exist_ok=True)
+    # The library leaves a file that only its owner can read, whatever the umask.
+    path.touch()
+    mode = path.stat().st_mode
     save_file({n: t.cpu().contiguous() for n, t in tensors.items()}, path, {"format": "pt"})
-    # The library leaves a file that only its owner can read.
-    path.chmod(path.parent.stat().st_mode & 0o666)
+    path.chmod(mode)
