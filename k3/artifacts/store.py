@@ -47,11 +47,6 @@ class Store:
             return manifest
         raise UserError(f"{self.volume.url(address)} is no longer in the store")
 
-    def versions(self, stage: str) -> list[Manifest]:
-        """Every finished artifact of a stage, newest first."""
-        found = filter(None, (self.find(f"{stage}/{key}") for key in self.volume.names(stage)))
-        return sorted(found, key=lambda manifest: manifest.created, reverse=True)
-
     def fetch(self, manifest: Manifest) -> Path:
         """A local folder whose files are proven to be the ones that the manifest lists."""
         folder = self.volume.get(manifest.address)

@@ -15,9 +15,10 @@ def configure(parser: ArgumentParser) -> None:
 
 
 def execute(args: Namespace) -> None:
-    run = find_run(Store(load_site(args.site).store_url), args.run)
+    store = Store(load_site(args.site).store_url)
+    run = find_run(store, args.run)
     if args.json:
         stages = list(run.outcomes.values())
         print_json({"id": run.id, "mlflow_run_id": run.mlflow_run_id, "stages": stages})
     else:
-        print_run(console(), run)
+        print_run(console(), store, run)

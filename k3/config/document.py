@@ -98,6 +98,9 @@ def parse(text: str, origin: Origin) -> Node:
         cause = ", ".join(filter(None, (error.context, error.problem)))
         if "'\\t'" in cause:
             cause = "found a tab; use spaces"
+        if pasted := re.search(r"^[^#\n]*\xa0", text, re.MULTILINE):
+            line = text.count("\n", 0, pasted.end()) + 1
+            cause += f"; line {line} has a no-break space, as text from a web page may"
         raise origin.at(error.problem_mark).error(f"not valid YAML: {cause}") from error
     except yaml.YAMLError as error:
         raise origin.error(f"not UTF-8 text: {str(error).splitlines()[0]}") from error

@@ -7,8 +7,10 @@ from k3.config.site import Compute
 from k3.errors import UserError
 from k3.lineage.tracker import start_run
 from k3.local import ON_CLUSTER
+from k3.stages.graph import stages
 from k3.stages.identity import IMPORT
-from k3.stages.run import Journal, Plan, Run
+from k3.stages.journal import Entry, Journal
+from k3.stages.run import Plan, Run
 
 
 def begin(plan: Plan, site_name: str) -> Run:
@@ -17,16 +19,16 @@ def begin(plan: Plan, site_name: str) -> Run:
         _check_device(site.compute)
     run_id = datetime.now(UTC).strftime("%Y%m%d-%H%M%S-%f")
     config = recipe.model_dump(mode="json") if recipe else {}
-    config["compute"] = site.compute.model_dump(mode="json")
+    params = config | {"compute": site.compute.model_dump(mode="json")}
+    names = [n for n in (stages(recipe) if recipe else [IMPORT]) if n in plan.given | plan.wanted]
     try:
-        mlflow_run_id = start_run(
-            site.mlflow_uri, recipe.name if recipe else IMPORT, run_id, config
+        tracked = start_run(site.mlflow_uri, recipe.name if recipe else IMPORT, run_id, params)
+        Journal(Volume(site.store_url)).open(
+            Entry(id=run_id, mlflow_run_id=tracked, recipe=config, stages=names, wanted=plan.wanted)
         )
-        run = Run(id=run_id, plan=plan, site_name=site_name, mlflow_run_id=mlflow_run_id)
-        Journal(Volume(site.store_url)).open(run)
     except (PermissionError, NotADirectoryError, FileExistsError) as error:
         raise UserError(f"cannot write to {error.filename}: {error.strerror}") from error
-    return run
+    return Run(id=run_id, plan=plan, site_name=site_name, mlflow_run_id=tracked)
 
 
 def _check_device(compute: Compute) -> None:

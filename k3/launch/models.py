@@ -7,12 +7,12 @@ from k3.artifacts.store import MANIFEST, Store, parse_manifest
 from k3.config.validate import suggest
 from k3.errors import UserError
 from k3.records.manifest import Manifest
-from k3.stages.run import Journal, Run
+from k3.stages.journal import Entry, Journal
 
 CONFIG = "config.json"
 
 
-def find_run(store: Store, run_id: str | None = None) -> Run:
+def find_run(store: Store, run_id: str | None = None) -> Entry:
     """Without an id, the latest run."""
     journal = Journal(store.volume)
     run = next((run for run in journal if run_id in (None, run.id, run.mlflow_run_id)), None)

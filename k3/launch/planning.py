@@ -10,9 +10,11 @@ from k3.config.site import Site
 from k3.config.validate import suggest
 from k3.errors import UserError
 from k3.launch.models import find_model, sees
-from k3.records.manifest import Identity, Manifest
-from k3.stages.graph import SPECIALISTS, Stage, specialist_name, stages
+from k3.records.manifest import Manifest
+from k3.stages.graph import Stage, stages
 from k3.stages.identity import IMPORT, Step
+from k3.stages.journal import Journal
+from k3.stages.names import SPECIALISTS, specialist_name
 from k3.stages.run import Plan
 
 LAST = "release"
@@ -32,7 +34,8 @@ def plan_lifecycle(
     kept: dict[str, str] = {}
     for name in reversed(names):
         if name in reuse and name not in kept:
-            kept = _reusable(Store(site.store_url), name, wanted) | kept
+            line = {stage: wanted[stage].settings for stage in _upstream(graph, [name])}
+            kept = _reusable(Store(site.store_url), name, line) | kept
     return Plan(recipe=recipe, site=site, wanted=wanted, kept=kept)
 
 
@@ -108,12 +111,14 @@ def _upstream(
     return [name for name in graph if name in needed and name not in start]
 
 
-def _reusable(store: Store, name: str, wanted: Mapping[str, Identity]) -> dict[str, str]:
-    """The newest artifact that, with its ancestors, differs from the recipe's only in its code."""
-    for manifest in store.versions(name):
-        line = store.ancestry([manifest])
-        if all(m.stage in wanted and m.identity.settings == wanted[m.stage].settings for m in line):
-            return {m.stage: m.address for m in line}
+def _reusable(store: Store, name: str, line: Mapping[str, str]) -> dict[str, str]:
+    """A stage and its ancestors from the latest run in which they had these settings."""
+    for run in Journal(store.volume):
+        if all(s in run.outcomes and s in run.wanted for s in line):
+            addresses = {stage: run.outcomes[stage].address for stage in line}
+            same = all(run.wanted[stage].settings == line[stage] for stage in line)
+            if same and all(map(store.find, addresses.values())):
+                return addresses
     raise UserError(
         f"--reuse {name}: the store has no {name} artifact with this recipe's settings and data; "
         "--reuse overlooks only edits to the code"

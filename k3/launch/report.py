@@ -10,8 +10,9 @@ from rich.table import Column, Table
 
 from k3.artifacts.store import Store
 from k3.config.site import home
-from k3.launch.models import CONFIG
-from k3.records.finding import Finding
+from k3.launch.models import CONFIG, find_run
+from k3.records.finding import FINDINGS_FILE, Finding
+from k3.stages.journal import Entry
 from k3.stages.progress import clock
 from k3.stages.run import Run
 
@@ -47,42 +48,39 @@ def findings_table(findings: Iterable[Finding]) -> Table:
     return rows
 
 
-def print_run(out: Console, run: Run) -> None:
-    store = Store(run.plan.site.store_url)
-    recipe = run.plan.recipe
-    out.print(f"Run {run.id}" + (f" of {recipe.name}" if recipe else ""), style="bold")
+def print_run(out: Console, store: Store, run: Entry) -> None:
+    out.print(f"Run {run.id}" + (f" of {run.recipe['name']}" if run.recipe else ""), style="bold")
     rows = table("stage", "time", "artifact", right=("time",))
     for outcome in run.outcomes.values():
         found = "reused" if outcome.reused else "cached"
         rows.add_row(
             outcome.name, found if outcome.cached else clock(outcome.seconds), outcome.address
         )
-    for name in run.plan.wanted:
+    for name in run.stages:
         if name not in run.outcomes:
             rows.add_row(name, "", "not finished", style="dim")
     total = clock(sum(outcome.seconds for outcome in run.outcomes.values()))
     rows.add_row("total", total, store.volume.url(""), style="bold")
     out.print(rows)
     evaluation = run.outcomes.get("evaluate")
-    if evaluation and (raw := store.volume.read(f"{evaluation.address}/findings.json")):
+    if evaluation and (raw := store.volume.read(f"{evaluation.address}/{FINDINGS_FILE}")):
         out.print(findings_table(Finding(**fields) for fields in json.loads(raw)["findings"]))
 
 
 def print_closing(run: Run) -> None:
-    out = console()
+    out, store = console(), Store(run.plan.site.store_url)
     out.print()
-    print_run(out, run)
+    print_run(out, store, find_run(store, run.id))
     report = home() / "reports" / f"{run.id}.txt"
     report.parent.mkdir(parents=True, exist_ok=True)
     out.save_text(str(report))
     out.print(f"This report is in {report}. Next, try:", soft_wrap=True)
     site = f" --site {shlex.quote(run.site_name)}" if run.site_name else ""
-    for command in _next_commands(run):
+    for command in _next_commands(store, run):
         out.print(f"  {command}{site}", soft_wrap=True)
 
 
-def _next_commands(run: Run) -> list[str]:
-    store = Store(run.plan.site.store_url)
+def _next_commands(store: Store, run: Run) -> list[str]:
     models = [o.name for o in run.outcomes.values() if CONFIG in store.get(o.address).files]
     uses = ("k3 chat {} --prompt 'Add 3+8+5+2.'", "k3 lineage {}", "k3 export {} my-model")
     return [*(use.format(models[-1]) for use in uses if models), "k3 show --json", "k3 ui"]

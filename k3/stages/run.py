@@ -1,10 +1,9 @@
-"""One run of a workflow: the value that passes from stage to stage, and its record in the store."""
+"""One run of a workflow: the value that passes from stage to stage."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Self
 
-from k3.artifacts.volume import Volume
 from k3.config.recipe import Recipe
 from k3.config.site import Site
 from k3.records.manifest import Identity, Record
@@ -46,33 +45,3 @@ class Run(Record):
     def after(self, outcomes: Iterable[Outcome]) -> Self:
         known = self.outcomes | {outcome.name: outcome for outcome in outcomes}
         return self.model_copy(update={"outcomes": known})
-
-
-class Journal:
-    """Runs in `runs/<id>/`. Each stage writes its own file, so parallel stages never collide."""
-
-    def __init__(self, volume: Volume) -> None:
-        self._volume = volume
-
-    def open(self, run: Run) -> None:
-        self._volume.write(f"runs/{run.id}/run.json", run.model_dump_json(indent=2))
-
-    def add(self, run: Run, outcome: Outcome) -> None:
-        self._volume.write(f"runs/{run.id}/{outcome.name}.json", outcome.model_dump_json(indent=2))
-
-    def ids(self) -> list[str]:
-        """Newest first."""
-        return self._volume.names("runs")[::-1]
-
-    def read(self, run_id: str) -> Run | None:
-        if (raw := self._volume.read(f"runs/{run_id}/run.json")) is None:
-            return None
-        run = Run.model_validate_json(raw)
-        names = [*run.plan.given, *run.plan.wanted]
-        if run.plan.recipe:
-            names = [name for name in stages(run.plan.recipe) if name in names]
-        files = (self._volume.read(f"runs/{run_id}/{name}.json") for name in names)
-        return run.after(Outcome.model_validate_json(file) for file in files if file)
-
-    def __iter__(self) -> Iterator[Run]:
-        return filter(None, map(self.read, self.ids()))

@@ -13,8 +13,9 @@ from k3.records.manifest import Manifest
 from k3.records.outcome import Outcome
 from k3.stages.identity import IMPORT, Step
 from k3.stages.job import Job, Metrics
+from k3.stages.journal import Journal
 from k3.stages.progress import Progress, clock
-from k3.stages.run import Journal, Run
+from k3.stages.run import Run
 
 
 def run_stage(run: Run, name: str) -> Run:
@@ -66,7 +67,7 @@ class _Attempt:
             mlflow_run_id=log.run_id,
             metrics=manifest.metrics,
         )
-        Journal(self.store.volume).add(self.run, outcome)
+        Journal(self.store.volume).add(self.run.id, outcome)
         return outcome
 
     def _parents(self, step: Step | None) -> dict[str, Outcome]:

@@ -1,0 +1,81 @@
+import json
+import math
+from datetime import UTC, datetime
+
+import pytest
+
+from k3.artifacts.store import Store, contents
+from k3.errors import UserError
+from k3.records.manifest import Identity, Manifest
+
+
+def publish(store, stage, *parents, key="0", text="weights", metrics=None):
+    folder = store.volume.scratch("work/out")
+    (folder / "nested").mkdir()
+    (folder / "nested" / "file").write_text(text)
+    manifest = Manifest(
+        stage=stage,
+        key=key,
+        identity=Identity(settings="", source=""),
+        parents={str(role): parent.address for role, parent in enumerate(parents)},
+        config={},
+        seed=0,
+        precision="fp32",
+        kernels=None,
+        metrics=metrics or {},
+        seconds=1,
+        created=datetime.now(UTC),
+        files=contents(folder),
+    )
+    store.publish(folder, manifest)
+    return manifest
+
+
+def test_another_machine_fetches_what_was_published(url, tmp_path, monkeypatch):
+    manifest = publish(Store(url), "sft")
+    monkeypatch.setenv("K3_HOME", str(tmp_path / "another"))
+    store = Store(url)
+    assert store.find("sft/0") == manifest
+    assert (store.fetch(manifest) / "nested" / "file").read_text() == "weights"
+
+
+def test_a_folder_without_a_manifest_is_unfinished_and_is_replaced(url):
+    store = Store(url)
+    store.volume.write("sft/0/half", "written")
+    assert store.find("sft/0") is None
+    publish(store, "sft")
+    assert store.volume.names("sft/0") == ["manifest.json", "nested"]
+
+
+def test_a_changed_file_is_named(url):
+    store = Store(url)
+    manifest = publish(store, "sft")
+    (store.fetch(manifest) / "nested" / "file").write_text("weight5")
+    with pytest.raises(UserError, match="nested/file is missing or has changed"):
+        store.fetch(manifest)
+
+
+def test_metrics_that_are_not_finite_survive_as_strict_json(url):
+    store = Store(url)
+    publish(store, "sft", metrics={"a": math.nan, "b": -math.inf})
+    metrics = store.get("sft/0").metrics
+    assert math.isnan(metrics["a"]) and metrics["b"] == -math.inf
+    json.loads(store.volume.read("sft/0/manifest.json"), parse_constant=pytest.fail)
+
+
+@pytest.mark.parametrize(("text", "cause"), [('{"version": 2}', "version"), ("{", "damaged")])
+def test_a_manifest_that_cannot_be_read_is_explained(url, text, cause):
+    store = Store(url)
+    store.volume.write("sft/0/manifest.json", text)
+    with pytest.raises(UserError, match=f"sft/0/manifest.json .*{cause}"):
+        store.find("sft/0")
+
+
+def test_ancestry_lists_each_ancestor_once_and_parents_first(url):
+    store = Store(url)
+    gone = publish(store, "gone")
+    data, again = publish(store, "data", gone), publish(store, "data", key="1")
+    left, right = publish(store, "left", data), publish(store, "right", data, again)
+    store.volume.remove(gone.address)
+    ancestry = store.ancestry([publish(store, "child", left, right)])
+    assert [manifest.stage for manifest in ancestry] == ["data", "left", "right", "child"]

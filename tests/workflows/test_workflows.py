@@ -1,0 +1,192 @@
+"""The real workflows, store and lineage, around stages that only note what they were given."""
+
+import json
+import sys
+from types import SimpleNamespace
+
+import pytest
+from flytekit.configuration import ImageConfig, SerializationSettings
+from flytekit.tools.translator import get_serializable
+
+from k3.artifacts.store import Store
+from k3.config import load_recipe, load_site
+from k3.launch.models import find_run
+from k3.lineage.tracker import connect
+from k3.stages.graph import stages
+from k3.stages.identity import Step
+from k3.stages.names import SPECIALISTS
+from k3.workflows.deploy import deploy
+from k3.workflows.distill import distill
+from k3.workflows.import_checkpoint import import_checkpoint
+from k3.workflows.lifecycle import lifecycle
+from k3.workflows.post_train import post_train
+from k3.workflows.specialize import specialize
+
+GRAPH = stages(load_recipe("smoke"))
+SHIPPING = ["quantize", "draft", "evaluate", "release"]
+
+
+class Bench:
+    def __init__(self, folder, mlflow_uri):
+        self.store = Store(str(folder / "store"))
+        self.site = json.dumps({"store": str(folder / "store"), "mlflow": mlflow_uri})
+        self.text = folder / "corpus.txt"
+        self.text.write_text("Call me Ishmael.")
+        self.code = {}
+        self.jobs = {}
+
+    def stage(self, job, **settings):
+        self.jobs[job.name] = job
+        parents = {role: (path / "made").read_text() for role, path in job.parents.items()}
+        text = self.text.read_text() if job.name == "data" else settings
+        code = self.code.get(job.name)
+        (job.out / "made").write_text(str(hash(repr((job.name, text, parents, code)))))
+        (job.out / "config.json").write_text('{"vision_config": {"layers": 1}}')
+        return {"loss": float("nan")}
+
+    def run(self, workflow=lifecycle, sets=(), **inputs):
+        """The names of the stages that did work."""
+        self.jobs = {}
+        if workflow is not import_checkpoint:
+            inputs |= {"recipe": "smoke", "sets": [f"data.text={self.text}", *sets]}
+        workflow(site=self.site, **inputs)
+        return list(self.jobs)
+
+    @property
+    def outcomes(self):
+        return find_run(self.store).outcomes
+
+
+@pytest.fixture
+def bench(tmp_path, monkeypatch, mlflow_uri):
+    bench = Bench(tmp_path, mlflow_uri)
+    for module in ("import_checkpoint", *(stage.module for stage in GRAPH.values())):
+        monkeypatch.setitem(sys.modules, f"k3.stages.{module}", SimpleNamespace(run=bench.stage))
+
+    def sources(step):
+        file = tmp_path / "source.py"
+        file.write_text(bench.code.get(step.stage.name, ""))
+        return {file.name: file}
+
+    monkeypatch.setattr(Step, "sources", sources)
+    return bench
+
+
+@pytest.fixture
+def checkpoint(tmp_path):
+    folder = tmp_path / "official"
+    folder.mkdir()
+    (folder / "config.json").write_text('{"vision_config": {"layers": 1}}')
+    return str(folder)
+
+
+def test_the_static_graph_has_a_node_for_each_stage_and_serialises_for_a_cluster():
+    settings = SerializationSettings(ImageConfig.auto(img_name="k3:test"), "p", "d", "v")
+    nodes = {n.id: n for n in get_serializable({}, settings, lifecycle).template.nodes}
+    assert len(nodes) == len(GRAPH) + 2
+    assert SPECIALISTS.keys() <= nodes.keys()
+    first = {tuple(nodes[name].upstream_node_ids) for name in SPECIALISTS if name.endswith("max")}
+    assert len(first) == 1, "the three domains can run side by side"
+
+
+def test_a_stage_is_handed_its_parents_its_ancestry_and_a_seed_of_its_own(bench):
+    assert bench.run() == list(GRAPH)
+    for name, job in bench.jobs.items():
+        parents = {role: folder.parent.name for role, folder in job.parents.items()}
+        assert parents == GRAPH[name].parents
+    assert {m.stage for m in bench.jobs["release"].ancestry} == GRAPH.keys() - {"release"}
+    assert len({job.seed for job in bench.jobs.values()}) == len(GRAPH)
+
+    assert bench.run(deploy, ["draft.steps=99"], model="distill") == SHIPPING[1:]
+    assert bench.jobs["evaluate"].parents.keys() == GRAPH["evaluate"].parents.keys()
+
+
+def test_until_runs_only_what_a_stage_needs(bench):
+    ran = bench.run(until="rl-agent-max")
+    assert ran[-3:] == ["sft", "budgets", "rl-agent-max"]
+
+
+def test_text_counts_by_content_and_not_by_path(bench, tmp_path):
+    assert bench.run(until="tokenizer") == ["data", "tokenizer"]
+    (tmp_path / "moved").mkdir()
+    bench.text = bench.text.rename(tmp_path / "moved" / bench.text.name)
+    assert bench.run(until="tokenizer") == []
+    bench.text.write_text("Call me Ahab.")
+    assert bench.run(until="tokenizer") == ["data", "tokenizer"]
+
+
+def test_an_edit_that_changes_no_output_reruns_nothing_downstream(bench):
+    bench.run(until="pack")
+    assert bench.run(until="pack", sets=["data.held_out=0.125"]) == ["data"]
+
+
+def test_the_precision_is_in_the_key_and_the_rest_of_the_site_is_not(bench):
+    def run_with(**compute):
+        bench.site = json.dumps(json.loads(bench.site) | {"compute": compute})
+        return bench.run(until="data")
+
+    assert (run_with(), run_with(threads=1), run_with(precision="bf16")) == (["data"], [], ["data"])
+
+
+def test_an_edit_reruns_a_stage_unless_reuse_keeps_it(bench, mlflow_uri):
+    bench.run(until="pack")
+    bench.code["tokenizer"] = "edited"
+    assert bench.run(until="pretrain-1", reuse=["pack"]) == ["pretrain-1"]
+    kept = bench.outcomes["tokenizer"]
+    assert kept.reused and not bench.outcomes["data"].reused
+    assert connect(mlflow_uri).get_run(kept.mlflow_run_id).data.tags["k3.reused"] == "True"
+    assert bench.run(until="pretrain-1") == ["tokenizer", "pack", "pretrain-1"]
+
+
+def test_an_edited_plug_in_changes_the_key_of_the_stages_that_use_it(tmp_path, monkeypatch):
+    def identities(code):
+        (tmp_path / "riddles.py").write_text(code)
+        recipe = load_recipe("smoke", ["tasks.agent.envs=[{name: 'riddles:Riddles'}]"])
+        names = ("rl-agent-max", "sft", "rl-coding-max")
+        return [Step.of(stages(recipe)[name], recipe, "fp32").identity() for name in names]
+
+    monkeypatch.syspath_prepend(tmp_path)
+    before, after = identities("REWARD = 1"), identities("REWARD = 2")
+    assert [a == b for a, b in zip(before, after, strict=True)] == [False, False, True]
+
+
+def test_post_training_starts_from_a_checkpoint_that_was_imported_once(bench, checkpoint):
+    assert bench.run(import_checkpoint, source=checkpoint) == ["import"]
+    assert bench.run(post_train, model=checkpoint) == list(GRAPH)[list(GRAPH).index("sft") :]
+    assert bench.jobs["sft"].parents["model"].parent.name == "import"
+    assert "data" not in bench.jobs["evaluate"].parents
+
+
+def test_distill_finds_specialists_takes_given_ones_and_trains_the_rest(bench, checkpoint):
+    agents = [name for name in SPECIALISTS if "agent" in name]
+    assert bench.run(specialize, model=checkpoint, domain="agent") == ["import", "budgets", *agents]
+    teachers = {name: "rl-agent-low" for name in SPECIALISTS if "general" in name}
+    coders = [name for name in SPECIALISTS if "coding" in name]
+    assert bench.run(distill, model="sft", teachers=teachers) == [*coders, "distill"]
+    assert bench.jobs["distill"].parents["rl-general-max"].parent.name == "rl-agent-low"
+
+
+def test_a_run_works_in_an_object_store(bench, tmp_path):
+    bench.site = json.dumps(json.loads(bench.site) | {"store": f"memory://{tmp_path.name}"})
+    assert bench.run(until="tokenizer") == ["data", "tokenizer"]
+    assert bench.run(until="pack") == ["pack"]
+    outcome = find_run(Store(load_site(bench.site).store_url)).outcomes["pack"]
+    assert outcome.path.startswith("memory://")
+
+
+@pytest.mark.parametrize(
+    ("workflow", "inputs", "message"),
+    [
+        (lifecycle, {"until": "stf"}, "--until cannot be `stf`; did you mean `sft`?"),
+        (lifecycle, {"reuse": ["sft"]}, "the store has no sft artifact"),
+        (lifecycle, {"sets": ["tasks.coding.envs.0.name=nonesuch"]}, "nonesuch"),
+        (specialize, {"model": "sft", "domain": "codng"}, "did you mean `coding`?"),
+        (deploy, {"model": "nowhere"}, "`nowhere` is no folder"),
+    ],
+)
+def test_a_mistake_is_one_message_before_any_work(bench, capsys, workflow, inputs, message):
+    with pytest.raises(SystemExit, match="2"):
+        bench.run(workflow, **inputs)
+    [line] = capsys.readouterr().err.splitlines()
+    assert message in line
+    assert bench.store.volume.names("") == []
