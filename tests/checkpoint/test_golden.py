@@ -7,8 +7,8 @@ import torch
 from safetensors.torch import load_file
 
 from k3.checkpoint import convert, load, read_config, save
+from k3.config.load import load_recipe
 from k3.model import Cache, Quantization
-from k3.model.size import measure
 from k3.records.batch import Batch, Images
 
 pytestmark = pytest.mark.usefixtures("no_grad")
@@ -113,8 +113,8 @@ def test_conversion_keeps_every_stored_bit(shared, tmp_path):
         assert torch.equal(ours[name], theirs[:3] if name.endswith("A_log") else theirs)
 
 
-def test_the_released_config_has_the_published_size(shared, tmp_path):
+def test_the_full_size_recipe_is_the_released_model_with_an_mtp_layer(shared, tmp_path):
     (tmp_path / "config.json").write_bytes((shared / "golden/k3-config.json").read_bytes())
-    size = measure(read_config(tmp_path))
-    assert (size.total, size.active) == (2_779_484_476_000, 104_189_612_640)
-    assert size.vision == 401_214_464 + 46_144_512
+    released = read_config(tmp_path)
+    assert not released.mtp
+    assert released.model_copy(update={"mtp": True}) == load_recipe("k3-2.8t").model
