@@ -8,6 +8,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from k3.checkpoint import documents
+from k3.checkpoint.huggingface import pointers
 from k3.checkpoint.schema import (
     KDAOptions,
     Kind,
@@ -79,15 +80,18 @@ def read_description(folder: Path) -> Description:
     if not folder.is_dir():
         raise UserError(f"{folder}: not a folder; a checkpoint is the folder that holds {CONFIG}")
     path = folder / CONFIG
-    return from_official(documents.parse(documents.read_bytes(path), path), path)
+    return _from_official(documents.parse(documents.read_bytes(path), path), path)
 
 
 def write_description(description: Description, folder: Path) -> None:
-    text = json.dumps(to_official(description), indent=2, sort_keys=True)
-    (folder / CONFIG).write_text(text + "\n", encoding="utf-8")
+    document = _to_official(description)
+    if not description.is_kimi_linear:
+        document |= pointers.options(vision=description.model.vision is not None)
+        pointers.write_module(folder)
+    (folder / CONFIG).write_text(json.dumps(document, indent=2, sort_keys=True) + "\n")
 
 
-def from_official(document: dict[str, Any], path: Path) -> Description:
+def _from_official(document: dict[str, Any], path: Path) -> Description:
     whole = None
     if documents.check(Kind, document, path).model_type == "kimi_k3":
         whole = documents.check(MultimodalOptions, document, path)
@@ -101,7 +105,7 @@ def from_official(document: dict[str, Any], path: Path) -> Description:
     return Description(model, packed, text.k3, usage)
 
 
-def to_official(description: Description) -> dict[str, Any]:
+def _to_official(description: Description) -> dict[str, Any]:
     model = description.model
     text = _text_options(description).model_dump(mode="json", exclude_none=True)
     # Tools disagree on the default of q_lora_rank, so it is written even when null.

@@ -25,7 +25,7 @@ INERT = frozenset(
     tokenizer_class ignore_index image_placeholder initializer_range pretraining_tp sep_token_id
     max_length length_penalty num_beams num_beam_groups num_return_sequences repetition_penalty
     do_sample temperature top_k top_p typical_p output_attentions output_hidden_states
-    output_router_logits use_bfloat16 head_dim qk_head_dim rope_theta
+    output_router_logits use_bfloat16 head_dim qk_head_dim rope_theta experts_implementation
     """.split()  # noqa: SIM905
 )
 

@@ -6,6 +6,7 @@ import pytest
 import torch
 import transformers
 
+from k3 import auto_classes
 from k3.checkpoint import load, read_config, save
 from k3.model import Cache
 from k3.model.size import measure
@@ -134,6 +135,7 @@ def test_the_repositorys_own_names_and_options_load(theirs, edit, tmp_path):
 def test_transformers_reads_back_what_we_save_with_its_own_class(theirs, tmp_path):
     theirs.save_pretrained(tmp_path / "theirs")
     save(load(tmp_path / "theirs"), tmp_path / "ours", shard_bytes=100_000)
+    auto_classes.install()
     again = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "ours")
     assert type(again) is transformers.KimiLinearForCausalLM
     assert torch.equal(again(TOKENS).logits, theirs(TOKENS).logits)

@@ -1,0 +1,1 @@
+"""K3 behind the interface of `transformers`. Only `config` and `model` import that library."""
