@@ -5,7 +5,7 @@ The settings for a cluster compile, but have not run on one.
 
 import functools
 from collections.abc import Callable
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar, cast
 
 import flytekit
 from flytekit.core.type_engine import SimpleTransformer, TypeEngine
@@ -37,21 +37,28 @@ TypeEngine.register(
 )
 
 
-def task(*, gpu: bool = False) -> Callable[[Callable[P, R]], Any]:
+def task(*, gpu: bool = False) -> Callable[[Callable[P, R]], Callable[P, R]]:
     """Flyte's own cache stays off: it keys folders by path, and the store does the job."""
     wants = SITE.resources
     gpus = str(wants.gpu) if gpu and wants.gpu else None
 
-    def declare(function: Callable[P, R]) -> Any:
-        return flytekit.task(
+    def declare(function: Callable[P, R]) -> Callable[P, R]:
+        declared: Callable[P, R] = flytekit.task(
             _guarded(function),
             container_image=SITE.image,
             resources=flytekit.Resources(cpu=str(wants.cpu), mem=wants.memory, gpu=gpus),
             retries=SITE.retries,
             environment={"K3_SITE": SITE.model_dump_json()},
         )
+        return declared
 
     return declare
+
+
+def named(name: str, run: Run) -> Run:
+    """Names a node of the graph. Inside a workflow, a `Run` is Flyte's promise of one."""
+    cast(Any, run).with_overrides(node_name=name)
+    return run
 
 
 def _guarded(function: Callable[P, R]) -> Callable[P, R]:

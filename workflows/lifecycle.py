@@ -5,6 +5,7 @@ from flytekit import workflow
 from k3.config.recipe import DOMAINS
 from k3.stages.run import Run
 from k3.tasks import launch, stages
+from k3.tasks.task import named
 
 
 @workflow
@@ -22,7 +23,7 @@ def lifecycle(
 def pretrain(run: Run) -> Run:
     """Four phases of growing context, under one cosine."""
     for phase in (1, 2, 3, 4):
-        run = stages.pretrain(run, phase).with_overrides(node_name=f"pretrain-{phase}")
+        run = named(f"pretrain-{phase}", stages.pretrain(run, phase))
     return run
 
 
@@ -35,7 +36,7 @@ def teach(sft: Run) -> Run:
 def ladder(run: Run, domain: str, label: str) -> Run:
     """A domain's specialists, each with a tighter token budget than the last."""
     for effort in ("max", "high", "low"):
-        run = stages.specialist(run, domain, effort).with_overrides(node_name=f"{label}-{effort}")
+        run = named(f"{label}-{effort}", stages.specialist(run, domain, effort))
     return run
 
 

@@ -29,28 +29,27 @@ def execute(args: Namespace) -> None:
 
     recipe = load_recipe(args.recipe, args.sets)
     plan = plan_lifecycle(recipe, load_site(args.site))
-    found, size = cached(plan), estimate(recipe)
+    keys, size = {name: found.key for name, found in cached(plan).items()}, estimate(recipe)
     parents = {name: [*step.stage.parents.values()] for name, step in plan.steps().items()}
     if args.json:
         stages = [
-            {"name": n, "key": found[n].key if n in found else None, "cached": n in found}
-            | {"parents": parents[n]}
-            for n in parents
+            {"name": name, "key": keys.get(name), "cached": name in keys, "parents": after}
+            for name, after in parents.items()
         ]
         print_json({"recipe": recipe.name, "stages": stages, **vars(size)})
         return
     rows = table("stage", "state", "after")
     for name, after in parents.items():
         shown = after if len(after) <= 2 else [after[0], f"{len(after) - 1} more"]
-        rows.add_row(name, "cached" if name in found else "to run", ", ".join(shown))
+        rows.add_row(name, "cached" if name in keys else "to run", ", ".join(shown))
     out = console()
     out.print(rows)
-    for title, figures, unit in (
-        ("parameters", size.parameters, ""),
-        ("memory", size.memory, "B"),
-        ("FLOPs", size.flops, ""),
+    for title, figures, units in (
+        ("parameters", size.parameters, ("", "K", "M", "B", "T")),
+        ("memory", size.memory, (" B", " kB", " MB", " GB", " TB")),
+        ("FLOPs", size.flops, ("",)),
     ):
-        parts = (f"{name.replace('_', ' ')} {_scaled(n)}{unit}" for name, n in figures.items())
+        parts = (f"{name.replace('_', ' ')} {_scaled(n, units)}" for name, n in figures.items())
         out.print(f"{title:<12}{', '.join(parts)}")
 
 
@@ -60,19 +59,17 @@ def estimate(recipe: Recipe) -> Estimate:
 
     size, pretrain = measure(recipe.model), recipe.pretrain
     stored = size.total + size.mtp + size.vision
-    forward = sum(
+    flops = sum(
         phase.steps * pretrain.batch_tokens * size.flops_per_token(phase.context)
         for phase in pretrain.phases
     )
     return Estimate(
         {"total": size.total, "active": size.active, "mtp": size.mtp, "vision": size.vision},
         {"bf16_weights": 2 * stored, "training_state": TRAINING_BYTES * stored},
-        {"per_token": size.flops_per_token(pretrain.phases[0].context), "pretraining": forward},
+        {"per_token": size.flops_per_token(pretrain.phases[0].context), "pretraining": flops},
     )
 
 
-def _scaled(number: float) -> str:
-    for power, prefix in ((12, "T"), (9, "G"), (6, "M"), (3, "k")):
-        if 10**power <= number < 1e15:
-            return f"{number / 10**power:.4g}{prefix}"
-    return f"{number:.3g}"
+def _scaled(number: float, units: tuple[str, ...]) -> str:
+    power = sum(number >= 1000**k for k in range(1, len(units)))
+    return f"{number / 1000**power:.4g}{units[power]}"
