@@ -72,6 +72,8 @@ class PretrainConfig(Section):
     """Captioned pictures in a step."""
     mtp_weight: NonNegativeFloat = 0.3
     """Weight of the MTP layer's loss."""
+    balance_smoothing: float = Field(0.0, ge=0, lt=1)
+    """The old router bias's share of the new one; it steadies small batches."""
     optimizer: OptimizerConfig
     """Per-head Muon and AdamW."""
     validate_every: PositiveInt = 200
@@ -123,6 +125,8 @@ class SFTConfig(Section):
     """Optimiser steps."""
     conversations: dict[Domain, NonNegativeInt]
     """Demonstrations of each domain in a step."""
+    balance_smoothing: float = Field(0.0, ge=0, le=1)
+    """The old router bias's share of the new one; 1 keeps pretraining's."""
     qat: bool = True
     """Whether routed experts compute in MXFP4 and MXFP8 from here on."""
     lora: LoRAConfig | None = None

@@ -84,7 +84,7 @@ class Window:
         sequence = torch.repeat_interleave(self.cu_seqlens.diff())
         positions = torch.arange(len(sequence)) + (self.past - self.cu_seqlens[:-1])[sequence]
         self._needed = int(positions.max()) + 1 if len(positions) else 0
-        self._slots = (self.rows[sequence].to(self.cache.device), positions.to(self.cache.device))
+        self.slots = (self.rows[sequence].to(self.cache.device), positions.to(self.cache.device))
 
     def carry(self, key: Hashable, *shape: int) -> Carry:
         """A state of fixed size, which starts as zeros."""
@@ -102,5 +102,5 @@ class Window:
             if history is not None:
                 grown[:, : history.shape[1]] = history
             history = self.cache.histories[key] = grown
-        history[self._slots] = values
+        history[self.slots] = values
         return history

@@ -1,6 +1,11 @@
 """One measured result."""
 
+import re
 from dataclasses import dataclass
+from typing import ClassVar
+
+FINDINGS_FILE = "findings.json"
+FINDINGS_VERSION = 1
 
 
 @dataclass(frozen=True)
@@ -16,3 +21,25 @@ class Finding:
     percent: bool = False
     target: str = ""
     met: bool | None = None
+
+    COLUMNS: ClassVar = ("stage", "measure", "value", "95% interval", "n", "target", "met")
+
+    def cells(self) -> tuple[str, ...]:
+        def number(value: float) -> str:
+            return f"{value:.1%}" if self.percent else f"{value:.4g}"
+
+        interval = " to ".join(number(end) for end in (self.low, self.high) if end is not None)
+        met = "" if self.met is None else "yes" if self.met else "NO"
+        return (
+            self.stage,
+            self.measure,
+            number(self.value),
+            interval,
+            f"{self.n:,}",
+            self.target,
+            met,
+        )
+
+
+def metric_name(finding: Finding) -> str:
+    return f"{finding.stage}/{re.sub(r'[^a-z0-9]+', '_', finding.measure.lower()).strip('_')}"

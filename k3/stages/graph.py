@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from k3.config.recipe import DOMAINS, EFFORTS, Domain, Effort, Recipe
+from k3.stages.names import SPECIALISTS, specialist_name
 
 
 @dataclass(frozen=True)
@@ -20,22 +21,17 @@ class Stage:
     """Roles that a workflow which starts in the middle may leave out."""
 
 
-def specialist_name(domain: Domain, effort: Effort) -> str:
-    return f"rl-{domain}-{effort}"
-
-
-SPECIALISTS = {
-    name: name for name in (specialist_name(d, e) for d in DOMAINS for e in reversed(EFFORTS))
-}
-
-
 def stages(recipe: Recipe) -> dict[str, Stage]:
     """Every stage, parents first."""
     tasks = {"tasks": recipe.tasks}
-    budgets = {
-        specialist_name(d, e): recipe.rl.specialist(d, e).budget for d in DOMAINS for e in EFFORTS
+    earlier = {"data": "data", "base": "pretrain-4", "sft": "sft"}
+    evaluation = {
+        "config": recipe.evaluate,
+        "context": recipe.pretrain.phases[-1].context,
+        "budgets": recipe.budgets,
+        "factors": {d: {e: recipe.rl.specialist(d, e).budget for e in EFFORTS} for d in DOMAINS},
+        "unroll": recipe.draft.unroll,
     }
-    earlier = {"data": "data", "base": "pretrain-4", "sft": "sft", "budgets": "budgets"}
     graph = [
         Stage("data", "data", {}, {"config": recipe.data}),
         Stage(
@@ -61,7 +57,7 @@ def stages(recipe: Recipe) -> dict[str, Stage]:
             "evaluate",
             "evaluate",
             {"model": "draft", "unpacked": "distill", **earlier, **SPECIALISTS},
-            {"config": recipe.evaluate, "budgets": budgets, "unroll": recipe.draft.unroll, **tasks},
+            {**evaluation, **tasks},
             optional=frozenset({*earlier, *SPECIALISTS}),
         ),
         Stage(

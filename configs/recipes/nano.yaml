@@ -1,0 +1,82 @@
+# A K3 of two million parameters, through its whole life, in under 30 minutes on two cores.
+name: nano
+
+model:
+  vocab_size: 2048
+  width: 128
+  layers: 4
+  block_size: 2
+  dense_hidden: 256
+  kda: {heads: 4, head_dim: 32}
+  mla: {heads: 4, q_rank: 64, kv_rank: 64, key_dim: 16, shared_key_dim: 16, value_dim: 32}
+  moe: {experts: 16, chosen: 2, shared: 2, hidden: 64, latent: 64}
+  vision: {layers: 1, width: 64, heads: 2, qkv_width: 64, hidden: 128, positions: [2, 2]}
+
+data:
+  text: python-stdlib  # or your own folder of text or JSONL
+  held_out: 0.04
+  pictures: digits
+
+chat: {bodies: short}
+
+pretrain:
+  phases:
+    - {context: 128, steps: 450}
+    - {context: 256, steps: 200}
+    - {context: 512, steps: 100}
+    - {context: 1024, steps: 50}
+  batch_tokens: 4096
+  batch_pictures: 4
+  balance_smoothing: 0.9
+  optimizer: {lr: 6e-3}
+  validation_tokens: 16384
+
+tasks:
+  general:
+    envs: [{name: arithmetic, weight: 5}, {name: digits}]
+    max_tokens: 56
+  agent:
+    envs: [{name: ledger}]
+    max_tokens: 200
+  coding:
+    envs: [{name: linear-function}]
+    max_tokens: 88
+
+sft:
+  steps: 600
+  conversations: {general: 18, agent: 3, coding: 12}
+  balance_smoothing: 0.9
+  optimizer: {lr: 3e-3, final_lr: 0.02}
+
+budgets: {problems: 384, samples: 5, quantile: 1}
+
+rl:
+  start_from: sft
+  problems: 16
+  samples: 8
+  optimizer: {lr: 3e-4, final_lr: 0.3, weight_decay: 0}
+  general:
+    max: {budget: 2.0, steps: 50}
+    high: {budget: 0.85, steps: 25}
+    low: {budget: 0.6, steps: 25}
+  agent:
+    max: {budget: 2.0, steps: 30, problems: 8}
+    high: {budget: 0.95, steps: 15, problems: 8}
+    low: {budget: 0.85, steps: 15, problems: 8}
+  coding:
+    max: {budget: 2.0, steps: 40}
+    high: {budget: 0.9, steps: 20}
+    low: {budget: 0.68, steps: 20}
+
+distill:
+  steps: 70
+  problems: {low: 3, high: 3, max: 6}
+  optimizer: {lr: 6e-4, weight_decay: 0}
+
+draft:
+  steps: 80
+  episodes: 480
+  batch_episodes: 6
+  optimizer: {lr: 5e-3}
+
+evaluate: {problems: 400}

@@ -1,0 +1,6 @@
+"""Environments: seeded problems, with a verifier and correct demonstrations."""
+
+from k3.envs.env import Content, Env, Step, Style
+from k3.envs.task import Problem, Task, check
+
+__all__ = ["Content", "Env", "Problem", "Step", "Style", "Task", "check"]

@@ -1,0 +1,59 @@
+"""What an environment is."""
+
+import copy
+import json
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from random import Random
+from typing import Any, ClassVar, Literal
+
+from k3.records.message import Message, Tool
+
+Content = dict[str, Any]
+"""One problem, as JSON values."""
+
+Style = Literal["short", "medium", "long"]
+"""How much a demonstration thinks."""
+
+
+@dataclass(frozen=True)
+class Step:
+    """Messages for the model to answer, or none and the episode's reward, from 0 to 1."""
+
+    messages: tuple[Message, ...] = ()
+    reward: float = 0.0
+
+
+class Env(ABC):
+    """An instance plays one episode, and keeps all that it must remember in `state`."""
+
+    tools: ClassVar[tuple[Tool, ...]] = ()
+    needs_vision: ClassVar[bool] = False
+    state: Content
+
+    @abstractmethod
+    def generate(self, rng: Random) -> Content: ...
+
+    def identity(self, problem: Content) -> str:
+        """What makes two problems the same. It decides the split."""
+        return json.dumps(problem, sort_keys=True)
+
+    @abstractmethod
+    def prompt(self, problem: Content) -> list[Message]: ...
+
+    @abstractmethod
+    def step(self, reply: Message) -> Step: ...
+
+    @abstractmethod
+    def demonstrate(self, problem: Content, style: Style) -> list[Message]:
+        """The assistant's turns of an episode that earns the full reward."""
+
+    def start(self, problem: Content) -> list[Message]:
+        self.restore(problem)
+        return self.prompt(problem)
+
+    def snapshot(self) -> Content:
+        return copy.deepcopy(self.state)
+
+    def restore(self, snapshot: Content) -> None:
+        self.state = copy.deepcopy(snapshot)

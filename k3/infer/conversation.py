@@ -1,0 +1,52 @@
+"""One person's chat with a model."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from k3 import checkpoint
+from k3.chat import ChatFormat, Reply
+from k3.chat.pictures import patchify
+from k3.config.recipe import Effort
+from k3.config.site import Compute
+from k3.errors import UserError
+from k3.infer.builtin import BuiltinEngine
+from k3.infer.engine import Request, Sampling
+from k3.model.device import prepare
+from k3.records.message import Message, Picture
+from k3.seeds import derive
+
+DRAFT_TOKENS = 7
+
+
+class Conversation:
+    def __init__(
+        self,
+        folder: Path,
+        compute: Compute,
+        *,
+        effort: Effort = "max",
+        temperature: float = 1.0,
+        max_tokens: int = 512,
+        draft: bool = True,
+        seed: int = 0,
+    ) -> None:
+        """Speculates if `draft` is set and the model has a trained draft."""
+        self.chat = ChatFormat.load(folder)
+        model = checkpoint.load(folder, prepare(compute))
+        drafting = draft and model.mtp is not None and model.mtp.fuse is not None
+        self.engine = BuiltinEngine(model, compute, DRAFT_TOKENS if drafting else 0)
+        self.effort, self.temperature = effort, temperature
+        self.max_tokens, self.seed = max_tokens, seed
+        self.messages: list[Message] = []
+
+    def say(self, text: str, pictures: Sequence[Picture] = ()) -> Reply:
+        if pictures and self.engine.model.config.vision is None:
+            raise UserError("this model has no vision tower, so it cannot take a picture")
+        self.messages.append(Message("user", (*pictures, text) if pictures else text))
+        prompt = self.chat.render(self.messages, effort=self.effort)
+        request = Request(prompt.tokens, self.max_tokens, [patchify(p) for p in prompt.pictures])
+        seed = derive(self.seed, len(self.messages))
+        sampling = Sampling(self.chat.tokenizer.end_of_msg, self.temperature, seed)
+        reply = self.chat.parse(self.engine.generate([request], sampling)[0].tokens)
+        self.messages.append(reply.message)
+        return reply

@@ -1,0 +1,35 @@
+"""Puts a site's choice of device and precision into effect."""
+
+import ctypes
+import platform
+from contextlib import AbstractContextManager
+
+import torch
+
+from k3.config.site import Compute
+from k3.errors import UserError
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+
+def prepare(compute: Compute) -> torch.device:
+    device = torch.device(compute.device)
+    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
+        raise UserError(
+            f"the site's compute.device is {compute.device}, "
+            f"and PyTorch finds {torch.cuda.device_count()} CUDA devices"
+        )
+    if compute.threads:
+        torch.set_num_threads(compute.threads)
+    if device.type == "cpu" and platform.libc_ver()[0] == "glibc":
+        # By default each activation goes back to the kernel, and is faulted in again a step later.
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_THRESHOLD, 2**25)
+        libc.mallopt(_M_TRIM_THRESHOLD, 2**30)
+    return device
+
+
+def autocast(compute: Compute) -> AbstractContextManager[object]:
+    """Products in the site's precision. Weights, norms, routers and states stay in fp32."""
+    kind = torch.device(compute.device).type
+    return torch.autocast(kind, torch.bfloat16, enabled=compute.precision == "bf16")

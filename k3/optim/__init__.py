@@ -1,0 +1,8 @@
+"""Per-head Muon, QK-clip, Quantile Balancing and the schedule."""
+
+from k3.optim.balance import QuantileBalancer
+from k3.optim.muon import Muon
+from k3.optim.qk_clip import qk_clip
+from k3.optim.schedule import learning_rate
+
+__all__ = ["Muon", "QuantileBalancer", "learning_rate", "qk_clip"]

@@ -1,0 +1,19 @@
+"""Fixes the pool of training problems, and measures each one's base budget."""
+
+from statistics import fmean
+
+from k3.config.recipe import DOMAINS, BudgetsConfig, TasksConfig
+from k3.envs.task import tasks_of
+from k3.eval.exam import Examinee
+from k3.rl.budgets import measure_budgets, write_budgets
+from k3.stages.job import Job, Metrics
+
+
+def run(job: Job, config: BudgetsConfig, tasks: TasksConfig) -> Metrics:
+    player, pools = Examinee.load(job.parents["model"], job.compute).player(), {}
+    for task in tasks_of(tasks):
+        problems = task.distinct("train", config.problems, job.seed)
+        pools[task.domain] = measure_budgets(player, task, problems, config, job.seed)
+        job.report(len(pools), len(DOMAINS), {})
+    write_budgets(job.out, pools)
+    return {f"budget_{domain}": fmean(b.base for b in pool) for domain, pool in pools.items()}

@@ -1,0 +1,56 @@
+"""Multi-teacher on-policy distillation: nine specialists into one student."""
+
+from collections import defaultdict
+from random import Random
+from statistics import fmean
+
+from k3.config.recipe import DistillConfig, TasksConfig
+from k3.envs.task import tasks_of
+from k3.infer import BuiltinEngine
+from k3.records.batch import Example
+from k3.records.trajectory import Trajectory
+from k3.rl.advantages import against_teacher
+from k3.rl.driver import OnPolicy
+from k3.rl.rollout import Assignment, Player
+from k3.seeds import derive
+from k3.stages.job import Job, Metrics
+from k3.stages.names import SPECIALISTS, specialist_name
+from k3.stages.training import fit, open_model, save_model
+from k3.train import Learner
+
+
+def run(job: Job, config: DistillConfig, tasks: TasksConfig) -> Metrics:
+    model, chat = open_model(job)
+    teachers = {name: BuiltinEngine(open_model(job, name)[0], job.compute) for name in SPECIALISTS}
+    learner = Learner(model, config.optimizer, config.steps, job.compute)
+    driver = OnPolicy(learner, Player(BuiltinEngine(model, job.compute), chat), config.policy)
+
+    def step(index: int) -> Metrics:
+        seed = derive(job.seed, index)
+        rng = Random(seed)
+        assignments = [
+            Assignment(task, problem, effort)
+            for task in tasks_of(tasks)
+            for effort, count in sorted(config.problems.items())
+            for problem in task.sample(count, rng)
+        ]
+
+        def judge(played: list[Trajectory]) -> tuple[list[Example], Metrics]:
+            lessons = defaultdict(list)
+            for a, trajectory in zip(assignments, played, strict=True):
+                lessons[specialist_name(a.task.domain, a.effort)].append(trajectory)
+            examples = [
+                example
+                for name, own in lessons.items()
+                for example in against_teacher(
+                    own, teachers[name], config.policy.temperature, config.reward_clip
+                )
+            ]
+            rewards = [float(e.advantages.sum()) for e in examples if e.advantages is not None]
+            return examples, {"episode_kl": -fmean(rewards)}
+
+        return driver.step(assignments, judge, seed)
+
+    metrics = fit(job, learner, config.steps, step)
+    save_model(job, model, chat)
+    return metrics

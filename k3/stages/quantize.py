@@ -1,0 +1,26 @@
+"""Packs the routed experts as MXFP4, and proves that the file is the model that was trained."""
+
+from random import Random
+
+from k3 import checkpoint
+from k3.config.recipe import TasksConfig
+from k3.envs.task import tasks_of
+from k3.eval.quantization import largest_logit_difference
+from k3.model import Quantization
+from k3.stages.job import Job, Metrics
+from k3.stages.training import demonstrations, open_model, save_model
+
+PROOF_PROBLEMS = 8
+
+
+def run(job: Job, tasks: TasksConfig) -> Metrics:
+    model, chat = open_model(job)
+    model.quantize(Quantization(weights=True, activations=model.precision.activations))
+    save_model(job, model, chat, packed=True)
+    problems = [p for task in tasks_of(tasks) for p in task.distinct("dev", PROOF_PROBLEMS)]
+    examples = demonstrations(chat, problems, Random(job.seed))
+    difference = largest_logit_difference(checkpoint.load(job.out, model.device), model, examples)
+    if difference != 0:
+        raise RuntimeError(f"the packed model's logits are {difference} from the trained model's")
+    size = sum(path.stat().st_size for path in job.out.glob("*.safetensors"))
+    return {"logit_difference": difference, "bytes": size}
