@@ -16,8 +16,8 @@ REGISTRATIONS = {
 
 
 def _register(module: ModuleType) -> None:
-    configs = importlib.import_module("k3.checkpoint.huggingface.registration")
-    getattr(configs, REGISTRATIONS[module.__name__])(module)
+    registration = importlib.import_module("k3.checkpoint.huggingface.registration")
+    getattr(registration, REGISTRATIONS[module.__name__])(module)
 
 
 class _RegisteringLoader(SourceFileLoader):

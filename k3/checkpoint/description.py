@@ -61,14 +61,11 @@ class Description:
     @property
     def is_kimi_linear(self) -> bool:
         """Whether the model uses nothing that K3 added, so that Kimi Linear's code computes it."""
-        model, kda = self.model, self.model.kda
-        return not any(
-            (
-                *(model.block_size, model.situ, model.mtp, model.vision, model.moe.latent),
-                *(kda.gate_bound, kda.full_rank_gate, model.mla.output_gate),
-                *(self.packed, self.settings.mxfp4_weights, self.settings.mxfp8_activations),
-            )
-        )
+        model = self.model
+        parts = (model.block_size, model.situ, model.moe.latent, model.mtp, model.vision)
+        gates = (model.kda.gate_bound, model.kda.full_rank_gate, model.mla.output_gate)
+        rounding = (self.packed, self.settings.mxfp4_weights, self.settings.mxfp8_activations)
+        return not any((*parts, *gates, *rounding))
 
 
 def read_config(folder: str | Path) -> ModelConfig:

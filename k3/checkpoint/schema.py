@@ -198,7 +198,7 @@ class TextOptions(Options, Usage):
 
 
 class VisionOptions(Options):
-    model_type: str | None = Field(None, exclude=True)
+    model_type: str | None = Field(default=None, exclude=True)
     vt_num_hidden_layers: PositiveInt
     vt_hidden_size: PositiveInt
     vt_num_attention_heads: PositiveInt

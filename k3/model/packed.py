@@ -66,7 +66,7 @@ def piecewise_linear(
         return grouped_linear(rows, matrices(piece), within)
 
     bounds, runs = offsets.tolist(), pieces(shape)
-    groups = x.split([bounds[piece.stop] - bounds[piece.start] for piece in runs])
+    groups = torch.split(x, [bounds[piece.stop] - bounds[piece.start] for piece in runs])
     products = [
         checkpoint(product, rows, piece, use_reentrant=False, preserve_rng_state=False)
         if torch.is_grad_enabled()

@@ -1,23 +1,20 @@
 """MoonViT-V2: pictures and clips at their own resolution, turned into the text model's tokens."""
 
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn import functional as F
 
+from k3.chat.pictures import MAX_FRAMES, MERGE, PATCH
 from k3.config.model import VisionConfig
 from k3.errors import UserError
+from k3.records.batch import Grid
 
-PATCH = 14
-MERGE = 2
-MAX_FRAMES = 4
 WAVELENGTH = 10_000.0
 NORM_EPS = torch.finfo(torch.float32).eps
-
-Grid = tuple[int, int, int]
-"""A picture's frames, rows and columns of patches."""
 
 
 class VisionTower(nn.Module):
@@ -29,7 +26,7 @@ class VisionTower(nn.Module):
     def forward(self, pixel_values: Tensor, grid_thws: Sequence[Grid]) -> Tensor:
         """pixel_values: [patches, 3, 14, 14], picture after picture -> [tokens, 4 * width]."""
         _check(pixel_values, grid_thws)
-        pictures = pixel_values.split([frames * rows * cols for frames, rows, cols in grid_thws])
+        pictures = torch.split(pixel_values, [math.prod(grid) for grid in grid_thws])
 
         # Pictures of one size form a dense batch, which needs neither padding nor a mask.
         alike: dict[Grid, list[int]] = defaultdict(list)
@@ -105,8 +102,8 @@ class Encoder(nn.Module):
         turns = _turns(grid, self.head_dim, x.device)
         for block in self.blocks:
             x = block(x, turns)
-        x = self.final_layernorm(x)
-        return x
+        y: Tensor = self.final_layernorm(x)
+        return y
 
 
 class Block(nn.Module):
@@ -130,8 +127,9 @@ class Block(nn.Module):
         q, k, v = qkv.permute(2, 0, 3, 1, 4)
         attended = F.scaled_dot_product_attention(_rotate(q, turns), _rotate(k, turns), v)
         x = x + self.wo(attended.transpose(1, 2).flatten(2))
-        x = x + self.mlp["fc1"](F.gelu(self.mlp["fc0"](self.norm1(x)), approximate="tanh"))
-        return x
+        hidden = F.gelu(self.mlp["fc0"](self.norm1(x)), approximate="tanh")
+        y: Tensor = x + self.mlp["fc1"](hidden)
+        return y
 
 
 def _angles(positions: int, frequencies: int, device: torch.device) -> Tensor:
@@ -151,7 +149,7 @@ def _turns(grid: Grid, head_dim: int, device: torch.device) -> Tensor:
 
 def _rotate(x: Tensor, turns: Tensor) -> Tensor:
     """x: [pictures, heads, patches, head_dim]."""
-    pairs = torch.view_as_complex(x.float().unflatten(-1, (-1, 2)))
+    pairs = torch.view_as_complex(torch.unflatten(x.float(), -1, (-1, 2)))
     return torch.view_as_real(pairs * turns).flatten(-2).to(x.dtype)
 
 
@@ -161,7 +159,7 @@ def _merge(x: Tensor, grid: Grid) -> Tensor:
     x: [pictures, patches, width] -> [pictures, rows * cols / 4, 4 * width].
     """
     frames, rows, cols = grid
-    squares = x.unflatten(1, (frames, rows // MERGE, MERGE, cols // MERGE, MERGE)).mean(1)
+    squares = x.reshape(len(x), frames, rows // MERGE, MERGE, cols // MERGE, MERGE, -1).mean(1)
     return squares.transpose(2, 3).flatten(3).flatten(1, 2)
 
 
@@ -172,7 +170,7 @@ def _check(pixel_values: Tensor, grid_thws: Sequence[Grid]) -> None:
                 f"grid_thws[{index}] is {(frames, rows, cols)}: a picture has 1 to {MAX_FRAMES} "
                 "frames, and a positive, even number of rows and of columns"
             )
-    expected = [sum(frames * rows * cols for frames, rows, cols in grid_thws), 3, PATCH, PATCH]
+    expected = [sum(map(math.prod, grid_thws)), 3, PATCH, PATCH]
     if list(pixel_values.shape) != expected:
         raise UserError(
             f"pixel_values has shape {list(pixel_values.shape)}; grid_thws implies {expected}"

@@ -42,14 +42,18 @@ def unpack_mxfp8(elements: Tensor, scale: Tensor) -> Tensor:
 
 def _factor(x: Tensor, rounded: Tensor, element: Element) -> tuple[Tensor, Tensor]:
     """Splits `rounded` into elements and scales. A block that is not finite gets NaN's scale."""
-    blocks = x.unflatten(-1, (-1, BLOCK))
+    blocks = _blocks(x)
     scale = (scale_exponent(blocks, element)[..., 0] + SCALE_BIAS).byte()
     scale.masked_fill_(~blocks.isfinite().all(-1), SCALE_NAN)
-    return (rounded.reshape(blocks.shape) / _powers(scale)).flatten(-2), scale
+    return (_blocks(rounded) / _powers(scale)).flatten(-2), scale
 
 
 def _scaled(elements: Tensor, scale: Tensor) -> Tensor:
-    return (elements.unflatten(-1, (-1, BLOCK)) * _powers(scale)).flatten(-2)
+    return (_blocks(elements) * _powers(scale)).flatten(-2)
+
+
+def _blocks(x: Tensor) -> Tensor:
+    return torch.unflatten(x, -1, (-1, BLOCK))
 
 
 def _powers(scale: Tensor) -> Tensor:

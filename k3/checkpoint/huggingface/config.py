@@ -1,5 +1,7 @@
 """config.json as `transformers` holds it. The model itself reads the file, not these."""
 
+# mypy: allow-untyped-calls
+
 import importlib
 from typing import Any
 

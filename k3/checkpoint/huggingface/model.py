@@ -1,5 +1,8 @@
 """Padded batches and `generate` on top of `K3`, which does all the computing."""
 
+# The base classes are typed in part, and for their own cache and far wider signatures.
+# mypy: allow-untyped-calls, disable-error-code="override, arg-type, misc"
+
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -18,11 +21,11 @@ from transformers import (
 )
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
+from k3.chat.pictures import MERGE
 from k3.checkpoint import load, save
 from k3.checkpoint.huggingface.config import K3Config, K3TextConfig
 from k3.errors import UserError
 from k3.model import K3, Cache
-from k3.model.vision import MERGE
 from k3.records.batch import Batch, Images, offsets
 
 IGNORED_LABEL = -100
@@ -63,9 +66,8 @@ class K3ForCausalLM(PreTrainedModel, GenerationMixin):
             device = "cuda" if torch.cuda.is_available() else "cpu"
         if isinstance(device, dict) or options.get("quantization_config"):
             raise UserError("K3 takes one device as device_map, and no quantization_config")
-        if (options.get("dtype") or options.get("torch_dtype")) not in (
-            *(None, "auto", "float32", torch.float32),
-        ):
+        dtype = options.get("dtype") or options.get("torch_dtype")
+        if dtype not in (None, "auto", "float32", torch.float32):
             raise UserError("K3 keeps fp32 weights: leave dtype out, and use torch.autocast")
 
         folder = Path(name_or_path)
@@ -77,7 +79,8 @@ class K3ForCausalLM(PreTrainedModel, GenerationMixin):
         adapter = cls(config, load(folder, device))
         if (folder / "generation_config.json").exists():
             adapter.generation_config = GenerationConfig.from_pretrained(folder)
-        return adapter.eval()
+        adapter.eval()
+        return adapter
 
     def save_pretrained(self, save_directory: str | Path, **options: Any) -> None:
         save(self.model, save_directory)

@@ -17,7 +17,7 @@ def share_kimi_linear(kimi_linear: ModuleType) -> None:
     """Diverts our text-only checkpoints alone; registering the model type would take them all."""
     native = kimi_linear.KimiLinearConfig.from_dict.__func__
 
-    def from_dict(cls: type, options: dict[str, Any], **overrides: Any) -> Any:
+    def from_dict(cls: type, /, options: dict[str, Any], **overrides: Any) -> Any:
         from k3.checkpoint.huggingface.config import K3TextConfig
 
         ours = options.get("experts_implementation") == REFUSAL
