@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from os.path import commonprefix
+from itertools import takewhile
 
 import torch
 from torch import Tensor
@@ -73,9 +73,9 @@ def prefill(
 def _shared_start(target: Target, prompts: list[list[int]]) -> Cache:
     """A row for each prompt, holding the text that all start with: options and tools, mostly."""
     cache = Cache(1, target.model.device)
-    shared = list(commonprefix([prompt[:-1] for prompt in prompts]))
-    if (placeholder := target.model.config.placeholder) in shared:
-        shared = shared[: shared.index(placeholder)]
+    placeholder = target.model.config.placeholder
+    columns = (set(column) for column in zip(*(prompt[:-1] for prompt in prompts), strict=False))
+    shared = [c.pop() for c in takewhile(lambda c: len(c) == 1 and placeholder not in c, columns)]
     if shared and len(prompts) > 1:
         target.feed(cache, torch.tensor([0]), Batch.of([shared]))
     return cache.fork(torch.zeros(len(prompts), dtype=torch.int64))

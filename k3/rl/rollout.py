@@ -27,7 +27,7 @@ class Player:
     def play(
         self, assignments: Sequence[Assignment], seed: int, temperature: float = 1.0
     ) -> list[Trajectory]:
-        """Each batch plays to its end before the next starts, so that its turns find their cache."""
+        """A batch plays to its end before the next starts, so that its turns find their cache."""
         trajectories = []
         for first in range(0, len(assignments), self.engine.batch_size):
             batch = assignments[first : first + self.engine.batch_size]

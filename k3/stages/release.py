@@ -1,4 +1,4 @@
-"""The finished model in the official layout, with its tokenizer and a card made from its lineage."""
+"""The finished model in the official layout, with its tokenizer and a card from its lineage."""
 
 import json
 

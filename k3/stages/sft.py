@@ -16,9 +16,10 @@ from k3.train.next_token import NextToken
 
 
 def run(job: Job, config: SFTConfig, tasks: TasksConfig) -> Metrics:
-    model, chat = open_model(job)
+    model, chat = open_model(job, lora=config.lora)
     model.quantize(Quantization(weights=config.qat, activations=config.qat))
-    balancer = QuantileBalancer(config.balance_smoothing)
+    # Adapters leave the routers frozen, and so their biases too.
+    balancer = None if config.lora else QuantileBalancer(config.balance_smoothing)
     learner = Learner(model, config.optimizer, config.steps, job.compute, balancer)
     exams = [Exam(t, t.distinct("dev", config.validation_problems)) for t in tasks_of(tasks)]
 

@@ -32,7 +32,7 @@ def run(
     policy: PolicyConfig,
     optimizer: OptimizerConfig,
 ) -> Metrics:
-    model, chat = open_model(job)
+    model, chat = open_model(job, lora=lora)
     pool = read_budgets(job.parents["budgets"], domain)
     player = Player(BuiltinEngine(model, job.compute), chat)
     driver = OnPolicy(Learner(model, optimizer, steps, job.compute), player, policy)

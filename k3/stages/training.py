@@ -9,21 +9,29 @@ import numpy as np
 from k3 import checkpoint
 from k3.chat import ChatFormat
 from k3.chat.pictures import patchify
+from k3.config.model import LoRAConfig
 from k3.envs import Problem
 from k3.envs.demonstrations import demonstrate
 from k3.model import K3
 from k3.model.device import prepare
+from k3.model.lora import add_lora, merge_lora
 from k3.records.batch import Example
 from k3.stages.job import Job, Metrics
 from k3.train import Learner
 
 
-def open_model(job: Job, role: str = "model") -> tuple[K3, ChatFormat]:
-    folder = job.parents[role]
-    return checkpoint.load(folder, prepare(job.compute)), ChatFormat.load(folder)
+def open_model(
+    job: Job, role: str = "model", lora: LoRAConfig | None = None
+) -> tuple[K3, ChatFormat]:
+    folder, packed = job.parents[role], lora is not None and lora.quantize_base
+    model = checkpoint.load(folder, prepare(job.compute), keep_packed=packed)
+    if lora:
+        add_lora(model, lora, job.seed)
+    return model, ChatFormat.load(folder)
 
 
 def save_model(job: Job, model: K3, chat: ChatFormat, *, packed: bool = False) -> None:
+    merge_lora(model)
     checkpoint.save(model, job.out, packed=packed)
     chat.save(job.out)
 

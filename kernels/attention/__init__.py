@@ -18,7 +18,7 @@ def attention(q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Tensor) -> tuple[Tens
 def latent_attention(
     q: Tensor, latents: Tensor, rank: int, cu_seqlens: Tensor, rows: Tensor, past: Tensor
 ) -> Tensor:
-    """q (already scaled): [tokens, heads, d], latents: [rows, capacity, d] -> [tokens, heads, rank].
+    """q (scaled): [tokens, heads, d], latents: [rows, capacity, d] -> [tokens, heads, rank].
 
     Sequence `i` continues row `rows[i]` after `past[i]` tokens, and its own latents are there too.
     A latent is every head's key, and its first `rank` channels the value. For inference only.
