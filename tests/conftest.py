@@ -34,3 +34,45 @@ def home(tmp_path_factory: pytest.TempPathFactory, monkeypatch: pytest.MonkeyPat
 def mlflow_uri(tmp_path_factory: pytest.TempPathFactory) -> str:
     """One database for the tests that need any, since MLflow takes seconds to create one."""
     return f"sqlite:///{tmp_path_factory.mktemp('mlflow') / 'mlflow.db'}"
+
+
+@pytest.fixture(params=["c++", "torch"])
+def kernels(request, monkeypatch):
+    """Runs a test on both implementations of every operation."""
+    from k3.kernels.dispatch import describe
+
+    monkeypatch.setenv("K3_KERNELS", request.param)
+    if describe("cpu") != request.param:
+        pytest.skip("the C++ kernels cannot be built here")
+    return request.param
+
+
+@pytest.fixture
+def tiny():
+    """Builds a small K3 with every part, whose mixes and biases are not at their neutral start."""
+    import torch
+
+    from k3.config.model import ModelConfig
+    from k3.model import K3
+    from k3.model.initialize import initialize
+
+    def build(seed=0, **changes):
+        shape = {
+            "vocab_size": 320,
+            "width": 32,
+            "layers": 4,
+            "block_size": 2,
+            "dense_hidden": 48,
+            "kda": {"heads": 2, "head_dim": 16},
+            "mla": dict(heads=2, q_rank=12, kv_rank=16, key_dim=8, shared_key_dim=4, value_dim=12),  # noqa: C408
+            "moe": {"experts": 6, "chosen": 2, "shared": 1, "hidden": 32, "latent": 32},
+        }
+        model = K3(ModelConfig(**shape | changes))
+        initialize(model, seed)
+        generator = torch.Generator().manual_seed(seed)
+        for name, tensor in model.state_dict().items():
+            if "res_proj" in name or "correction_bias" in name:
+                tensor.normal_(0, 0.1, generator=generator)
+        return model
+
+    return build

@@ -101,6 +101,12 @@ def test_a_stage_is_handed_its_parents_its_ancestry_and_a_seed_of_its_own(bench)
     assert bench.jobs["evaluate"].parents.keys() == GRAPH["evaluate"].parents.keys()
 
 
+def test_a_setting_reruns_its_stage_and_exactly_the_stages_after_it(bench):
+    bench.run(sets=["rl.start_from=previous"])
+    ran = bench.run(sets=["rl.start_from=previous", "rl.agent.high.steps=99"])
+    assert ran == ["rl-agent-high", "rl-agent-low", "distill", *SHIPPING]
+
+
 def test_until_runs_only_what_a_stage_needs(bench):
     ran = bench.run(until="rl-agent-max")
     assert ran[-3:] == ["sft", "budgets", "rl-agent-max"]
