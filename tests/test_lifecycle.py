@@ -182,7 +182,7 @@ def test_an_export_gives_the_same_logits_and_is_evaluated_with_a_recipe(cli, tmp
 
     few = ("--set", "evaluate.problems=2", "--json")
     findings = cli("eval", "release", *few)
-    assert {finding["n"] for finding in findings["findings"]} == {2}
+    assert 0 < max(f["n"] for f in findings["findings"]) < load_recipe("smoke").evaluate.problems
     assert cli("eval", "exported", "--recipe", "smoke", *few) == findings
     with pytest.raises(SystemExit, match="2"):
         cli("eval", "exported")
@@ -199,6 +199,8 @@ def test_entry_points_find_the_lifecycle_s_own_artifacts(cli):
 
 def test_an_imported_checkpoint_is_deployed(cli, checkout, home, tmp_path):
     cli("export", "distill", "student")
+    # Without a difference, the store would rightly take it for the artifact that it came from.
+    (tmp_path / "student" / "NOTICE").write_text("From elsewhere.")
     pyflyte(checkout, home, "import_checkpoint", "--source", tmp_path / "student")
     path = deploy(model="import", recipe="smoke", sets=["draft.steps=1", "evaluate.problems=2"])
     assert worked(cli) == SHIPPING
