@@ -15,16 +15,17 @@ model:
 data:
   text: python-stdlib  # or your own folder of text or JSONL
   held_out: 0.04
+  drills: 600
   pictures: digits
 
 chat: {bodies: short}
 
 pretrain:
   phases:
-    - {context: 128, steps: 450}
-    - {context: 256, steps: 200}
-    - {context: 512, steps: 100}
-    - {context: 1024, steps: 50}
+    - {context: 128, steps: 360, drills: 0.3}
+    - {context: 256, steps: 120, drills: 0.3}
+    - {context: 512, steps: 60}
+    - {context: 1024, steps: 40}
   batch_tokens: 4096
   batch_pictures: 4
   balance_smoothing: 0.9
@@ -43,8 +44,8 @@ tasks:
     max_tokens: 88
 
 sft:
-  steps: 600
-  conversations: {general: 18, agent: 3, coding: 12}
+  steps: 500
+  conversations: {general: 20, agent: 3, coding: 12}
   balance_smoothing: 0.9
   optimizer: {lr: 3e-3, final_lr: 0.02}
 
@@ -54,10 +55,10 @@ rl:
   start_from: sft
   problems: 16
   samples: 8
-  optimizer: {lr: 3e-4, final_lr: 0.3, weight_decay: 0}
+  optimizer: {lr: 4e-4, final_lr: 0.3, weight_decay: 0}
   general:
     max: {budget: 2.0, steps: 50}
-    high: {budget: 0.85, steps: 25}
+    high: {budget: 0.9, steps: 25}
     low: {budget: 0.6, steps: 25}
   agent:
     max: {budget: 2.0, steps: 30, problems: 8}

@@ -10,11 +10,11 @@ model:
   mla: {heads: 2, q_rank: 32, kv_rank: 32}
   moe: {experts: 8, hidden: 32, latent: 32}
 
-data: {max_bytes: 400000}
+data: {max_bytes: 400000, drills: 20}
 
 pretrain:
   phases:
-    - {context: 32, steps: 20}
+    - {context: 32, steps: 20, drills: 0.25}
     - {context: 64, steps: 10}
     - {context: 128, steps: 5}
     - {context: 256, steps: 5}

@@ -30,6 +30,8 @@ class DataConfig(Section):
     """Keep a seeded sample of documents of at most this total size."""
     held_out: float = Field(0.02, gt=0, le=0.25)
     """Share of the documents in the validation split, and again in the test split."""
+    drills: NonNegativeInt = 0
+    """Generated documents of 200 arithmetic facts each, for `pretrain.phases.N.drills`."""
     pictures: Literal["digits"] | None = None
     """Captioned pictures: scikit-learn's handwritten digits, or none."""
 
@@ -61,6 +63,8 @@ class Phase(Section):
     """Longest run of tokens that attend to each other."""
     steps: PositiveInt
     """Optimiser steps."""
+    drills: float = Field(0.0, ge=0, le=1)
+    """Share of the tokens that come from `data.drills`."""
 
 
 class PretrainConfig(Section):
@@ -298,6 +302,8 @@ class Recipe(Section):
             )
         if self.pretrain.batch_pictures and not (self.model.vision and self.data.pictures):
             raise ValueError("pretrain.batch_pictures needs both model.vision and data.pictures")
+        if any(phase.drills for phase in self.pretrain.phases) and not self.data.drills:
+            raise ValueError("pretrain.phases gives drills a share, and data.drills is 0")
         if not any(self.sft.conversations.values()):
             raise ValueError("sft.conversations must give at least one domain a conversation")
         return self

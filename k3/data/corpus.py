@@ -63,11 +63,11 @@ def _cut(text: str, limit: int) -> Iterator[str]:
     yield text[start:]
 
 
-def write_split(folder: Path, split: Split, documents: list[str]) -> None:
+def write_split(folder: Path, split: str, documents: list[str]) -> None:
     with (folder / f"{split}.jsonl").open("w", encoding="utf-8") as file:
         file.writelines(json.dumps({"text": text}) + "\n" for text in documents)
 
 
-def read_split(folder: Path, split: Split) -> list[str]:
+def read_split(folder: Path, split: str) -> list[str]:
     with (folder / f"{split}.jsonl").open(encoding="utf-8") as file:
         return [json.loads(line)["text"] for line in file]

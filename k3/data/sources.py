@@ -1,6 +1,7 @@
 """Which files a recipe's `data.text` stands for."""
 
 import sysconfig
+from collections.abc import Iterator
 from pathlib import Path
 
 from k3.config.recipe import STANDARD_LIBRARY
@@ -28,16 +29,27 @@ def source_files(text: str) -> list[tuple[str, Path]]:
     elif (root := Path(text)).is_file():
         return [(root.name, root)]
     elif root.is_dir():
-        paths = [
-            path
-            for path in root.rglob("*")
-            if path.suffix.lower() in JSON_SUFFIXES | TEXT_SUFFIXES
-            and path.is_file()
-            and not any(part.startswith(".") for part in path.relative_to(root).parts)
-        ]
+        paths = [path for path in _visible(root) if _readable(path)]
     else:
         raise UserError(f"data.text: {text} does not exist")
     if not paths:
         kinds = ", ".join(sorted(JSON_SUFFIXES | TEXT_SUFFIXES))
         raise UserError(f"data.text: {root} holds no file that ends in {kinds}")
     return sorted((path.relative_to(root).as_posix(), path) for path in paths)
+
+
+def passed_over(text: str) -> list[Path]:
+    """The files of a user's folder that are of no kind that is read."""
+    if text == STANDARD_LIBRARY:
+        return []
+    return sorted(path for path in _visible(Path(text)) if not _readable(path))
+
+
+def _visible(root: Path) -> Iterator[Path]:
+    for path in root.rglob("*"):
+        if path.is_file() and not any(p.startswith(".") for p in path.relative_to(root).parts):
+            yield path
+
+
+def _readable(path: Path) -> bool:
+    return path.suffix.lower() in JSON_SUFFIXES | TEXT_SUFFIXES

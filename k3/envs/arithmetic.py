@@ -1,48 +1,71 @@
-"""General: add several digits."""
+"""General: work out an expression of digits."""
 
+import operator
 from collections.abc import Sequence
 from random import Random
+from typing import Any
 
+from k3.data.drills import LARGEST
 from k3.envs.env import Content, Env, Step, Style
 from k3.records.message import Message
 
+Chain = Sequence[Any]
+"""A number, then operators and digits in turn, applied from left to right: [3, "+", 4, "*", 2]."""
 
-def draw_terms(rng: Random, count: int) -> list[int]:
-    return [rng.randint(1, 9) for _ in range(count)]
-
-
-def written(terms: Sequence[int]) -> str:
-    return "+".join(map(str, terms))
+_OPERATORS = {"+": operator.add, "-": operator.sub, "*": operator.mul}
 
 
-def working(terms: Sequence[int], style: Style) -> str:
-    """Adds one term a step, two a step, or all at once: the shorter, the harder to get right."""
-    stride = {"long": 1, "medium": 2, "short": len(terms)}[style]
-    steps = []
-    for first in range(1, len(terms), stride):
-        operands = [sum(terms[:first]), *terms[first : first + stride]]
-        steps.append(f"{written(operands)}={sum(operands)}")
-    return ",".join(steps)
+def draw_chain(rng: Random, operations: int) -> Chain:
+    """With one product, and with every running value between 1 and `LARGEST`."""
+    while True:
+        chain: list[int | str] = [rng.randint(1, 9)]
+        product = rng.randrange(operations)
+        for index in range(operations):
+            sign = "*" if index == product else rng.choice("+-")
+            chain += [sign, rng.randint(2, 5) if sign == "*" else rng.randint(1, 9)]
+            if not 1 <= value(chain) <= LARGEST:
+                break
+        else:
+            return chain
+
+
+def value(chain: Chain) -> int:
+    result: int = chain[0]
+    for sign, digit in zip(chain[1::2], chain[2::2], strict=True):
+        result = _OPERATORS[sign](result, digit)
+    return result
+
+
+def written(chain: Chain) -> str:
+    text = "".join(map(str, chain))
+    return f"({text.replace('*', ')*')}" if "*" in chain[3:] else text
+
+
+def working(chain: Chain, style: Style) -> str:
+    """One operation a step, two, or all at once: the shorter, the harder to get right."""
+    stride = {"long": 2, "medium": 4, "short": len(chain)}[style]
+    parts = ([value(chain[:i]), *chain[i : i + stride]] for i in range(1, len(chain), stride))
+    return ", then ".join(f"{written(part)}={value(part)}" for part in parts)
 
 
 class Arithmetic(Env):
-    def __init__(self, terms: int = 4) -> None:
-        if terms < 2:
-            raise ValueError("terms must be at least 2")
-        self.terms = terms
+    def __init__(self, operations: int = 3) -> None:
+        if not 2 <= operations <= 12:
+            raise ValueError("operations must be from 2 to 12")
+        self.operations = operations
 
     def generate(self, rng: Random) -> Content:
-        return {"terms": draw_terms(rng, self.terms)}
+        return {"chain": draw_chain(rng, self.operations)}
 
     def identity(self, problem: Content) -> str:
-        return written(problem["terms"])
+        return written(problem["chain"])
 
     def prompt(self, problem: Content) -> list[Message]:
-        return [Message("user", f"Add {written(problem['terms'])}.")]
+        return [Message("user", f"Compute {written(problem['chain'])}")]
 
     def step(self, reply: Message) -> Step:
-        return Step(reward=float(reply.text.strip() == str(sum(self.state["terms"]))))
+        return Step(reward=float(reply.text.strip() == str(value(self.state["chain"]))))
 
     def demonstrate(self, problem: Content, style: Style) -> list[Message]:
-        terms = problem["terms"]
-        return [Message("assistant", str(sum(terms)), thinking=working(terms, style))]
+        chain = problem["chain"]
+        return [Message("assistant", str(value(chain)), thinking=working(chain, style))]

@@ -34,7 +34,7 @@ class LinearFunction(Env):
     """f(x, y) = a·x ± y + c, where the example determines c."""
 
     def generate(self, rng: Random) -> Content:
-        a, x, sign = rng.randint(2, 6), rng.randint(2, 7), rng.choice((1, -1))
+        a, x, sign = rng.randint(2, 5), rng.randint(1, 6), rng.choice((1, -1))
         y = rng.randint(1, 9 if sign > 0 else min(9, a * x))
         return {"a": a, "sign": sign, "c": rng.randint(1, 9), "x": x, "y": y}
 

@@ -1,8 +1,8 @@
-"""Agent: look up a person's bills, pay their sum, and report back."""
+"""Agent: look up a person's bill, work out its total, pay it, and report back."""
 
 from random import Random
 
-from k3.envs.arithmetic import draw_terms, working, written
+from k3.envs.arithmetic import Arithmetic, value, working, written
 from k3.envs.env import Content, Env, Step, Style
 from k3.records.message import Message, Tool, ToolCall
 
@@ -11,8 +11,8 @@ MAX_TURNS = 4
 
 _PLANS: dict[Style, tuple[str, str]] = {
     "short": ("", ""),
-    "medium": ("Get the bills first.", "Now report."),
-    "long": ("Get the bills, add one at a time, then pay.", "All is paid, so I can report."),
+    "medium": ("Get the bill first.", "Now report."),
+    "long": ("Get the bill, go one step at a time, then pay.", "All is paid, so I can report."),
 }
 
 
@@ -25,24 +25,22 @@ class Ledger(Env):
     """The verifier reads the ledger, not the reply: exactly what was owed must have been paid."""
 
     tools = (
-        _tool("bills", "Lists a person's open bills.", "name", "string"),
-        _tool("pay", "Pays an amount towards them.", "amount", "integer"),
+        _tool("bill", "Shows a person's open bill.", "name", "string"),
+        _tool("pay", "Pays an amount towards it.", "amount", "integer"),
     )
 
-    def __init__(self, bills: int = 4) -> None:
-        if bills < 2:
-            raise ValueError("bills must be at least 2")
-        self.bills = bills
+    def __init__(self, operations: int = 3) -> None:
+        self.bills = Arithmetic(operations)
 
     def generate(self, rng: Random) -> Content:
-        return {"name": rng.choice(NAMES), "bills": draw_terms(rng, self.bills)}
+        return {"name": rng.choice(NAMES), **self.bills.generate(rng)}
 
     def identity(self, problem: Content) -> str:
-        # As in `Arithmetic`, so that a sum held out here is not trained on there.
-        return written(problem["bills"])
+        # The bill alone, so that one held out here is not trained on as plain arithmetic.
+        return self.bills.identity(problem)
 
     def prompt(self, problem: Content) -> list[Message]:
-        return [Message("user", f"Pay the bills of {problem['name']}.")]
+        return [Message("user", f"Pay the bill of {problem['name']}.")]
 
     def start(self, problem: Content) -> list[Message]:
         return super().start({**problem, "paid": 0, "turns": 0})
@@ -50,7 +48,7 @@ class Ledger(Env):
     def step(self, reply: Message) -> Step:
         self.state["turns"] += 1
         if not reply.tool_calls:
-            return Step(reward=float(self.state["paid"] == sum(self.state["bills"])))
+            return Step(reward=float(self.state["paid"] == value(self.state["chain"])))
         if self.state["turns"] == MAX_TURNS:
             return Step(reward=0.0)
         return Step(
@@ -62,20 +60,20 @@ class Ledger(Env):
 
     def _run(self, call: ToolCall) -> str:
         match call.name, call.arguments:
-            case "bills", {"name": str(name)}:
+            case "bill", {"name": str(name)}:
                 known = name == self.state["name"]
-                return ",".join(map(str, self.state["bills"])) if known else "error: no such person"
+                return written(self.state["chain"]) if known else "error: no such person"
             case "pay", {"amount": amount} if type(amount) is int and amount > 0:
                 self.state["paid"] += amount
                 return "ok"
         return "error: bad call"
 
     def demonstrate(self, problem: Content, style: Style) -> list[Message]:
-        bills, (before, after) = problem["bills"], _PLANS[style]
-        look_up = ToolCall("bills", {"name": problem["name"]})
-        pay = ToolCall("pay", {"amount": sum(bills)})
+        chain, (before, after) = problem["chain"], _PLANS[style]
+        look_up = ToolCall("bill", {"name": problem["name"]})
+        pay = ToolCall("pay", {"amount": value(chain)})
         return [
             Message("assistant", thinking=before, tool_calls=(look_up,)),
-            Message("assistant", thinking=working(bills, style), tool_calls=(pay,)),
+            Message("assistant", thinking=working(chain, style), tool_calls=(pay,)),
             Message("assistant", "Paid.", thinking=after),
         ]

@@ -89,5 +89,5 @@ def gain_kept(
     name = "share of the max specialists' gain kept"
     kept = ratio("distill", name, after - before, teachers - before, percent=True)
     if (teachers - before).sum() <= 0:
-        return Finding("distill", f"{name} (they gained nothing)", 0, kept.n, percent=True)
+        kept = Finding("distill", f"{name} (they gained nothing)", 0, kept.n, percent=True)
     return aim(kept, ">=", GAIN_KEPT)

@@ -8,13 +8,14 @@ from k3.data.corpus import read_split
 from k3.data.shards import write_shard
 from k3.stages.job import Job, Metrics
 
+TEXTS = ("train", "dev", "drills")
+
 
 def run(job: Job) -> Metrics:
     data, chat = job.parents["data"], ChatFormat.load(job.parents["tokenizer"])
     tokenizer = chat.tokenizer
     shards = {
-        "train": tokenizer.encode_batch(read_split(data, "train")),
-        "dev": tokenizer.encode_batch(read_split(data, "dev")),
+        **{name: tokenizer.encode_batch(read_split(data, name)) for name in TEXTS},
         "captions": [
             chat.picture(picture) + tokenizer.encode(caption)
             for picture, caption in captions.read_captioned(data)

@@ -33,13 +33,21 @@ def run(job: Job, shape: ModelConfig, config: PretrainConfig, phase: int) -> Met
     if phase:
         learner.load_optimizer(job.parents["model"])
 
-    text, windows = Shard(pack, "train"), config.batch_tokens // context
+    windows = config.batch_tokens // context
+    drills = round(config.phases[phase].drills * windows)
+    mix = [
+        (Shard(pack, name), n) for name, n in (("train", windows - drills), ("drills", drills)) if n
+    ]
     pictures = read_captioned(pack) if config.batch_pictures else []
     captions = Shard(pack, "captions") if pictures else None
     dev = Shard(pack, "dev").windows(context, 0, max(1, config.validation_tokens // context), 0)
 
     def step(index: int) -> Metrics:
-        examples = [Example(w) for w in text.windows(context, index * windows, windows, job.seed)]
+        examples = [
+            Example(window)
+            for shard, count in mix
+            for window in shard.windows(context, index * count, count, job.seed)
+        ]
         if captions:
             count = config.batch_pictures
             for i in shuffled(len(captions), index * count, count, job.seed):

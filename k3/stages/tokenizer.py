@@ -17,6 +17,7 @@ CHATS = (200, 20_000)
 def run(job: Job, vocab_size: int, chat: ChatConfig, tasks: TasksConfig) -> Metrics:
     texts, rng = read_split(job.parents["data"], "train"), Random(job.seed)
     count = min(max(CHATS[0], sum(map(len, texts)) // BYTES_PER_CHAT), CHATS[1])
+    texts += read_split(job.parents["data"], "drills")
     for task in tasks_of(tasks):
         for problem in task.sample(count, rng):
             shown = demonstrate(problem, rng)

@@ -1,0 +1,110 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+from k3.config.recipe import OptimizerConfig, PolicyConfig
+from k3.config.site import Compute
+from k3.infer import BuiltinEngine, Request, Sampling
+from k3.model import Quantization
+from k3.records.batch import Batch
+from k3.records.trajectory import Trajectory
+from k3.rl.advantages import against_group, against_teacher, budgeted_reward
+from k3.rl.policy import PolicyLoss
+from k3.train import Learner
+
+
+def sample(model, count=4, temperature=1.0, seed=0, length=12):
+    engine, trajectories = BuiltinEngine(model, Compute()), []
+    for c in engine.generate([Request([1, 2, 3], length)] * count, Sampling(-1, temperature, seed)):
+        trajectories.append(Trajectory(experts=c.experts))
+        trajectories[-1].add_given([1, 2, 3])
+        trajectories[-1].add_sampled(c.tokens, c.log_probs.tolist(), c.version)
+    return trajectories
+
+
+def batch_of(trajectories, advantage=1.0):
+    batch = Batch.pack([t.example() for t in trajectories])
+    return replace(batch, advantages=batch.weights * advantage)
+
+
+def gap(model, batch, **config):
+    loss = PolicyLoss(PolicyConfig(**config))(model, batch)
+    return float(loss.sums["log_prob_gap"] / loss.count)
+
+
+@pytest.mark.parametrize("temperature", [1.0, 0.6])
+@pytest.mark.parametrize("qat", [False, True])
+def test_the_samplers_log_probabilities_equal_the_trainers(tiny, kernels, temperature, qat):
+    model = tiny()
+    model.quantize(Quantization(qat, qat))
+    batch = batch_of(sample(model, temperature=temperature))
+    assert gap(model, batch, temperature=temperature) < 1e-5
+    assert gap(model, batch, temperature=2 * temperature) > 0.05
+
+
+def test_replay_gives_the_samplers_experts(tiny):
+    model = tiny()
+    batch = batch_of(sample(model))
+    for layer in model.layers[1:]:
+        layer.block_sparse_moe.gate.e_score_correction_bias.neg_()
+    assert torch.equal(model(batch).experts, batch.experts)
+    assert gap(model, batch) < 1e-5
+    assert gap(model, batch, replay_experts=False) > 0.01
+
+
+@pytest.mark.parametrize("advantage", [1.0, -1.0])
+@pytest.mark.parametrize(("ratio", "kept"), [(0.4, 0), (0.6, 1), (1.9, 1), (2.1, 0)])
+def test_a_ratio_out_of_range_is_masked_whatever_the_advantage(tiny, advantage, ratio, kept):
+    model = tiny()
+    batch = batch_of(sample(model), advantage)
+    stale = replace(batch, log_probs=batch.log_probs - np.log(ratio))
+    loss = PolicyLoss(PolicyConfig(regularizer=0.1))(model, stale)
+    expected = kept * ratio * advantage - 0.1 * np.log(ratio) ** 2
+    assert float(loss.total.detach() / loss.count) == pytest.approx(-expected, abs=1e-4)
+
+
+def test_each_baseline_is_the_mean_of_its_own_group(tiny):
+    a, b, c = sample(tiny(), 3)
+    pair, four = against_group([a, b], [1, 0]), against_group([a, b, a, c], [1, -1, 1, 0])
+    assert [e.advantages[-1] for e in pair] == [0.5, -0.5]
+    assert [(e.advantages[-1], e.weights[-1]) for e in four] == [(0.75, 2), (-1.25, 1), (-0.25, 1)]
+    assert not four[0].weights[:2].any()
+    assert against_group([a, b], [-1, -1]) == []
+
+
+def test_a_success_over_budget_scores_minus_one():
+    assert [budgeted_reward(Trajectory(reward=1, spent=n), 10) for n in (10, 11)] == [1, -1]
+
+
+def test_a_teachers_reward_is_the_clipped_log_ratio(tiny):
+    student, teacher = tiny(), tiny(seed=1)
+    (t,) = sample(student, 1)
+    (example,) = against_teacher([t], BuiltinEngine(teacher, Compute()), 1.0, 0.5)
+    tokens = torch.tensor([t.tokens])
+    ours, theirs = (m.logits(tokens)[0, 2:-1].log_softmax(-1) for m in (student, teacher))
+    expected = (theirs - ours)[range(12), t.tokens[3:]].detach()
+    assert expected.abs().max() > 0.5
+    np.testing.assert_allclose(example.advantages[2:], expected.clamp(-0.5, 0.5), atol=1e-5)
+
+
+def test_reinforcement_learning_raises_the_reward(tiny):
+    model, rewards = tiny(vocab_size=8), []
+    learner = Learner(model, OptimizerConfig(lr=3e-3), 20, Compute())
+    for step in range(20):
+        group = sample(model, 16, seed=step, length=3)
+        rewards.append([t.tokens.count(5) / 3 for t in group])
+        learner.step(PolicyLoss(PolicyConfig()), against_group(group, rewards[-1]))
+    assert np.mean(rewards[:2]) < 0.3
+    assert np.mean(rewards[-2:]) > 0.7
+
+
+def test_distillation_moves_the_student_to_its_teacher(tiny):
+    student, teacher = tiny(vocab_size=8), BuiltinEngine(tiny(1, vocab_size=8), Compute())
+    learner, divergences = Learner(student, OptimizerConfig(lr=3e-3), 25, Compute()), []
+    for step in range(25):
+        examples = against_teacher(sample(student, 64, seed=step, length=2), teacher, 1.0, 5.0)
+        divergences.append(-np.mean([e.advantages.sum() for e in examples]))
+        learner.step(PolicyLoss(PolicyConfig()), examples)
+    assert np.mean(divergences[-5:]) < 0.3 * divergences[0]

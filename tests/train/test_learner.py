@@ -1,0 +1,131 @@
+import os
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file
+from torch.nn import functional as F
+
+from k3.config.recipe import OptimizerConfig
+from k3.config.site import Compute
+from k3.errors import UserError
+from k3.model import Quantization
+from k3.optim import QuantileBalancer
+from k3.parallel import Mesh
+from k3.records.batch import Batch, Example
+from k3.train import Learner
+from k3.train.acceptance import Acceptance
+from k3.train.learner import WEIGHTS_FILE
+from k3.train.next_token import NextToken
+
+
+def examples(lengths=(40, 3, 25, 2, 31)):
+    rng = np.random.default_rng(0)
+    return [Example(rng.integers(64, size=n), rng.random(n - 1, np.float32)) for n in lengths]
+
+
+def learner_of(model, mesh=None, **compute):
+    # The threshold is low enough for QK-clip to act.
+    config = OptimizerConfig(lr=3e-3, qk_clip=0.5)
+    return Learner(model, config, 30, Compute(**compute), QuantileBalancer(), mesh)
+
+
+def assert_same_weights(a, b):
+    for name, tensor in a.items():
+        assert (tensor - b[name]).abs().max() < 1e-4, name
+
+
+def test_gradient_accumulation_equals_one_large_batch(tiny, kernels):
+    whole, pieces = learner_of(tiny()), learner_of(tiny(), micro_batch_tokens=30)
+    for _ in range(2):
+        expected = whole.step(NextToken(0.3), examples())
+        assert pieces.step(NextToken(0.3), examples()) == pytest.approx(expected, rel=1e-4)
+    assert expected["largest_logit"] > 0.5
+    assert_same_weights(pieces.model.state_dict(), whole.model.state_dict())
+
+
+def run_rank(rank, model, folder):
+    torch.distributed.init_process_group("gloo", f"file://{folder}/store", world_size=2, rank=rank)
+    learner = learner_of(model, Mesh(torch.distributed.group.WORLD))
+    for _ in range(2):
+        learner.step(NextToken(0.3), examples()[1:] if rank else examples()[:1])
+    if rank == 0:
+        learner.save(folder)
+
+
+@pytest.mark.skipif(os.uname().sysname != "Linux", reason="names Linux's loopback interface")
+def test_two_ranks_with_uneven_tokens_equal_one_process(tiny, tmp_path, monkeypatch):
+    # A spawned rank imports this file by its plain name.
+    monkeypatch.syspath_prepend(os.path.dirname(__file__))  # noqa: PTH120
+    target = __import__("test_learner").run_rank
+    context = torch.multiprocessing.get_context("spawn")
+    ranks = [context.Process(target=target, args=(r, tiny(), tmp_path)) for r in range(2)]
+    for rank in ranks:
+        rank.start()
+    single = learner_of(tiny())
+    for _ in range(2):
+        single.step(NextToken(0.3), examples())
+    for rank in ranks:
+        rank.join(120)
+        rank.kill()
+    assert_same_weights(load_file(tmp_path / WEIGHTS_FILE), single.model.state_dict())
+
+
+def test_a_restored_learner_goes_on_bit_for_bit(tiny, tmp_path):
+    unbroken, resumed = learner_of(tiny()), learner_of(tiny(seed=1))
+    unbroken.step(NextToken(0.3), examples())
+    unbroken.save(tmp_path)
+    resumed.restore(tmp_path)
+    assert resumed.step(NextToken(0.3), examples()) == unbroken.step(NextToken(0.3), examples())
+    torch.testing.assert_close(
+        resumed.model.state_dict(), unbroken.model.state_dict(), atol=0, rtol=0
+    )
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_qat_learns_and_keeps_fp32_master_weights(tiny, kernels, precision):
+    learner = learner_of(tiny(), precision=precision)
+    learner.model.quantize(Quantization(weights=True, activations=True))
+    before = learner.model.layers[1].block_sparse_moe.experts.w1.weight.clone()
+    losses = [learner.step(NextToken(0.3), examples([20, 9]))["loss"] for _ in range(15)]
+    assert losses[-1] < 0.85 * losses[0]
+    assert {p.dtype for p in learner.model.parameters()} == {torch.float32}
+    assert (learner.model.layers[1].block_sparse_moe.experts.w1.weight - before).abs().max() > 1e-3
+
+
+def test_the_mtp_layer_predicts_the_token_after_next_within_each_document(tiny):
+    model, docs = tiny(), [Example(e.tokens) for e in examples([9, 2, 6])]
+    expected = 0
+    for doc in docs[::2]:
+        tokens = torch.tensor(doc.tokens)
+        batch = Batch.of([doc.tokens[:-2]])
+        inputs = model(batch).taps[-1], model.embed_tokens(tokens[1:-1])
+        hidden, _, _ = model.mtp.predict(*inputs, batch.cu_seqlens)
+        expected += F.cross_entropy(model.lm_head(hidden), tokens[2:], reduction="sum")
+    torch.testing.assert_close(NextToken(0.3)(model, Batch.pack(docs)).sums["mtp_loss"], expected)
+
+
+def test_the_acceptance_loss_is_the_log_of_one_less_total_variation(tiny):
+    model, batch = tiny(), Batch.pack([Example(examples([12])[0].tokens)])
+    target = model(batch)
+    hidden, _, _ = model.mtp.predict(
+        target.taps[-1], model.embed_tokens(batch.targets), batch.cu_seqlens
+    )
+    p, q = model.lm_head(target.hidden[1:]).softmax(-1), model.lm_head(hidden[:-1]).softmax(-1)
+    expected = -(1 - (p - q).abs().sum(-1) / 2).log().sum()
+    torch.testing.assert_close(Acceptance(1)(model, batch).total, expected)
+    assert Acceptance(3)(model, batch).count == 10 + 9 + 8
+
+
+@pytest.mark.parametrize("batch", [[], [Example([1, 2, 3], np.zeros(2, np.float32))]])
+def test_a_step_with_nothing_to_learn_changes_no_weight(tiny, batch):
+    learner = learner_of(tiny())
+    learner.step(NextToken(), batch)
+    torch.testing.assert_close(learner.model.state_dict(), tiny().state_dict(), atol=0, rtol=0)
+
+
+def test_divergence_stops_with_a_message(tiny):
+    learner = learner_of(tiny())
+    learner.model.lm_head.weight.data[0, 0] = torch.nan
+    with pytest.raises(UserError, match="step 1: the gradient is nan"):
+        learner.step(NextToken(), examples())
