@@ -82,5 +82,5 @@ def dense(x: Tensor) -> Tensor:
     return x.float().contiguous()
 
 
-def partial_sums(tokens: int, *shape: int) -> Tensor:
-    return torch.zeros(-(-tokens // ROWS), *shape)
+def partial_sums(tokens: int, width: int) -> Tensor:
+    return torch.zeros(-(-tokens // ROWS), width, dtype=torch.float32, device="cpu")

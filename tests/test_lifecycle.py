@@ -161,14 +161,14 @@ def test_lineage_goes_back_to_the_data(cli):
 
 
 def test_chat_gives_the_same_greedy_reply_with_and_without_the_draft(cli):
-    question = ("chat", "release", "--prompt", "Add 3+8+5+2.", "--max-tokens", 48)
+    question = ("chat", "release", "--prompt", "Compute (3+4)*2-5", "--max-tokens", 48)
     reply = cli(*question)
     assert reply.strip() and reply == cli(*question, "--no-draft")
 
 
 def test_chat_takes_pictures_and_several_turns(cli, monkeypatch, tmp_path):
     Image.new("RGB", (28, 28)).save(tmp_path / "black.png")
-    (tmp_path / "typed").write_text("Which digit is this?\n\nAdd 3+8+5+2.\n")
+    (tmp_path / "typed").write_text("Which digit is this?\n\nCompute (3+4)*2-5\n")
     with (tmp_path / "typed").open() as typed:
         monkeypatch.setattr(sys, "stdin", typed)
         assert cli("chat", "sft", "--image", "black.png").count("(thinking)") == 2

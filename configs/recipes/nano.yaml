@@ -22,11 +22,11 @@ chat: {bodies: short}
 
 pretrain:
   phases:
-    - {context: 128, steps: 360, drills: 0.3}
-    - {context: 256, steps: 120, drills: 0.3}
-    - {context: 512, steps: 60}
-    - {context: 1024, steps: 40}
-  batch_tokens: 4096
+    - {context: 128, steps: 360, drill_tokens: 1280}
+    - {context: 256, steps: 120, drill_tokens: 1280}
+    - {context: 512, steps: 60, drill_tokens: 640}
+    - {context: 1024, steps: 40, drill_tokens: 512}
+  batch_tokens: 3072
   batch_pictures: 4
   balance_smoothing: 0.9
   optimizer: {lr: 6e-3}
@@ -35,39 +35,38 @@ pretrain:
 tasks:
   general:
     envs: [{name: arithmetic, weight: 5}, {name: digits}]
-    max_tokens: 56
+    max_tokens: 64
   agent:
     envs: [{name: ledger}]
     max_tokens: 200
   coding:
     envs: [{name: linear-function}]
-    max_tokens: 88
+    max_tokens: 96
 
 sft:
   steps: 500
   conversations: {general: 20, agent: 3, coding: 12}
-  balance_smoothing: 0.9
   optimizer: {lr: 3e-3, final_lr: 0.02}
 
-budgets: {problems: 384, samples: 5, quantile: 1}
+budgets: {problems: 192, samples: 5, quantile: 1}
 
 rl:
   start_from: sft
   problems: 16
   samples: 8
-  optimizer: {lr: 4e-4, final_lr: 0.3, weight_decay: 0}
+  optimizer: {lr: 5e-4, final_lr: 0.3, weight_decay: 0}
   general:
-    max: {budget: 2.0, steps: 50}
-    high: {budget: 0.9, steps: 25}
-    low: {budget: 0.6, steps: 25}
-  agent:
-    max: {budget: 2.0, steps: 30, problems: 8}
-    high: {budget: 0.95, steps: 15, problems: 8}
-    low: {budget: 0.85, steps: 15, problems: 8}
-  coding:
     max: {budget: 2.0, steps: 40}
     high: {budget: 0.9, steps: 20}
-    low: {budget: 0.68, steps: 20}
+    low: {budget: 0.6, steps: 20}
+  agent:
+    max: {budget: 2.0, steps: 24, problems: 8}
+    high: {budget: 0.94, steps: 12, problems: 8}
+    low: {budget: 0.8, steps: 12, problems: 8}
+  coding:
+    max: {budget: 2.0, steps: 30, problems: 12}
+    high: {budget: 0.9, steps: 16, problems: 8}
+    low: {budget: 0.68, steps: 16, problems: 8}
 
 distill:
   steps: 70

@@ -2,7 +2,8 @@
 #
 #   k3 run one-gpu --site gpu --set data.text=/path/to/corpus
 #
-# It has never been run, so its settings are starting points. Pretraining reads 5 billion tokens.
+# It has never been run, so its settings are starting points. Pretraining reads 5 billion tokens,
+# and repeats a smaller corpus; the data stages need about four times the corpus in memory.
 # Heads and latents have the released model's sizes, which serving kernels are built for.
 # The environments are nano's; a model of this size needs harder ones.
 extends: nano
@@ -19,7 +20,7 @@ model:
   moe: {experts: 64, chosen: 4, shared: 2, hidden: 512, latent: 512}
   vision: {layers: 6, width: 512, heads: 4, qkv_width: 512, hidden: 2048, positions: [32, 32]}
 
-data: {held_out: 0.002}
+data: {held_out: 0.002, drills: 0}
 
 chat: {bodies: official}
 

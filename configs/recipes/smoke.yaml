@@ -14,7 +14,7 @@ data: {max_bytes: 400000, drills: 20}
 
 pretrain:
   phases:
-    - {context: 32, steps: 20, drills: 0.25}
+    - {context: 32, steps: 20, drill_tokens: 128}
     - {context: 64, steps: 10}
     - {context: 128, steps: 5}
     - {context: 256, steps: 5}

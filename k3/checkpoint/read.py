@@ -12,6 +12,9 @@ from k3.checkpoint.layout import FUSION_FILE, Part, Stream, parts, recode, skele
 from k3.checkpoint.shards import Stored
 from k3.errors import UserError
 from k3.model import K3, Quantization
+from k3.model.size import measure
+
+UNPACKED_BYTES = 8 * 2**30
 
 
 def load(
@@ -33,6 +36,13 @@ def load(
     settings = description.settings
     model.quantize(Quantization(settings.mxfp4_weights, settings.mxfp8_activations))
     return model.eval()
+
+
+def load_frozen(folder: Path, device: torch.device) -> K3:
+    """For inference. Experts that are stored packed stay so, unless unpacking them costs little."""
+    description = read_description(folder)
+    large = 4 * measure(description.model).total > UNPACKED_BYTES
+    return load(folder, device, keep_packed=description.packed and large)
 
 
 def read_weights(folder: Path, description: Description) -> Stream:

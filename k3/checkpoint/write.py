@@ -40,6 +40,10 @@ def convert(source: str | Path, destination: str | Path, *, shard_bytes: float =
         raise UserError(f"{destination}: exists, and is not an empty folder")
     description = read_description(source)
     _write(description, read_weights(source, description), destination, shard_bytes)
+    copy_companions(source, destination)
+
+
+def copy_companions(source: Path, destination: Path) -> None:
     for path in {path for pattern in COMPANIONS for path in source.glob(pattern)}:
         if path.is_file():
             shutil.copyfile(path, destination / path.name)

@@ -31,7 +31,7 @@ class DataConfig(Section):
     held_out: float = Field(0.02, gt=0, le=0.25)
     """Share of the documents in the validation split, and again in the test split."""
     drills: NonNegativeInt = 0
-    """Generated documents of 200 arithmetic facts each, for `pretrain.phases.N.drills`."""
+    """Generated documents of 200 arithmetic facts each, for `pretrain.phases.N.drill_tokens`."""
     pictures: Literal["digits"] | None = None
     """Captioned pictures: scikit-learn's handwritten digits, or none."""
 
@@ -63,13 +63,13 @@ class Phase(Section):
     """Longest run of tokens that attend to each other."""
     steps: PositiveInt
     """Optimiser steps."""
-    drills: float = Field(0.0, ge=0, le=1)
-    """Share of the tokens that come from `data.drills`."""
+    drill_tokens: NonNegativeInt = 0
+    """Tokens of `data.drills` in a step, beside `batch_tokens`."""
 
 
-class PretrainConfig(Section):
-    phases: tuple[Phase, Phase, Phase, Phase]
-    """The four context phases, which share one cosine."""
+class PretrainSettings(Section):
+    """What the phases have in common."""
+
     batch_tokens: PositiveInt
     """Text tokens in a step."""
     batch_pictures: NonNegativeInt = 0
@@ -84,6 +84,11 @@ class PretrainConfig(Section):
     """Steps between measurements on the validation split."""
     validation_tokens: PositiveInt = 32768
     """Tokens in each of those measurements."""
+
+
+class PretrainConfig(PretrainSettings):
+    phases: tuple[Phase, Phase, Phase, Phase]
+    """The four context phases, which share one cosine."""
 
     @model_validator(mode="after")
     def _batch_holds_a_context(self) -> Self:
@@ -129,8 +134,8 @@ class SFTConfig(Section):
     """Optimiser steps."""
     conversations: dict[Domain, NonNegativeInt]
     """Demonstrations of each domain in a step."""
-    balance_smoothing: float = Field(0.0, ge=0, le=1)
-    """The old router bias's share of the new one; 1 keeps pretraining's."""
+    balance: bool = False
+    """Whether Quantile Balancing goes on; on narrow data it would undo pretraining's biases."""
     qat: bool = True
     """Whether routed experts compute in MXFP4 and MXFP8 from here on."""
     lora: LoRAConfig | None = None
@@ -145,7 +150,7 @@ class SFTConfig(Section):
 
 class BudgetsConfig(Section):
     problems: PositiveInt
-    """Training problems of each domain: the pool that RL and MOPD draw from."""
+    """Training problems of each domain: the pool that RL draws from."""
     samples: PositiveInt = 4
     """Samples of the SFT model for each problem, at `max` effort."""
     quantile: float = Field(0.75, ge=0, le=1)
@@ -219,8 +224,10 @@ class RLConfig(Section):
 class DistillConfig(Section):
     steps: PositiveInt
     """Optimiser steps."""
-    problems: dict[Effort, PositiveInt]
+    problems: dict[Effort, PositiveInt] = Field(min_length=1)
     """Problems of each domain in a step, by effort."""
+    lora: LoRAConfig | None = None
+    """Train adapters in place of all weights."""
     reward_clip: PositiveFloat = 5.0
     """Largest size of a token's reward."""
     policy: PolicyConfig = PolicyConfig()
@@ -247,6 +254,8 @@ class EvaluateConfig(Section):
     """The held-out split; tune on `dev`."""
     problems: PositiveInt = 400
     """Problems of each domain."""
+    documents: PositiveInt = 1000
+    """Most held-out documents on which bits per byte are measured."""
     draft_problems: PositiveInt = 32
     """Problems of each domain on which the draft is measured."""
 
@@ -302,8 +311,8 @@ class Recipe(Section):
             )
         if self.pretrain.batch_pictures and not (self.model.vision and self.data.pictures):
             raise ValueError("pretrain.batch_pictures needs both model.vision and data.pictures")
-        if any(phase.drills for phase in self.pretrain.phases) and not self.data.drills:
-            raise ValueError("pretrain.phases gives drills a share, and data.drills is 0")
+        if any(phase.drill_tokens for phase in self.pretrain.phases) and not self.data.drills:
+            raise ValueError("pretrain.phases asks for drill_tokens, and data.drills is 0")
         if not any(self.sft.conversations.values()):
             raise ValueError("sft.conversations must give at least one domain a conversation")
         return self

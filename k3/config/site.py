@@ -23,7 +23,7 @@ class Compute(Section):
     """`bf16` multiplies in bf16 and keeps fp32 master weights."""
     threads: PositiveInt | None = None
     """CPU threads; null takes PyTorch's choice."""
-    micro_batch_tokens: PositiveInt = 4096
+    micro_batch_tokens: PositiveInt = 8192
     """Tokens in one forward pass; a step accumulates as many as it needs."""
     max_sequences: PositiveInt = 256
     """Sequences that the engine decodes at once."""

@@ -1,7 +1,7 @@
 """Tokenised documents on disk, and the windows of them that a step trains on."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import pairwise
 from pathlib import Path
 
@@ -13,11 +13,12 @@ from k3.seeds import derive
 Tokens = NDArray[np.integer]
 
 
-def write_shard(folder: Path, name: str, documents: Sequence[Sequence[int]]) -> int:
+def write_shard(folder: Path, name: str, documents: Iterable[Sequence[int]]) -> int:
     """Returns the number of tokens."""
-    tokens = np.concatenate([np.asarray(document, np.uint32) for document in documents])
+    arrays = [np.asarray(document, np.uint32) for document in documents]
+    tokens = np.concatenate([np.empty(0, np.uint32), *arrays])
     np.save(folder / f"{name}.tokens.npy", tokens)
-    np.save(folder / f"{name}.offsets.npy", np.cumsum([0, *map(len, documents)]))
+    np.save(folder / f"{name}.offsets.npy", np.cumsum([0, *map(len, arrays)]))
     return len(tokens)
 
 

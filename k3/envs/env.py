@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from random import Random
 from typing import Any, ClassVar, Literal
 
+from k3.errors import UserError
 from k3.records.message import Message, Tool
 
 Content = dict[str, Any]
@@ -22,6 +23,12 @@ class Step:
 
     messages: tuple[Message, ...] = ()
     reward: float = 0.0
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.reward <= 1:
+            raise UserError(f"an environment's reward must be from 0 to 1, not {self.reward}")
+        if self.messages and self.reward:
+            raise UserError("an environment's Step has messages, or ends with a reward; not both")
 
 
 class Env(ABC):

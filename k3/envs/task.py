@@ -7,8 +7,6 @@ from dataclasses import dataclass
 from itertools import islice
 from random import Random
 
-from pydantic import ValidationError, validate_call
-
 from k3.config.recipe import DOMAINS, Domain, DomainConfig, EnvConfig, TasksConfig
 from k3.data.splits import Split, split_of
 from k3.envs.arithmetic import Arithmetic
@@ -68,21 +66,21 @@ class Task:
         problems: list[Problem] = []
         for source in self.config.envs:
             share = max(1, round(count * source.weight / total))
-            problems += islice(_draw(source, split, Random(derive(seed, source.name))), share)
+            problems += islice(draw(source, split, Random(derive(seed, source.name))), share)
         return problems
 
     def sample(self, count: int, rng: Random) -> list[Problem]:
         """Training problems, drawn independently."""
         weights = [source.weight for source in self.config.envs]
         sources = rng.choices(self.config.envs, weights, k=count)
-        return [next(_draw(source, "train", rng)) for source in sources]
+        return [next(draw(source, "train", rng)) for source in sources]
 
 
 def tasks_of(config: TasksConfig) -> list[Task]:
     return [Task(domain, config.of(domain)) for domain in DOMAINS]
 
 
-def _draw(source: EnvConfig, split: Split, rng: Random) -> Iterator[Problem]:
+def draw(source: EnvConfig, split: Split, rng: Random) -> Iterator[Problem]:
     env, misses = build(source), 0
     seen: set[str] = set()
     while misses < PATIENCE:
@@ -95,23 +93,3 @@ def _draw(source: EnvConfig, split: Split, rng: Random) -> Iterator[Problem]:
             yield Problem(source, content)
     if not seen:
         raise UserError(f"the environment {source.name} has no problem in the {split} split")
-
-
-def check(config: TasksConfig, *, vision: bool) -> None:
-    """Refuses environments that cannot be built, or that need a tower the model lacks."""
-    for domain in DOMAINS:
-        for index, source in enumerate(config.of(domain).envs):
-            place = f"tasks.{domain}.envs.{index}"
-            try:
-                cls = env_class(source.name)
-                if cls.__init__ is not object.__init__:
-                    strict = validate_call(config={"strict": True, "arbitrary_types_allowed": True})
-                    strict(cls.__init__)(cls.__new__(cls), **source.options)
-                build(source)
-            except ValidationError as error:
-                fault = error.errors()[0]
-                raise UserError(f"{place}.options.{fault['loc'][0]}: {fault['msg']}") from error
-            except (ImportError, AttributeError, TypeError, ValueError) as error:
-                raise UserError(f"{place}: {error}") from error
-            if cls.needs_vision and not vision:
-                raise UserError(f"{place}: {source.name} shows pictures, and model.vision is null")

@@ -28,7 +28,9 @@ class Examinee:
 
     @classmethod
     def load(cls, folder: Path, compute: Compute) -> "Examinee":
-        return cls(checkpoint.load(folder, prepare(compute)), ChatFormat.load(folder), compute)
+        return cls(
+            checkpoint.load_frozen(folder, prepare(compute)), ChatFormat.load(folder), compute
+        )
 
     def player(self, draft_tokens: int = 0) -> Player:
         return Player(BuiltinEngine(self.model, self.compute, draft_tokens), self.chat)

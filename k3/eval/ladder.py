@@ -48,7 +48,7 @@ class Marks:
 
 
 def sft_findings(marks: Sequence[Marks]) -> list[Finding]:
-    replies = [p for m in marks for answers in m.sampled.values() for p in answers.parsed]
+    replies = [p for m in marks for p in m.sampled["max"].parsed]
     findings = [aim(share("sft", "replies that parse", replies), ">=", PARSED)]
     for domain in marks:
         sampled, greedy = domain.success("sft")

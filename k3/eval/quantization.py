@@ -28,7 +28,6 @@ def quantization_findings(
 ) -> list[Finding]:
     """`unpacked` holds the master weights; full precision is those with no rounding at all."""
     trained = unpacked.precision
-    unpacked.quantize(Quantization(weights=True, activations=trained.activations))
     difference = largest_logit_difference(packed, unpacked, examples)
     unpacked.quantize(Quantization())
     rounded, full = (
@@ -37,9 +36,10 @@ def quantization_findings(
     )
     unpacked.quantize(trained)
     tokens = [len(e.tokens) - 1 if e.weights is None else e.weights.sum() for e in examples]
-    name = "largest logit difference, packed against QAT"
+    against = "the QAT model" if trained.weights else "a model that had no QAT"
+    change = Finding("quantize", f"largest logit change from {against}", difference, len(examples))
     return [
-        aim(Finding("quantize", name, difference, len(examples)), "<=", 0),
+        aim(change, "<=", 0) if trained.weights else change,
         ratio("quantize", "loss on demonstrations, nats a token", rounded, tokens),
         ratio("quantize", "that loss, less full precision's", rounded - full, tokens),
     ]

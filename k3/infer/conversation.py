@@ -32,7 +32,7 @@ class Conversation:
     ) -> None:
         """Speculates if `draft` is set and the model has a trained draft."""
         self.chat = ChatFormat.load(folder)
-        model = checkpoint.load(folder, prepare(compute))
+        model = checkpoint.load_frozen(folder, prepare(compute))
         drafting = draft and model.mtp is not None and model.mtp.fuse is not None
         self.engine = BuiltinEngine(model, compute, DRAFT_TOKENS if drafting else 0)
         self.effort, self.temperature = effort, temperature

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from k3 import envs
 from k3.artifacts.store import Store, key_of
+from k3.chat import Tokenizer
 from k3.config.recipe import DOMAINS, EFFORTS, Recipe
 from k3.config.site import Site
 from k3.config.validate import suggest
@@ -53,6 +54,8 @@ def plan_from_model(
     models = {name: find_model(store, m) for name, m in {stands_for: model, **teachers}.items()}
     start = models[stands_for]
     envs.check(recipe.tasks, vision=sees(store, start))
+    if isinstance(start, Path):
+        Tokenizer.load(start)  # Before hours of copying weights that no stage could use.
 
     # The artifact's own ancestors come along, for evaluation to compare it with.
     earlier = _upstream(graph, [stands_for])

@@ -82,7 +82,7 @@ def print_closing(run: Run) -> None:
 
 def _next_commands(store: Store, run: Run) -> list[str]:
     models = [o.name for o in run.outcomes.values() if CONFIG in store.get(o.address).files]
-    uses = ("k3 chat {} --prompt 'Add 3+8+5+2.'", "k3 lineage {}", "k3 export {} my-model")
+    uses = ("k3 chat {} --prompt 'Compute (3+4)*2-5'", "k3 lineage {}", "k3 export {} my-model")
     return [*(use.format(models[-1]) for use in uses if models), "k3 show --json", "k3 ui"]
 
 

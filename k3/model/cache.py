@@ -90,7 +90,8 @@ class Window:
         """A state of fixed size, which starts as zeros."""
         states = self.cache.states
         if key not in states:
-            states[key] = torch.zeros(len(self.cache.lengths), *shape, device=self.cache.device)
+            rows, device = len(self.cache.lengths), self.cache.device
+            states[key] = torch.zeros(rows, *shape, dtype=torch.float32, device=device)
         return Carry(states[key], self.rows, update=not self.tentative)
 
     def append(self, key: Hashable, values: Tensor) -> Tensor:

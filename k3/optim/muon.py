@@ -106,6 +106,10 @@ class Muon:
         for pending in by_shape.values():
             _apply(pending, lr)
 
+    @property
+    def has_moved(self) -> bool:
+        return any(momentum.any() for momentum in self.momentum.values())
+
     def state_dict(self) -> dict[str, Tensor]:
         state = {f"momentum/{name}": value for name, value in self.momentum.items()}
         for name, parameter in self.others.items():

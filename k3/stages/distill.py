@@ -4,6 +4,7 @@ from collections import defaultdict
 from random import Random
 from statistics import fmean
 
+from k3.checkpoint import load_frozen
 from k3.config.recipe import DistillConfig, TasksConfig
 from k3.envs.task import tasks_of
 from k3.infer import BuiltinEngine
@@ -19,9 +20,12 @@ from k3.stages.training import fit, open_model, save_model
 from k3.train import Learner
 
 
-def run(job: Job, config: DistillConfig, tasks: TasksConfig) -> Metrics:
-    model, chat = open_model(job)
-    teachers = {name: BuiltinEngine(open_model(job, name)[0], job.compute) for name in SPECIALISTS}
+def run(job: Job, config: DistillConfig, qat: bool, tasks: TasksConfig) -> Metrics:
+    model, chat = open_model(job, qat=qat, lora=config.lora)
+    teachers = {
+        name: BuiltinEngine(load_frozen(job.parents[name], model.device), job.compute)
+        for name in SPECIALISTS
+    }
     learner = Learner(model, config.optimizer, config.steps, job.compute)
     driver = OnPolicy(learner, Player(BuiltinEngine(model, job.compute), chat), config.policy)
 

@@ -5,26 +5,27 @@ from random import Random
 from k3.config.recipe import DOMAINS, EFFORTS, DraftConfig, TasksConfig
 from k3.data.shards import shuffled
 from k3.envs.task import tasks_of
-from k3.infer import BuiltinEngine
+from k3.eval.exam import Examinee
 from k3.model import K3
 from k3.model.initialize import initialize
 from k3.model.mtp import MTP
-from k3.rl.rollout import Assignment, Player
+from k3.rl.rollout import Assignment
 from k3.stages.job import Job, Metrics
-from k3.stages.training import fit, open_model, save_model
+from k3.stages.training import fit, save_model
 from k3.train import Learner
 from k3.train.acceptance import Acceptance
 
 
 def run(job: Job, config: DraftConfig, tasks: TasksConfig) -> Metrics:
-    model, chat = open_model(job)
+    target = Examinee.load(job.parents["model"], job.compute)
+    model = target.model
     rng = Random(job.seed)
     assignments = [
         Assignment(task, problem, rng.choice(EFFORTS))
         for task in tasks_of(tasks)
         for problem in task.sample(-(-config.episodes // len(DOMAINS)), rng)
     ]
-    played = Player(BuiltinEngine(model, job.compute), chat).play(assignments, job.seed)
+    played = target.player().play(assignments, job.seed)
 
     draft = model.mtp or _fresh_layer(model, job.seed)
     if draft.fuse is None:
@@ -40,7 +41,7 @@ def run(job: Job, config: DraftConfig, tasks: TasksConfig) -> Metrics:
         return learner.step(Acceptance(config.unroll), [played[i].example() for i in drawn])
 
     metrics = fit(job, learner, config.steps, step)
-    save_model(job, model, chat, packed=True)
+    save_model(job, model, target.chat, packed=True)
     return metrics
 
 

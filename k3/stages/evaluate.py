@@ -18,9 +18,9 @@ from k3.eval.quantization import quantization_findings
 from k3.eval.text import text_findings
 from k3.records.finding import FINDINGS_FILE, FINDINGS_VERSION, Finding, metric_name
 from k3.rl.budgets import measure_budgets
+from k3.stages.demonstrations import demonstrations
 from k3.stages.job import Job, Metrics
 from k3.stages.names import SPECIALISTS, specialist_name
-from k3.stages.training import demonstrations
 
 Factors = Mapping[Domain, Mapping[Effort, float]]
 PARTS = 8
@@ -61,6 +61,7 @@ def _load(job: Job, role: str) -> Examinee:
 
 def _pretraining(job: Job, config: EvaluateConfig, context: int) -> list[Finding]:
     base, documents = _load(job, "base"), read_split(job.parents["data"], config.split)
+    documents = documents[: config.documents]
     return text_findings(base.model, base.chat.tokenizer, documents, context, job.compute)
 
 

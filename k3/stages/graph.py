@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from k3.config.recipe import DOMAINS, EFFORTS, Domain, Effort, Recipe
+from k3.config.recipe import DOMAINS, EFFORTS, Domain, Effort, PretrainSettings, Recipe
 from k3.stages.names import SPECIALISTS, specialist_name
 
 
@@ -49,7 +49,7 @@ def stages(recipe: Recipe) -> dict[str, Stage]:
             "distill",
             "distill",
             {"model": "sft", **SPECIALISTS},
-            {"config": recipe.distill, **tasks},
+            {"config": recipe.distill, "qat": recipe.sft.qat, **tasks},
         ),
         Stage("quantize", "quantize", {"model": "distill"}, tasks),
         Stage("draft", "draft", {"model": "quantize"}, {"config": recipe.draft, **tasks}),
@@ -71,13 +71,15 @@ def stages(recipe: Recipe) -> dict[str, Stage]:
 
 
 def _pretrain(recipe: Recipe, phase: int) -> Stage:
-    config = recipe.pretrain
+    phases = recipe.pretrain.phases
+    config = PretrainSettings(**recipe.pretrain.model_dump(exclude={"phases"}))
+    own = {"phase": phases[phase], "total_steps": sum(p.steps for p in phases)}
     previous = {"model": f"pretrain-{phase}"} if phase else {}
     return Stage(
         f"pretrain-{phase + 1}",
         "pretrain",
         {"pack": "pack", **previous},
-        {"shape": recipe.model, "config": config, "phase": phase},
+        {"shape": recipe.model, "config": config, **own},
     )
 
 
@@ -98,6 +100,7 @@ def _specialist(recipe: Recipe, domain: Domain, effort: Effort) -> Stage:
             "steps": own.steps,
             "problems": own.problems or rl.problems,
             "samples": rl.samples,
+            "qat": recipe.sft.qat,
             "lora": rl.lora,
             "policy": rl.policy,
             "optimizer": rl.optimizer.model_copy(update={"lr": own.lr or rl.optimizer.lr}),

@@ -8,4 +8,4 @@ from k3.stages.job import Job, Metrics
 
 def run(job: Job, *, source: Path) -> Metrics:
     convert(source, job.out)
-    return {"bytes": sum(file.stat().st_size for file in job.out.iterdir())}
+    return {"bytes": sum(file.stat().st_size for file in job.out.rglob("*.safetensors"))}

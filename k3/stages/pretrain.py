@@ -3,10 +3,9 @@
 from k3.chat import ChatFormat
 from k3.chat.pictures import patchify
 from k3.config.model import ModelConfig
-from k3.config.recipe import PretrainConfig
+from k3.config.recipe import Phase, PretrainSettings
 from k3.data.captions import read_captioned
 from k3.data.shards import Shard, shuffled
-from k3.eval.text import read
 from k3.model import K3
 from k3.model.device import prepare
 from k3.model.initialize import initialize
@@ -16,28 +15,30 @@ from k3.stages.job import Job, Metrics
 from k3.stages.training import fit, open_model, save_model
 from k3.train import Learner
 from k3.train.next_token import NextToken
+from k3.train.validation import read
+
+DRILL_CONTEXT = 128
+"""Facts do not depend on each other, so longer windows would only cost more."""
 
 
-def run(job: Job, shape: ModelConfig, config: PretrainConfig, phase: int) -> Metrics:
-    pack = job.parents["pack"]
-    context, steps = config.phases[phase].context, config.phases[phase].steps
-    if phase:
+def run(
+    job: Job, shape: ModelConfig, config: PretrainSettings, phase: Phase, total_steps: int
+) -> Metrics:
+    pack, context, steps = job.parents["pack"], phase.context, phase.steps
+    if "model" in job.parents:
         model, chat = open_model(job)
     else:
         with prepare(job.compute):
             model, chat = K3(shape), ChatFormat.load(pack)
         initialize(model, job.seed)
-    total = sum(p.steps for p in config.phases)
     balancer = QuantileBalancer(config.balance_smoothing)
-    learner = Learner(model, config.optimizer, total, job.compute, balancer)
-    if phase:
+    learner = Learner(model, config.optimizer, total_steps, job.compute, balancer)
+    if "model" in job.parents:
         learner.load_optimizer(job.parents["model"])
 
-    windows = config.batch_tokens // context
-    drills = round(config.phases[phase].drills * windows)
-    mix = [
-        (Shard(pack, name), n) for name, n in (("train", windows - drills), ("drills", drills)) if n
-    ]
+    mix = [(Shard(pack, "train"), context, config.batch_tokens // context)]
+    if short := min(DRILL_CONTEXT, context, phase.drill_tokens):
+        mix.append((Shard(pack, "drills"), short, phase.drill_tokens // short))
     pictures = read_captioned(pack) if config.batch_pictures else []
     captions = Shard(pack, "captions") if pictures else None
     dev = Shard(pack, "dev").windows(context, 0, max(1, config.validation_tokens // context), 0)
@@ -45,8 +46,8 @@ def run(job: Job, shape: ModelConfig, config: PretrainConfig, phase: int) -> Met
     def step(index: int) -> Metrics:
         examples = [
             Example(window)
-            for shard, count in mix
-            for window in shard.windows(context, index * count, count, job.seed)
+            for shard, length, count in mix
+            for window in shard.windows(length, index * count, count, job.seed)
         ]
         if captions:
             count = config.batch_pictures

@@ -5,21 +5,26 @@ from random import Random
 from k3 import checkpoint
 from k3.config.recipe import TasksConfig
 from k3.envs.task import tasks_of
+from k3.eval.exam import Examinee
 from k3.eval.quantization import largest_logit_difference
 from k3.model import Quantization
+from k3.stages.demonstrations import demonstrations
 from k3.stages.job import Job, Metrics
-from k3.stages.training import demonstrations, open_model, save_model
+from k3.stages.training import save_model
 
 PROOF_PROBLEMS = 8
 
 
 def run(job: Job, tasks: TasksConfig) -> Metrics:
-    model, chat = open_model(job)
+    trained = Examinee.load(job.parents["model"], job.compute)
+    model, chat = trained.model, trained.chat
     model.quantize(Quantization(weights=True, activations=model.precision.activations))
     save_model(job, model, chat, packed=True)
     problems = [p for task in tasks_of(tasks) for p in task.distinct("dev", PROOF_PROBLEMS)]
     examples = demonstrations(chat, problems, Random(job.seed))
-    difference = largest_logit_difference(checkpoint.load(job.out, model.device), model, examples)
+    difference = largest_logit_difference(
+        checkpoint.load_frozen(job.out, model.device), model, examples
+    )
     if difference != 0:
         raise RuntimeError(f"the packed model's logits are {difference} from the trained model's")
     size = sum(path.stat().st_size for path in job.out.glob("*.safetensors"))

@@ -1,25 +1,28 @@
 """Supervised fine-tuning on correct demonstrations. Quantisation-aware training starts here."""
 
 from random import Random
-from statistics import fmean
+from statistics import fmean, median
 
+from k3.chat import ChatFormat
 from k3.config.recipe import SFTConfig, TasksConfig
+from k3.envs import Task
 from k3.envs.task import tasks_of
+from k3.errors import UserError
 from k3.eval.exam import Exam, Examinee
-from k3.model import Quantization
 from k3.optim import QuantileBalancer
 from k3.seeds import derive
+from k3.stages.demonstrations import demonstrations
 from k3.stages.job import Job, Metrics
-from k3.stages.training import demonstrations, fit, open_model, save_model
+from k3.stages.training import fit, open_model, save_model
 from k3.train import Learner
 from k3.train.next_token import NextToken
 
 
 def run(job: Job, config: SFTConfig, tasks: TasksConfig) -> Metrics:
-    model, chat = open_model(job, lora=config.lora)
-    model.quantize(Quantization(weights=config.qat, activations=config.qat))
-    # Adapters leave the routers frozen, and so their biases too.
-    balancer = None if config.lora else QuantileBalancer(config.balance_smoothing)
+    model, chat = open_model(job, qat=config.qat, lora=config.lora)
+    for task in tasks_of(tasks):
+        _require_room(task, chat)
+    balancer = QuantileBalancer() if config.balance else None
     learner = Learner(model, config.optimizer, config.steps, job.compute, balancer)
     exams = [Exam(t, t.distinct("dev", config.validation_problems)) for t in tasks_of(tasks)]
 
@@ -41,3 +44,15 @@ def run(job: Job, config: SFTConfig, tasks: TasksConfig) -> Metrics:
     metrics = fit(job, learner, config.steps, step)
     save_model(job, model, chat)
     return metrics
+
+
+def _require_room(task: Task, chat: ChatFormat) -> None:
+    """A model that imitates demonstrations which it has no room for would never earn a reward."""
+    rng = Random(0)
+    shown = demonstrations(chat, task.sample(31, rng), rng)
+    typical = median(float(e.weights.sum()) for e in shown if e.weights is not None)
+    if typical > task.config.max_tokens:
+        raise UserError(
+            f"tasks.{task.domain}.max_tokens is {task.config.max_tokens}, and a typical "
+            f"demonstration writes {typical:.0f} tokens; raise it"
+        )

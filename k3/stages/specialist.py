@@ -1,5 +1,6 @@
 """Reinforcement learning of one specialist: one domain, at one effort."""
 
+import logging
 from statistics import fmean
 
 from k3.config.model import LoRAConfig
@@ -28,11 +29,12 @@ def run(
     steps: int,
     problems: int,
     samples: int,
+    qat: bool,
     lora: LoRAConfig | None,
     policy: PolicyConfig,
     optimizer: OptimizerConfig,
 ) -> Metrics:
-    model, chat = open_model(job, lora=lora)
+    model, chat = open_model(job, qat=qat, lora=lora)
     pool = read_budgets(job.parents["budgets"], domain)
     player = Player(BuiltinEngine(model, job.compute), chat)
     driver = OnPolicy(Learner(model, optimizer, steps, job.compute), player, policy)
@@ -58,5 +60,9 @@ def run(
         )
 
     metrics = fit(job, driver.learner, steps, step)
+    if not driver.learner.optimizer.has_moved:
+        logging.getLogger(__name__).warning(
+            "%s learned nothing: in every group, all responses had the same reward", job.name
+        )
     save_model(job, model, chat)
     return metrics

@@ -1,38 +1,41 @@
 """What every training stage shares: opening its model, the resumable loop, and saving."""
 
 import time
-from collections.abc import Callable, Iterable
-from random import Random
-
-import numpy as np
+from collections.abc import Callable
 
 from k3 import checkpoint
 from k3.chat import ChatFormat
-from k3.chat.pictures import patchify
+from k3.checkpoint.write import copy_companions
 from k3.config.model import LoRAConfig
-from k3.envs import Problem
-from k3.envs.demonstrations import demonstrate
-from k3.model import K3
+from k3.model import K3, Quantization
 from k3.model.device import prepare
 from k3.model.lora import add_lora, merge_lora
-from k3.records.batch import Example
+from k3.model.packed import PackedStack
 from k3.stages.job import Job, Metrics
 from k3.train import Learner
 
 
 def open_model(
-    job: Job, role: str = "model", lora: LoRAConfig | None = None
+    job: Job, *, qat: bool = False, lora: LoRAConfig | None = None
 ) -> tuple[K3, ChatFormat]:
-    folder, packed = job.parents[role], lora is not None and lora.quantize_base
+    """The parent model, ready to train. One that was trained with QAT keeps it."""
+    folder, packed = job.parents["model"], lora is not None and lora.quantize_base
+    chat = ChatFormat.load(folder)
     model = checkpoint.load(folder, prepare(job.compute), keep_packed=packed)
     if lora:
         add_lora(model, lora, job.seed)
-    return model, ChatFormat.load(folder)
+    if qat:
+        model.quantize(Quantization(weights=True, activations=True))
+    return model, chat
 
 
 def save_model(job: Job, model: K3, chat: ChatFormat, *, packed: bool = False) -> None:
+    """Experts that are packed in memory stay packed. An imported licence stays with the weights."""
     merge_lora(model)
+    packed |= any(isinstance(module, PackedStack) for module in model.modules())
     checkpoint.save(model, job.out, packed=packed)
+    if "model" in job.parents:
+        copy_companions(job.parents["model"], job.out)
     chat.save(job.out)
 
 
@@ -53,14 +56,3 @@ def fit(job: Job, learner: Learner, steps: int, step: Callable[[int], Metrics]) 
             job.checkpoints.save(learner.save)
             saved = time.monotonic()
     return metrics
-
-
-def demonstrations(chat: ChatFormat, problems: Iterable[Problem], rng: Random) -> list[Example]:
-    """With loss on the assistant's tokens."""
-    examples = []
-    for problem in problems:
-        shown = demonstrate(problem, rng)
-        rendered = chat.render(shown.messages, tools=shown.tools, effort=shown.effort, prompt=False)
-        weights = np.array(rendered.mask[1:], np.float32)
-        examples.append(Example(rendered.tokens, weights, [patchify(p) for p in rendered.pictures]))
-    return examples

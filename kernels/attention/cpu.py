@@ -12,7 +12,7 @@ class _Attention(torch.autograd.Function):
         ctx: Any, q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Tensor
     ) -> tuple[Tensor, Tensor, Tensor]:
         ctx.sizes = (len(cu_seqlens) - 1, *q.shape[1:], v.shape[2])
-        o, lse, largest = torch.empty_like(v), torch.empty(q.shape[:2]), torch.empty(q.shape[:2])
+        o, lse, largest = torch.empty_like(v), q.new_empty(q.shape[:2]), q.new_empty(q.shape[:2])
         call("attention_forward", *ctx.sizes, cu_seqlens, q, k, v, o, lse, largest)
         ctx.save_for_backward(cu_seqlens, q, k, v, o, lse)
         largest = largest.amax(0)
@@ -35,7 +35,7 @@ def attention(q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Tensor) -> tuple[Tens
 def latent_attention(
     q: Tensor, latents: Tensor, rank: int, cu_seqlens: Tensor, rows: Tensor, past: Tensor
 ) -> Tensor:
-    o = torch.empty(*q.shape[:2], rank)
+    o = q.new_empty(*q.shape[:2], rank, dtype=torch.float32)
     sizes = (len(rows), q.shape[1], *latents.shape[1:], rank)
-    call("latent_attention", *sizes, cu_seqlens, rows, past, dense(q), latents, o)
+    call("latent_attention", *sizes, cu_seqlens, rows, past, dense(q), dense(latents), o)
     return o

@@ -9,13 +9,18 @@ QUERIES = 1024
 """Queries whose logits exist at once; longer sequences recompute theirs in the backward pass."""
 
 
+def _fp32(equation: str, a: Tensor, b: Tensor) -> Tensor:
+    """In bf16, a logit near QK-clip's threshold would be off by as much as a quarter."""
+    with torch.autocast(a.device.type, enabled=False):
+        return torch.einsum(equation, a.float(), b.float())
+
+
 def _block(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """The queries are the last tokens of the keys."""
-    logits = torch.einsum("qhd,khd->qhk", q, k).float()
     future = torch.ones(len(q), len(k), dtype=torch.bool, device=q.device).triu(len(k) - len(q) + 1)
-    logits = logits.masked_fill(future[:, None], -torch.inf)
-    o = torch.einsum("qhk,khd->qhd", logits.softmax(-1).to(v.dtype), v)
-    return o.float(), logits.logsumexp(-1), logits.detach().amax((0, 2))
+    logits = _fp32("qhd,khd->qhk", q, k).masked_fill(future[:, None], -torch.inf)
+    o = _fp32("qhk,khd->qhd", logits.softmax(-1), v)
+    return o, logits.logsumexp(-1), logits.detach().amax((0, 2))
 
 
 def attention(q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -40,7 +45,7 @@ def latent_attention(
     keys = latents[rows, : int((past + lengths).max())]
     steps = torch.arange(padded.shape[1])
     future = torch.arange(keys.shape[1]) > (past[:, None] + steps)[..., None]
-    logits = torch.einsum("bqhd,bkd->bqhk", padded, keys).float()
+    logits = _fp32("bqhd,bkd->bqhk", padded, keys)
     weights = logits.masked_fill(future[:, :, None].to(q.device), -torch.inf).softmax(-1)
-    o = torch.einsum("bqhk,bkd->bqhd", weights, keys[..., :rank])
-    return o[steps < lengths[:, None]].float()
+    o = _fp32("bqhk,bkd->bqhd", weights, keys[..., :rank])
+    return o[steps < lengths[:, None]]

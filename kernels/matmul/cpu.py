@@ -30,7 +30,7 @@ class _GroupedLinear(torch.autograd.Function):
         if ctx.needs_input_grad[0]:
             dx = _product(dy, weight, offsets)
         if ctx.needs_input_grad[1]:
-            dweight = torch.empty(weight.shape)
+            dweight = weight.new_empty(weight.shape)
             groups = 1 if offsets is None else len(weight)
             call("grouped_outer", groups, offsets, *dy.shape, x.shape[1], dy, x, dweight)
         return dx, dweight, None

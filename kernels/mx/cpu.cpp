@@ -1,14 +1,14 @@
 #include "simd.h"
 
 extern "C" void round_mx(i64 blocks, i64 mantissa_bits, i64 min_exponent, i64 max_exponent,
-                         float largest, const float* x, float* y) {
+                         float largest, i64 round_up, const float* x, float* y) {
   const int32_t lowest = (min_exponent + 127) << 23, shift = (23 - mantissa_bits) << 23;
 #pragma omp parallel for if (blocks * 32 > PARALLEL)
   for (i64 p = 0; p < blocks * 32; p += 32) {
     int32_t top = 0;
 #pragma omp simd reduction(max : top)
     for (i64 i = p; i < p + 32; i++) top = std::max(top, bits<int32_t>(x[i]) & 0x7fffffff);
-    const int32_t biased = std::max<int32_t>((top >> 23) - max_exponent, 0);
+    const int32_t biased = std::max<int32_t>(((top + round_up) >> 23) - max_exponent, 0);
     const float inverse = bits<float>((254 - biased) << 23), scale = 1.f / inverse;
 #pragma omp simd
     for (i64 i = p; i < p + 32; i++) {

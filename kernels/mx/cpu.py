@@ -8,6 +8,6 @@ from k3.kernels.native import call, dense
 
 
 def round_mx(x: Tensor, element: Element) -> Tensor:
-    y = torch.empty(x.shape)
+    y = x.new_empty(x.shape, dtype=torch.float32)
     call("round_mx", x.numel() // BLOCK, *astuple(element), dense(x), y)
     return y

@@ -25,7 +25,7 @@ class _ShortConv(torch.autograd.Function):
             raise RuntimeError("a carried window is for inference only")
         x, taps, cu_seqlens = ctx.saved_tensors
         sequences = len(cu_seqlens) - 1
-        dx, dtaps = torch.empty_like(x), torch.zeros(sequences, *taps.shape)
+        dx, dtaps = torch.empty_like(x), x.new_zeros(sequences, *taps.shape)
         call("conv_backward", sequences, *taps.shape, cu_seqlens, x, taps, dense(dy), dx, dtaps)
         return dx, dtaps.sum(0), None, None
 

@@ -159,3 +159,16 @@ def test_a_bad_environment_is_refused_with_its_place(env, message):
     fine = {"envs": [{"name": "k3.envs.ledger:Ledger"}]}
     with pytest.raises(UserError, match=rf"tasks\.coding\.envs\.0.*{message}"):
         check(TasksConfig(general=fine, agent=fine, coding={"envs": [env]}), vision=False)
+
+
+def test_an_environment_with_an_empty_split_is_refused_at_once(monkeypatch):
+    monkeypatch.setattr(Arithmetic, "generate", lambda *_: {"chain": EIGHTEEN})
+    domain = {"envs": [{"name": "arithmetic"}]}
+    with pytest.raises(UserError, match=r"tasks\.general\.envs\.0: .* no problem in the"):
+        check(TasksConfig(general=domain, agent=domain, coding=domain), vision=False)
+
+
+@pytest.mark.parametrize("step", [{"reward": 2}, {"reward": 1, "messages": (say("more"),)}])
+def test_a_reward_that_would_be_misread_is_refused(step):
+    with pytest.raises(UserError, match="reward"):
+        Step(**step)

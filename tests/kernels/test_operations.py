@@ -142,3 +142,10 @@ def test_a_missing_compiler_is_reported(monkeypatch):
     monkeypatch.setenv("CXX", "no-such-compiler")
     with pytest.warns(UserWarning, match="Install g"):
         assert native.library.__wrapped__() is None
+
+
+def test_attention_stays_in_fp32_under_autocast():
+    q, k, v = torch.randn(3, 20, 2, 8, generator=torch.Generator().manual_seed(0))
+    with torch.autocast("cpu", torch.bfloat16):
+        mixed = attention(q, k, v, offsets([20]))
+    torch.testing.assert_close(mixed, attention(q, k, v, offsets([20])))

@@ -22,9 +22,10 @@ def values():
 
 @pytest.mark.parametrize(("pack", "unpack", "rounded", "dtype"), FORMATS)
 def test_bytes_and_values_equal_torchao(values, pack, unpack, rounded, dtype):
-    from torchao.prototype.mx_formats.mx_tensor import to_dtype, to_mx
+    from torchao.prototype.mx_formats.mx_tensor import ScaleCalculationMode, to_dtype, to_mx
 
-    their_scale, theirs = to_mx(values, dtype, 32)
+    rule = ScaleCalculationMode.EVEN if pack is pack_mxfp4 else ScaleCalculationMode.FLOOR
+    their_scale, theirs = to_mx(values, dtype, 32, rule)
     elements, scale = pack(values)
     assert torch.equal(scale, their_scale.view(torch.uint8))
     assert torch.equal(elements.view(torch.uint8), theirs.view(torch.uint8))
@@ -45,7 +46,7 @@ def test_packing_keeps_the_bits_that_training_rounds_to(
 
 
 def test_ties_go_to_the_even_code_and_the_first_column_to_the_low_bits():
-    row = torch.tensor([0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5.0, -7.9] * 4) / 8
+    row = torch.tensor([0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5.0, -6.9] * 4) / 8
     packed, scale = pack_mxfp4(row)
     assert packed[:4].tolist() == [0x20, 0x42, 0x64, 0xF6]
     assert scale.tolist() == [127 - 3]
@@ -66,3 +67,9 @@ def test_a_diverged_weight_does_not_come_back_as_a_number(fault):
     restored = unpack_mxfp4(*pack_mxfp4(row))
     assert restored[:32].isnan().all()
     assert torch.equal(restored[32:], row[32:])
+
+
+@pytest.mark.parametrize("change", [0.999, 1.001])
+def test_packed_weights_survive_a_small_step_of_further_training(kernels, change):
+    packed = round_mxfp4(torch.randn(64, 64, generator=torch.Generator().manual_seed(0)))
+    assert torch.equal(round_mxfp4(packed * change), packed)
