@@ -1,5 +1,6 @@
 """Which implementation of the operations runs."""
 
+import functools
 import os
 
 from torch import Tensor
@@ -7,6 +8,7 @@ from torch import Tensor
 from k3.kernels import native
 
 
+@functools.cache
 def _native() -> bool:
     return os.environ.get("K3_KERNELS") != "torch" and native.library() is not None
 

@@ -12,6 +12,7 @@ import subprocess
 import tempfile
 import warnings
 from pathlib import Path
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -24,6 +25,8 @@ _FLAGS = "-O3 -std=c++17 -shared -fPIC -fopenmp -fno-math-errno -fno-trapping-ma
 _FLAGS += ["-fno-strict-aliasing", "-march=native"]
 if platform.machine() == "x86_64":
     _FLAGS += ["-mprefer-vector-width=512"]
+
+_functions: dict[str, Any] = {}
 
 
 @functools.cache
@@ -42,7 +45,7 @@ def library() -> ctypes.CDLL | None:
 
 
 def _build(compiler: str) -> Path:
-    def run(*arguments: str, source: str = "") -> str:
+    def compile_(*arguments: str, source: str = "") -> str:
         command = [compiler, *_FLAGS, "-x", "c++", "-", *arguments]
         return subprocess.run(
             command, input=source, text=True, capture_output=True, check=True
@@ -50,7 +53,7 @@ def _build(compiler: str) -> Path:
 
     units = sorted(_SOURCES.glob("*/cpu.cpp"))
     # The predefined macros name the compiler's version and the processor's features.
-    digest = hashlib.sha256((run("-dM", "-E") + " ".join(_FLAGS)).encode())
+    digest = hashlib.sha256((compile_("-dM", "-E") + " ".join(_FLAGS)).encode())
     for path in [*sorted(_SOURCES.glob("*.h")), *units]:
         digest.update(path.read_bytes())
     folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "k3"
@@ -60,26 +63,39 @@ def _build(compiler: str) -> Path:
         with tempfile.TemporaryDirectory(dir=folder) as scratch:
             built = Path(scratch) / target.name
             source = "".join(f'#include "{unit.parent.name}/cpu.cpp"\n' for unit in units)
-            run("-I", str(_SOURCES), "-o", str(built), source=source)
+            compile_("-I", str(_SOURCES), "-o", str(built), source=source)
             built.replace(target)
     return target
 
 
 def call(name: str, *arguments: Tensor | int | float | None) -> None:
     """Tensors pass as pointers, ints as int64 and floats as float."""
-    getattr(library(), name)(
-        *[
-            ctypes.c_float(value)
-            if type(value) is float
-            else ctypes.c_int64(value.data_ptr() if isinstance(value, Tensor) else int(value or 0))
-            for value in arguments
+    values = [a.data_ptr() if isinstance(a, Tensor) else a or 0 for a in arguments]
+    if name not in _functions:
+        _functions[name] = getattr(library(), name)
+        _functions[name].argtypes = [
+            ctypes.c_float if type(a) is float else ctypes.c_int64 for a in arguments
         ]
-    )
+    _functions[name](*values)
+
+
+class _Unrecorded:
+    """Stands in for autograd's context."""
+
+    def save_for_backward(self, *tensors: Tensor | None) -> None:
+        pass
+
+
+def run(function: type[torch.autograd.Function], *arguments: object) -> Tensor:
+    """`function.apply`. In decoding, autograd's bookkeeping would take longer than the kernel."""
+    if torch.is_grad_enabled():
+        return cast(Tensor, function.apply(*arguments))
+    return cast(Tensor, function.forward(_Unrecorded(), *arguments))
 
 
 def dense(x: Tensor) -> Tensor:
     """`x` as the kernels read it: contiguous fp32."""
-    return x.float().contiguous()
+    return x if x.dtype is torch.float32 and x.is_contiguous() else x.float().contiguous()
 
 
 def partial_sums(tokens: int, width: int) -> Tensor:

@@ -39,10 +39,11 @@ def mlflow_uri(tmp_path_factory: pytest.TempPathFactory) -> str:
 @pytest.fixture(params=["c++", "torch"])
 def kernels(request, monkeypatch):
     """Runs a test on both implementations of every operation."""
-    from k3.kernels.dispatch import describe
+    from k3.kernels import dispatch
 
     monkeypatch.setenv("K3_KERNELS", request.param)
-    if describe("cpu") != request.param:
+    monkeypatch.setattr(dispatch, "_native", dispatch._native.__wrapped__)
+    if dispatch.describe("cpu") != request.param:
         pytest.skip("the C++ kernels cannot be built here")
     return request.param
 

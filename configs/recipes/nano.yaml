@@ -45,16 +45,16 @@ tasks:
 
 sft:
   steps: 500
-  conversations: {general: 20, agent: 3, coding: 12}
-  optimizer: {lr: 3e-3, final_lr: 0.02}
+  conversations: {general: 16, agent: 5, coding: 10}
+  optimizer: {lr: 2.5e-3, final_lr: 0.02}
 
-budgets: {problems: 192, samples: 5, quantile: 1}
+budgets: {problems: 192, samples: 6, quantile: 1}
 
 rl:
   start_from: sft
   problems: 16
   samples: 8
-  optimizer: {lr: 5e-4, final_lr: 0.3, weight_decay: 0}
+  optimizer: {lr: 5e-4, momentum: 0.5, final_lr: 0.3, weight_decay: 0}
   general:
     max: {budget: 2.0, steps: 40}
     high: {budget: 0.9, steps: 20}

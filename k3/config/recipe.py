@@ -160,6 +160,8 @@ class BudgetsConfig(Section):
 class PolicyConfig(Section):
     temperature: PositiveFloat = 1.0
     """Temperature of the sampler, and of the trainer's log-probabilities."""
+    updates: PositiveInt = 1
+    """Optimiser steps among which one round of sampling is shared out; the later ones are stale."""
     ratio_low: float = Field(0.5, gt=0, lt=1)
     """A token whose probability fell below this share of the sampler's is masked."""
     ratio_high: float = Field(2.0, gt=1)
@@ -174,7 +176,7 @@ class SpecialistConfig(Section):
     budget: PositiveFloat
     """The multiple of a problem's base budget past which the reward is -1."""
     steps: PositiveInt
-    """Optimiser steps."""
+    """Rounds of sampling and learning."""
     problems: PositiveInt | None = None
     """Problems in a step; null takes `rl.problems`."""
     lr: PositiveFloat | None = None
@@ -223,7 +225,7 @@ class RLConfig(Section):
 
 class DistillConfig(Section):
     steps: PositiveInt
-    """Optimiser steps."""
+    """Rounds of sampling and learning."""
     problems: dict[Effort, PositiveInt] = Field(min_length=1)
     """Problems of each domain in a step, by effort."""
     lora: LoRAConfig | None = None

@@ -6,7 +6,7 @@ from random import Random
 from typing import Any
 
 from k3.data.drills import LARGEST
-from k3.envs.env import Content, Env, Step, Style
+from k3.envs.env import OPENINGS, Content, Env, Step, Style
 from k3.records.message import Message
 
 Chain = Sequence[Any]
@@ -45,7 +45,7 @@ def working(chain: Chain, style: Style) -> str:
     """One operation a step, two, or all at once: the shorter, the harder to get right."""
     stride = {"long": 2, "medium": 4, "short": len(chain)}[style]
     parts = ([value(chain[:i]), *chain[i : i + stride]] for i in range(1, len(chain), stride))
-    return ", then ".join(f"{written(part)}={value(part)}" for part in parts)
+    return OPENINGS[style] + ", then ".join(f"{written(part)}={value(part)}" for part in parts)
 
 
 class Arithmetic(Env):

@@ -5,7 +5,7 @@ import json
 import re
 from random import Random
 
-from k3.envs.env import Content, Env, Step, Style
+from k3.envs.env import OPENINGS, Content, Env, Step, Style
 from k3.records.message import Message
 from k3.sandbox import run_python
 
@@ -54,12 +54,12 @@ class LinearFunction(Env):
         term, rest = f"{problem['sign'] * y:+}", total - c
         thinking = {
             "short": f"{total}-({a}*{x}{term})={c}",
-            "medium": f"First {a}*{x}{term}={rest}, then {total}-{rest}={c}",
-            "long": f"Step by step: {a}*{x}={a * x}, then {a * x}{term}={rest}, "
+            "medium": f"{a}*{x}{term}={rest}, then {total}-{rest}={c}",
+            "long": f"{a}*{x}={a * x}, then {a * x}{term}={rest}, "
             f"then {total}-{rest}={c}, so c is {c}",
         }
         program = f"def f(x,y):\n    return {_form(problem)}+{c}"
-        return [Message("assistant", program, thinking=thinking[style])]
+        return [Message("assistant", program, thinking=OPENINGS[style] + thinking[style])]
 
 
 def _form(problem: Content) -> str:

@@ -13,8 +13,8 @@ STYLES: tuple[Style, ...] = ("short", "medium", "long")
 # The effort favours one length only loosely. RL can choose among styles that it has seen at every
 # effort; it cannot shorten one that never varied.
 STYLE_WEIGHTS: dict[Effort, tuple[int, ...]] = {
-    "low": (4, 3, 3),
-    "high": (3, 4, 3),
+    "low": (5, 3, 2),
+    "high": (2, 5, 3),
     "max": (3, 3, 4),
 }
 

@@ -3,7 +3,7 @@
 from random import Random
 
 from k3.data.digits import digits
-from k3.envs.env import Content, Env, Step, Style
+from k3.envs.env import OPENINGS, Content, Env, Step, Style
 from k3.records.message import Message
 
 QUESTION = "Which digit is this?"
@@ -26,9 +26,6 @@ class Digits(Env):
 
     def demonstrate(self, problem: Content, style: Style) -> list[Message]:
         label = digits()[problem["index"]].label
-        thinking = {
-            "short": "digit",
-            "medium": "The digit is",
-            "long": "The picture shows the digit",
-        }
-        return [Message("assistant", str(label), thinking=f"{thinking[style]} {label}")]
+        words = {"short": "digit", "medium": "the digit", "long": "the picture shows the digit"}
+        thinking = f"{OPENINGS[style]}{words[style]} {label}"
+        return [Message("assistant", str(label), thinking=thinking)]

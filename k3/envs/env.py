@@ -16,6 +16,10 @@ Content = dict[str, Any]
 Style = Literal["short", "medium", "long"]
 """How much a demonstration thinks."""
 
+# When the first word settles the style, RL has one choice among three to learn. Left to a series
+# of choices between stopping and going on, a budget pushes all of them to the shortest.
+OPENINGS: dict[Style, str] = {"short": "So ", "medium": "First ", "long": "Step by step: "}
+
 
 @dataclass(frozen=True)
 class Step:

@@ -9,10 +9,10 @@ from k3.records.message import Message, Tool, ToolCall
 NAMES = ("Ada", "Ben", "Eve", "Ida", "Joe", "Kim", "Leo", "Max")
 MAX_TURNS = 4
 
-_PLANS: dict[Style, tuple[str, str]] = {
-    "short": ("", ""),
-    "medium": ("Get the bill first.", "Now report."),
-    "long": ("Get the bill, go one step at a time, then pay.", "All is paid, so I can report."),
+_PLANS: dict[Style, str] = {
+    "short": "So",
+    "medium": "First get the bill, then pay.",
+    "long": "Step by step: get the bill, work it out, then pay.",
 }
 
 
@@ -69,11 +69,11 @@ class Ledger(Env):
         return "error: bad call"
 
     def demonstrate(self, problem: Content, style: Style) -> list[Message]:
-        chain, (before, after) = problem["chain"], _PLANS[style]
+        chain = problem["chain"]
         look_up = ToolCall("bill", {"name": problem["name"]})
         pay = ToolCall("pay", {"amount": value(chain)})
         return [
-            Message("assistant", thinking=before, tool_calls=(look_up,)),
+            Message("assistant", thinking=_PLANS[style], tool_calls=(look_up,)),
             Message("assistant", thinking=working(chain, style), tool_calls=(pay,)),
-            Message("assistant", "Paid.", thinking=after),
+            Message("assistant", "Paid."),
         ]

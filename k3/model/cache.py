@@ -3,6 +3,7 @@
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -81,10 +82,13 @@ class Window:
     replays: list[Replay] = field(default_factory=list)
 
     def __post_init__(self) -> None:
-        sequence = torch.repeat_interleave(self.cu_seqlens.diff())
-        positions = torch.arange(len(sequence)) + (self.past - self.cu_seqlens[:-1])[sequence]
-        self._needed = int(positions.max()) + 1 if len(positions) else 0
-        self.slots = (self.rows[sequence].to(self.cache.device), positions.to(self.cache.device))
+        # In NumPy, whose small operations are quicker: this runs for every decoded token.
+        starts = self.cu_seqlens.numpy()
+        lengths = np.diff(starts)
+        positions = np.arange(starts[-1]) + (self.past.numpy() - starts[:-1]).repeat(lengths)
+        self._needed = int(positions.max(initial=0)) + 1
+        slots = (self.rows.numpy().repeat(lengths), positions)
+        self.slots = tuple(torch.from_numpy(x).to(self.cache.device) for x in slots)
 
     def carry(self, key: Hashable, *shape: int) -> Carry:
         """A state of fixed size, which starts as zeros."""

@@ -8,16 +8,14 @@ from k3.checkpoint import load_frozen
 from k3.config.recipe import DistillConfig, TasksConfig
 from k3.envs.task import tasks_of
 from k3.infer import BuiltinEngine
-from k3.records.batch import Example
 from k3.records.trajectory import Trajectory
 from k3.rl.advantages import against_teacher
-from k3.rl.driver import OnPolicy
-from k3.rl.rollout import Assignment, Player
+from k3.rl.driver import Groups, OnPolicy
+from k3.rl.rollout import Assignment
 from k3.seeds import derive
 from k3.stages.job import Job, Metrics
 from k3.stages.names import SPECIALISTS, specialist_name
 from k3.stages.training import fit, open_model, save_model
-from k3.train import Learner
 
 
 def run(job: Job, config: DistillConfig, qat: bool, tasks: TasksConfig) -> Metrics:
@@ -26,8 +24,7 @@ def run(job: Job, config: DistillConfig, qat: bool, tasks: TasksConfig) -> Metri
         name: BuiltinEngine(load_frozen(job.parents[name], model.device), job.compute)
         for name in SPECIALISTS
     }
-    learner = Learner(model, config.optimizer, config.steps, job.compute)
-    driver = OnPolicy(learner, Player(BuiltinEngine(model, job.compute), chat), config.policy)
+    driver = OnPolicy(model, chat, config.policy, config.optimizer, config.steps, job.compute)
 
     def step(index: int) -> Metrics:
         seed = derive(job.seed, index)
@@ -39,7 +36,7 @@ def run(job: Job, config: DistillConfig, qat: bool, tasks: TasksConfig) -> Metri
             for problem in task.sample(count, rng)
         ]
 
-        def judge(played: list[Trajectory]) -> tuple[list[Example], Metrics]:
+        def judge(played: list[Trajectory]) -> tuple[Groups, Metrics]:
             lessons = defaultdict(list)
             for a, trajectory in zip(assignments, played, strict=True):
                 lessons[specialist_name(a.task.domain, a.effort)].append(trajectory)
@@ -51,10 +48,10 @@ def run(job: Job, config: DistillConfig, qat: bool, tasks: TasksConfig) -> Metri
                 )
             ]
             rewards = [float(e.advantages.sum()) for e in examples if e.advantages is not None]
-            return examples, {"episode_kl": -fmean(rewards)}
+            return [[example] for example in examples], {"episode_kl": -fmean(rewards)}
 
         return driver.step(assignments, judge, seed)
 
-    metrics = fit(job, learner, config.steps, step)
+    metrics = fit(job, driver.learner, config.steps, step)
     save_model(job, model, chat)
     return metrics

@@ -7,17 +7,14 @@ from k3.config.model import LoRAConfig
 from k3.config.recipe import Domain, DomainConfig, Effort, OptimizerConfig, PolicyConfig
 from k3.data.shards import shuffled
 from k3.envs import Task
-from k3.infer import BuiltinEngine
-from k3.records.batch import Example
 from k3.records.trajectory import Trajectory
 from k3.rl.advantages import OVER_BUDGET, against_group, budgeted_reward
 from k3.rl.budgets import read_budgets
-from k3.rl.driver import OnPolicy
-from k3.rl.rollout import Assignment, Player
+from k3.rl.driver import Groups, OnPolicy
+from k3.rl.rollout import Assignment
 from k3.seeds import derive
 from k3.stages.job import Job, Metrics
 from k3.stages.training import fit, open_model, save_model
-from k3.train import Learner
 
 
 def run(
@@ -36,19 +33,18 @@ def run(
 ) -> Metrics:
     model, chat = open_model(job, qat=qat, lora=lora)
     pool = read_budgets(job.parents["budgets"], domain)
-    player = Player(BuiltinEngine(model, job.compute), chat)
-    driver = OnPolicy(Learner(model, optimizer, steps, job.compute), player, policy)
+    driver = OnPolicy(model, chat, policy, optimizer, steps, job.compute)
 
     def step(index: int) -> Metrics:
         drawn = [pool[i] for i in shuffled(len(pool), index * problems, problems, job.seed)]
 
-        def judge(played: list[Trajectory]) -> tuple[list[Example], Metrics]:
+        def judge(played: list[Trajectory]) -> tuple[Groups, Metrics]:
             rewards, groups = [], []
             for i, problem in enumerate(drawn):
                 group = played[i * samples : (i + 1) * samples]
                 rewards += [budgeted_reward(t, budget * problem.base) for t in group]
                 groups.append(against_group(group, rewards[-samples:]))
-            return [example for group in groups for example in group], {
+            return groups, {
                 "reward": fmean(rewards),
                 "over_budget": fmean(reward == OVER_BUDGET for reward in rewards),
                 "groups_without_signal": fmean(not group for group in groups),

@@ -2,6 +2,8 @@
 
 import time
 from collections.abc import Callable
+from functools import partial
+from pathlib import Path
 
 from k3 import checkpoint
 from k3.chat import ChatFormat
@@ -13,6 +15,8 @@ from k3.model.lora import add_lora, merge_lora
 from k3.model.packed import PackedStack
 from k3.stages.job import Job, Metrics
 from k3.train import Learner
+
+NEXT_STEP = "next-step.txt"
 
 
 def open_model(
@@ -45,14 +49,20 @@ def fit(job: Job, learner: Learner, steps: int, step: Callable[[int], Metrics]) 
     A step's data and samples depend on its number alone, so a resumed run equals an unbroken one.
     Returns the last step's metrics; no checkpoint follows it, so it always runs.
     """
-    first = learner.done
+    first = 0
     if folder := job.checkpoints.latest():
         learner.restore(folder)
+        first = int((folder / NEXT_STEP).read_text())
+
+    def save(next_step: int, folder: Path) -> None:
+        learner.save(folder)
+        (folder / NEXT_STEP).write_text(str(next_step))
+
     metrics, saved = {}, time.monotonic()
-    for index in range(learner.done - first, steps):
+    for index in range(first, steps):
         metrics = step(index)
         job.report(index + 1, steps, metrics)
         if index + 1 < steps and time.monotonic() - saved >= job.compute.checkpoint_seconds:
-            job.checkpoints.save(learner.save)
+            job.checkpoints.save(partial(save, index + 1))
             saved = time.monotonic()
     return metrics

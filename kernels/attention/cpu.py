@@ -11,7 +11,7 @@ class _Attention(torch.autograd.Function):
     def forward(
         ctx: Any, q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Tensor
     ) -> tuple[Tensor, Tensor, Tensor]:
-        ctx.sizes = (len(cu_seqlens) - 1, *q.shape[1:], v.shape[2])
+        ctx.sizes = (cu_seqlens.shape[0] - 1, *q.shape[1:], v.shape[2])
         o, lse, largest = torch.empty_like(v), q.new_empty(q.shape[:2]), q.new_empty(q.shape[:2])
         call("attention_forward", *ctx.sizes, cu_seqlens, q, k, v, o, lse, largest)
         ctx.save_for_backward(cu_seqlens, q, k, v, o, lse)

@@ -1,14 +1,15 @@
+from array import array
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from k3.kernels.native import call, dense, partial_sums
+from k3.kernels.native import call, dense, partial_sums, run
 
 
 def _pointers(tensors: Sequence[Tensor]) -> Tensor:
-    return torch.tensor([tensor.data_ptr() for tensor in tensors])
+    return torch.frombuffer(array("q", map(Tensor.data_ptr, tensors)), dtype=torch.int64)
 
 
 class _AttnRes(torch.autograd.Function):
@@ -30,5 +31,4 @@ class _AttnRes(torch.autograd.Function):
 
 
 def attn_res(sources: Sequence[Tensor], w: Tensor, eps: float) -> Tensor:
-    y: Tensor = _AttnRes.apply(dense(w), eps, *map(dense, sources))
-    return y
+    return run(_AttnRes, dense(w), eps, *map(dense, sources))

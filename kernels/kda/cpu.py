@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from k3.kernels.carry import Carry
-from k3.kernels.native import call, dense
+from k3.kernels.native import call, dense, run
 
 WIDEST = 128
 """The largest d_v for which cpu.cpp is instantiated."""
@@ -15,7 +15,7 @@ class _KDA(torch.autograd.Function):
     def forward(ctx: Any, cu_seqlens: Tensor, carry: Carry | None, *inputs: Tensor) -> Tensor:
         q, _, v, _, _ = inputs
         ctx.save_for_backward(cu_seqlens, *inputs)
-        ctx.sizes = (len(cu_seqlens) - 1, *q.shape[1:], v.shape[2])
+        ctx.sizes = (cu_seqlens.shape[0] - 1, *q.shape[1:], v.shape[2])
         ctx.carried = carry is not None
         o = torch.empty_like(v)
         memory = (carry.buffer, carry.rows, carry.update) if carry else (None, None, False)
@@ -41,5 +41,4 @@ def kda(
     cu_seqlens: Tensor,
     carry: Carry | None,
 ) -> Tensor:
-    o: Tensor = _KDA.apply(cu_seqlens, carry, *map(dense, (q, k, v, g, beta)))
-    return o
+    return run(_KDA, cu_seqlens, carry, *map(dense, (q, k, v, g, beta)))

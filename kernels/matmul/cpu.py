@@ -3,17 +3,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from k3.kernels.native import call, dense
+from k3.kernels.native import call, dense, run
 
 
-def _product(a: Tensor, b: Tensor, offsets: Tensor | None) -> Tensor:
-    """a: [rows, k], contiguous; b: [k, n], or [groups, k, n] with offsets."""
-    (rows, k), n = a.shape, b.shape[-1]
-    if b.shape[-2] != k:
-        raise ValueError(f"cannot multiply {tuple(a.shape)} by {tuple(b.shape)}")
-    out = a.new_empty(rows, n)
-    groups, strides = (1, (0, *b.stride())) if offsets is None else (len(b), b.stride())
-    call("grouped_product", groups, offsets, rows, n, k, a, b, *strides, out)
+def _product(a: Tensor, b: Tensor, offsets: Tensor | None, *, transposed: bool = False) -> Tensor:
+    """a: [rows, k], contiguous; b: [k, n] or its transpose, and with offsets a stack of those."""
+    rows, k = a.shape
+    groups, depth, n = (1, *b.shape)[-3:]
+    between, down, across = (0, *b.stride())[-3:]
+    if transposed:
+        depth, n, down, across = n, depth, across, down
+    if depth != k:
+        raise ValueError(f"cannot multiply {rows} × {k} by {depth} × {n}")
+    out = a.new_empty((rows, n))
+    call("grouped_product", groups, offsets, rows, n, k, a, b, between, down, across, out)
     return out
 
 
@@ -21,7 +24,7 @@ class _GroupedLinear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, offsets: Tensor | None) -> Tensor:
         ctx.save_for_backward(x, weight, offsets)
-        return _product(x, weight.mT, offsets)
+        return _product(x, weight, offsets, transposed=True)
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
@@ -37,10 +40,7 @@ class _GroupedLinear(torch.autograd.Function):
 
 
 def grouped_linear(x: Tensor, weight: Tensor, offsets: Tensor | None) -> Tensor:
-    if not torch.is_grad_enabled():
-        return _product(x.contiguous(), weight.float().mT, offsets)
-    y: Tensor = _GroupedLinear.apply(x.contiguous(), weight.float(), offsets)
-    return y
+    return run(_GroupedLinear, dense(x), dense(weight), offsets)
 
 
 def batched(a: Tensor, b: Tensor) -> Tensor:

@@ -8,6 +8,7 @@ from torch import Tensor
 from k3.kernels.dispatch import use_native
 from k3.kernels.mx import cpu, reference
 from k3.kernels.mx.reference import BLOCK, E2M1, E4M3, Element
+from k3.kernels.native import run
 
 
 class _Round(torch.autograd.Function):
@@ -24,11 +25,9 @@ class _Round(torch.autograd.Function):
 
 def round_mxfp4(x: Tensor) -> Tensor:
     """The values that `x: [..., 32 n]` has once it is stored as MXFP4."""
-    y: Tensor = _Round.apply(x, E2M1)
-    return y
+    return run(_Round, x, E2M1)
 
 
 def round_mxfp8(x: Tensor) -> Tensor:
     """The values that `x: [..., 32 n]` has once it is stored as MXFP8."""
-    y: Tensor = _Round.apply(x, E4M3)
-    return y
+    return run(_Round, x, E4M3)

@@ -1,5 +1,3 @@
-from dataclasses import astuple
-
 import torch
 from torch import Tensor
 
@@ -9,5 +7,5 @@ from k3.kernels.native import call, dense
 
 def round_mx(x: Tensor, element: Element) -> Tensor:
     y = x.new_empty(x.shape, dtype=torch.float32)
-    call("round_mx", x.numel() // BLOCK, *astuple(element), dense(x), y)
+    call("round_mx", x.numel() // BLOCK, *element, dense(x), y)
     return y

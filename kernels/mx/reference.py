@@ -1,4 +1,4 @@
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -6,8 +6,7 @@ from torch import Tensor
 BLOCK = 32
 
 
-@dataclass(frozen=True)
-class Element:
+class Element(NamedTuple):
     """A small floating-point type."""
 
     mantissa_bits: int

@@ -3,14 +3,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from k3.kernels.native import call, dense, partial_sums
+from k3.kernels.native import call, dense, partial_sums, run
 
 
 class _RMSNorm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float, gate: Tensor | None) -> Tensor:
         ctx.save_for_backward(x, weight, gate)
-        ctx.sizes = (x.numel() // len(weight), len(weight), float(eps))
+        ctx.sizes = (x.numel() // weight.numel(), weight.numel(), float(eps))
         y = torch.empty_like(x)
         call("rms_norm_forward", *ctx.sizes, x, weight, gate, y)
         return y
@@ -25,5 +25,4 @@ class _RMSNorm(torch.autograd.Function):
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float, gate: Tensor | None = None) -> Tensor:
-    y: Tensor = _RMSNorm.apply(dense(x), dense(weight), eps, None if gate is None else dense(gate))
-    return y
+    return run(_RMSNorm, dense(x), dense(weight), eps, None if gate is None else dense(gate))

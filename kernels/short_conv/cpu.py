@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from k3.kernels.carry import Carry
-from k3.kernels.native import call, dense
+from k3.kernels.native import call, dense, run
 
 
 class _ShortConv(torch.autograd.Function):
@@ -16,7 +16,7 @@ class _ShortConv(torch.autograd.Function):
         ctx.carried = carry is not None
         y = torch.empty_like(x)
         memory = (carry.buffer, carry.rows, carry.update) if carry else (None, None, False)
-        call("conv_forward", len(cu_seqlens) - 1, *taps.shape, cu_seqlens, x, taps, *memory, y)
+        call("conv_forward", cu_seqlens.shape[0] - 1, *taps.shape, cu_seqlens, x, taps, *memory, y)
         return y
 
     @staticmethod
@@ -24,12 +24,11 @@ class _ShortConv(torch.autograd.Function):
         if ctx.carried:
             raise RuntimeError("a carried window is for inference only")
         x, taps, cu_seqlens = ctx.saved_tensors
-        sequences = len(cu_seqlens) - 1
+        sequences = cu_seqlens.shape[0] - 1
         dx, dtaps = torch.empty_like(x), x.new_zeros(sequences, *taps.shape)
         call("conv_backward", sequences, *taps.shape, cu_seqlens, x, taps, dense(dy), dx, dtaps)
         return dx, dtaps.sum(0), None, None
 
 
 def short_conv(x: Tensor, weight: Tensor, cu_seqlens: Tensor, carry: Carry | None = None) -> Tensor:
-    y: Tensor = _ShortConv.apply(dense(x), dense(weight.T), cu_seqlens, carry)
-    return y
+    return run(_ShortConv, dense(x), dense(weight.T), cu_seqlens, carry)

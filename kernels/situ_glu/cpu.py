@@ -3,7 +3,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from k3.kernels.native import call, dense
+from k3.kernels.native import call, dense, run
 
 
 class _SiTUGLU(torch.autograd.Function):
@@ -24,5 +24,4 @@ class _SiTUGLU(torch.autograd.Function):
 
 
 def situ_glu(gate: Tensor, up: Tensor, gate_cap: float, up_cap: float) -> Tensor:
-    y: Tensor = _SiTUGLU.apply(dense(gate), dense(up), gate_cap, up_cap)
-    return y
+    return run(_SiTUGLU, dense(gate), dense(up), gate_cap, up_cap)

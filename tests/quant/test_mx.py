@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from k3.kernels.mx import round_mxfp4, round_mxfp8
+from k3.kernels.mx import reference, round_mxfp4, round_mxfp8
 from k3.quant import pack_mxfp4, pack_mxfp8, unpack_mxfp4, unpack_mxfp8
 
 FORMATS = [
@@ -34,15 +34,14 @@ def test_bytes_and_values_equal_torchao(values, pack, unpack, rounded, dtype):
     )
 
 
-@pytest.mark.parametrize("kernels", ["native", "torch"])
 @pytest.mark.parametrize(("pack", "unpack", "rounded", "dtype"), FORMATS)
 def test_packing_keeps_the_bits_that_training_rounds_to(
-    values, pack, unpack, rounded, dtype, kernels, monkeypatch
+    values, pack, unpack, rounded, dtype, kernels
 ):
     values = torch.cat([values, values[:, 40:80] * 2.0**-130], dim=1)
-    trained = rounded(values)
-    monkeypatch.setenv("K3_KERNELS", kernels)
-    assert torch.equal(unpack(*pack(values)).view(torch.int32), trained.view(torch.int32))
+    trained = reference.round_mx(values, reference.E2M1 if pack is pack_mxfp4 else reference.E4M3)
+    for ours in (rounded(values), unpack(*pack(values))):
+        assert torch.equal(ours.view(torch.int32), trained.view(torch.int32))
 
 
 def test_ties_go_to_the_even_code_and_the_first_column_to_the_low_bits():
