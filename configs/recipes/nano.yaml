@@ -52,26 +52,28 @@ budgets: {problems: 192, samples: 6, quantile: 1}
 
 rl:
   start_from: sft
-  problems: 16
+  problems: 32
   samples: 8
-  optimizer: {lr: 5e-4, momentum: 0.5, final_lr: 0.3, weight_decay: 0}
+  policy: {updates: 4}
+  optimizer: {lr: 4e-4, momentum: 0.5, final_lr: 0.3, weight_decay: 0}
   general:
-    max: {budget: 2.0, steps: 40}
-    high: {budget: 0.9, steps: 20}
-    low: {budget: 0.6, steps: 20}
+    max: {budget: 2.0, steps: 14}
+    high: {budget: 0.85, steps: 8}
+    low: {budget: 0.55, steps: 8}
   agent:
-    max: {budget: 2.0, steps: 24, problems: 8}
-    high: {budget: 0.94, steps: 12, problems: 8}
-    low: {budget: 0.8, steps: 12, problems: 8}
+    max: {budget: 2.0, steps: 8, problems: 20}
+    high: {budget: 0.94, steps: 5, problems: 16}
+    low: {budget: 0.85, steps: 5, problems: 16}
   coding:
-    max: {budget: 2.0, steps: 30, problems: 12}
-    high: {budget: 0.9, steps: 16, problems: 8}
-    low: {budget: 0.68, steps: 16, problems: 8}
+    max: {budget: 2.0, steps: 10, problems: 24}
+    high: {budget: 0.88, steps: 6, problems: 20}
+    low: {budget: 0.69, steps: 6, problems: 20}
 
 distill:
-  steps: 70
-  problems: {low: 3, high: 3, max: 6}
-  optimizer: {lr: 6e-4, weight_decay: 0}
+  steps: 20
+  problems: {low: 12, high: 12, max: 20}
+  policy: {updates: 4}
+  optimizer: {lr: 6e-4, momentum: 0.5, weight_decay: 0}
 
 draft:
   steps: 80

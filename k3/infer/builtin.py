@@ -57,7 +57,7 @@ class BuiltinEngine:
             raise ValueError("a request needs a prompt, and room for at least one token")
         sampler = Sampler(sampling.temperature, sampling.seed, self.model.device)
         completions = []
-        with self.model.frozen(), autocast(self.compute):
+        with self.model.frozen(), torch.inference_mode(), autocast(self.compute):
             for first in range(0, len(requests), self.batch_size):
                 completions += self._decode(
                     requests[first : first + self.batch_size], sampling, sampler

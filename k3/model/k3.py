@@ -130,7 +130,7 @@ class K3(nn.Module):
         """Inference with weights that stand still, so that experts are rounded only once."""
         stacks = [m for m in self.modules() if isinstance(m, StackedLinear) and m.rounds]
         try:
-            with torch.inference_mode():
+            with torch.no_grad():
                 for stack in stacks:
                     stack.held = stack.matrices()
                 yield

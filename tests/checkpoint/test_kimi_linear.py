@@ -96,11 +96,7 @@ def test_what_transformers_saves_gives_its_logits(theirs, tmp_path):
     assert_agrees(load(tmp_path).logits(TOKENS), theirs(TOKENS).logits)
 
 
-@pytest.mark.parametrize("kernels", ["native", "torch"])
-def test_extreme_gates_agree_in_the_full_pass_and_in_decoding(
-    theirs, tmp_path, monkeypatch, kernels
-):
-    monkeypatch.setenv("K3_KERNELS", kernels)
+def test_extreme_gates_agree_in_the_full_pass_and_in_decoding(theirs, tmp_path, kernels):
     for name, parameter in theirs.named_parameters():
         if name.endswith("A_log"):
             parameter.fill_(2)

@@ -14,9 +14,8 @@ from k3.records.batch import offsets
 pytestmark = pytest.mark.filterwarnings("ignore:Triton is not supported")
 
 
-@pytest.fixture(autouse=True, params=["native", "torch"])
-def kernels(request, monkeypatch):
-    monkeypatch.setenv("K3_KERNELS", request.param)
+@pytest.fixture(autouse=True)
+def seeded(kernels):
     torch.manual_seed(0)
 
 
