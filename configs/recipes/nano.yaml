@@ -24,11 +24,11 @@ pretrain:
   phases:
     - {context: 128, steps: 360, drill_tokens: 1280}
     - {context: 256, steps: 120, drill_tokens: 1280}
-    - {context: 512, steps: 60, drill_tokens: 640}
-    - {context: 1024, steps: 40, drill_tokens: 512}
+    - {context: 512, steps: 60, drill_tokens: 512}
+    - {context: 1024, steps: 40, drill_tokens: 256}
   batch_tokens: 3072
   batch_pictures: 4
-  balance_smoothing: 0.9
+  balance_smoothing: 0.95
   optimizer: {lr: 6e-3}
   validation_tokens: 16384
 
@@ -44,36 +44,41 @@ tasks:
     max_tokens: 96
 
 sft:
-  steps: 500
+  steps: 560
   conversations: {general: 16, agent: 5, coding: 10}
   optimizer: {lr: 2.5e-3, final_lr: 0.02}
+  validate_every: 140
 
-budgets: {problems: 192, samples: 6, quantile: 1}
+# The longest of six samples is nearly always the long style, so a budget can tell styles apart.
+budgets: {problems: 256, samples: 6, quantile: 1}
 
 rl:
+  # `max` soon writes only the long style, and would leave `high` and `low` nothing to choose from.
   start_from: sft
   problems: 32
   samples: 8
   policy: {updates: 4}
-  optimizer: {lr: 4e-4, momentum: 0.5, final_lr: 0.3, weight_decay: 0}
+  # In so few steps, a momentum of 0.95 repeats the first batches' noise to the end. Above 2e-4,
+  # `max` gains as much when sampled but loses greedy accuracy.
+  optimizer: {lr: 5e-4, momentum: 0.5, final_lr: 0.03, weight_decay: 0}
   general:
-    max: {budget: 2.0, steps: 14}
-    high: {budget: 0.85, steps: 8}
-    low: {budget: 0.55, steps: 8}
+    max: {budget: 2.0, steps: 24, lr: 1.5e-4}
+    high: {budget: 0.85, steps: 10}
+    low: {budget: 0.55, steps: 10}
   agent:
-    max: {budget: 2.0, steps: 8, problems: 20}
-    high: {budget: 0.94, steps: 5, problems: 16}
-    low: {budget: 0.85, steps: 5, problems: 16}
+    max: {budget: 2.0, steps: 14, problems: 24, lr: 2e-4}
+    high: {budget: 0.94, steps: 6, problems: 20}
+    low: {budget: 0.85, steps: 7, problems: 16}
   coding:
-    max: {budget: 2.0, steps: 10, problems: 24}
-    high: {budget: 0.88, steps: 6, problems: 20}
-    low: {budget: 0.69, steps: 6, problems: 20}
+    max: {budget: 2.0, steps: 18, lr: 1.5e-4}
+    high: {budget: 0.88, steps: 7, problems: 24}
+    low: {budget: 0.69, steps: 8, problems: 20}
 
 distill:
-  steps: 20
-  problems: {low: 12, high: 12, max: 20}
+  steps: 28
+  problems: {low: 10, high: 10, max: 24}
   policy: {updates: 4}
-  optimizer: {lr: 6e-4, momentum: 0.5, weight_decay: 0}
+  optimizer: {lr: 5e-4, momentum: 0.5, final_lr: 0.02, weight_decay: 0}
 
 draft:
   steps: 80

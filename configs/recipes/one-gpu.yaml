@@ -53,7 +53,7 @@ rl:
   start_from: previous
   problems: 64
   samples: 8
-  optimizer: {lr: 1e-5}
+  optimizer: {lr: 1e-5, momentum: 0.95}
   general:
     max: {budget: 4.0, steps: 300, problems: null, lr: null}
     high: {budget: 1.5, steps: 100, problems: null, lr: null}
@@ -70,7 +70,7 @@ rl:
 distill:
   steps: 400
   problems: {low: 16, high: 16, max: 32}
-  optimizer: {lr: 3e-5}
+  optimizer: {lr: 3e-5, momentum: 0.95}
 
 draft:
   steps: 2000

@@ -33,11 +33,15 @@ budgets: {problems: 12, samples: 2}
 rl:
   problems: 4
   samples: 4
-  general: {max: {steps: 2}, high: {steps: 2}, low: {steps: 2}}
-  agent: {max: {steps: 2, problems: 4}, high: {steps: 2, problems: 4}, low: {steps: 2, problems: 4}}
-  coding: {max: {steps: 2}, high: {steps: 2}, low: {steps: 2}}
+  policy: {updates: 2}
+  general: &brief
+    max: {steps: 2, problems: null}
+    high: {steps: 2, problems: null}
+    low: {steps: 2, problems: null}
+  agent: *brief
+  coding: *brief
 
-distill: {steps: 3, problems: {low: 1, high: 1, max: 1}}
+distill: {steps: 3, problems: {low: 1, high: 1, max: 1}, policy: {updates: 2}}
 
 draft: {steps: 8, episodes: 12, batch_episodes: 3}
 
