@@ -205,3 +205,61 @@ def test_an_imported_checkpoint_is_deployed(cli, checkout, home, tmp_path):
     path = deploy(model="import", recipe="smoke", sets=["draft.steps=1", "evaluate.problems=2"])
     assert worked(cli) == SHIPPING
     assert cli("lineage", path, "--json")["stages"][0]["name"] == "import"
+    assert Path(path, "NOTICE").read_text() == "From elsewhere."
+
+
+def test_qlora_trains_adapters_alone_and_leaves_a_plain_model(cli):
+    lora = "{rank: 4, quantize_base: true}"
+    sets = [f"sft.lora={lora}", "sft.steps=3", f"rl.lora={lora}", "budgets.problems=2"]
+    cli("run", "smoke", *(f"--set={s}" for s in sets), "--until", "rl-general-low")
+    base, tuned = (k3.load(shown(cli)[name]["path"]) for name in ("pretrain-4", "rl-general-low"))
+    assert torch.equal(base.lm_head.weight, tuned.lm_head.weight)
+    change = tuned.layers[0].self_attn.q_proj.weight - base.layers[0].self_attn.q_proj.weight
+    assert 0 < torch.linalg.matrix_rank(change, rtol=1e-3) <= 8
+
+
+def test_a_users_text_and_environment_train_a_text_model_without_mtp_in_bf16(
+    cli, checkout, tmp_path, monkeypatch
+):
+    example = (checkout / "docs" / "environments.md").read_text().split("```python\n")[1]
+    (tmp_path / "reverse.py").write_text(example.split("```")[0])
+    monkeypatch.syspath_prepend(tmp_path)
+    (tmp_path / "corpus").mkdir()
+    lines = (json.dumps({"text": f"Note {i} of many. " * 9}) for i in range(60))
+    (tmp_path / "corpus" / "notes.jsonl").write_text("\r\n".join(lines), "utf-8-sig")
+    (tmp_path / "mine.yaml").write_text(
+        """
+        extends: smoke
+        model: {vision: null, mtp: false}
+        data: {text: corpus, pictures: null}
+        pretrain:
+          phases: [&brief {context: 16, steps: 2}, *brief, *brief, *brief]
+          batch_tokens: 64
+          batch_pictures: 0
+          validation_tokens: 64
+        tasks:
+          general: &own {envs: [{name: "reverse:Reverse"}], max_tokens: 32}
+          agent: *own
+          coding: *own
+        sft: {steps: 2, validation_problems: 2}
+        budgets: {problems: 2}
+        draft: {steps: 2, episodes: 3, unroll: 2}
+        evaluate: {problems: 2, draft_problems: 1}
+        """
+    )
+    cli("run", "mine.yaml", "--site", '{"compute": {"precision": "bf16"}}')
+    done = shown(cli)
+    assert done["data"]["metrics"]["train_documents"] == 56
+    assert k3.load(done["distill"]["path"]).mtp is None
+    assert k3.load(done["release"]["path"]).mtp.fuse is not None
+
+
+def test_the_release_has_a_card_and_loads_in_transformers(cli):
+    from transformers import AutoModelForCausalLM
+
+    stages, tokens = shown(cli), torch.arange(16)[None]
+    release = stages["release"]["path"]
+    card = Path(release, "README.md").read_text()
+    assert stages["rl-agent-low"]["key"] in card and "bits per byte" in card
+    theirs = AutoModelForCausalLM.from_pretrained(release)(tokens).logits
+    assert torch.equal(theirs, k3.load(release).logits(tokens))

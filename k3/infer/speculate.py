@@ -52,7 +52,8 @@ class Speculator:
         ends = cu_seqlens[1:] - 1
         tokens[ends] = last
 
-        guesses, distributions = [], []
+        guesses: list[Tensor] = []
+        distributions = []
         for _ in range(self.depth):
             if guesses:
                 cu_seqlens, ends = torch.arange(len(rows) + 1), torch.arange(len(rows))

@@ -39,7 +39,7 @@ class K3(nn.Module):
         self.config = config
         self.precision = Quantization()
         table = torch.empty(config.vocab_size, config.width)
-        self.embed_tokens = nn.Embedding(*table.shape, _weight=table)
+        self.embed_tokens = nn.Embedding(config.vocab_size, config.width, _weight=table)
         self.layers = nn.ModuleList(Layer(config, index) for index in range(config.layers))
         self.output_attn_res_norm, self.output_attn_res_proj = mix_parameters(
             config, config.block_size is not None

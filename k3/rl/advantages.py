@@ -44,6 +44,8 @@ def against_teacher(
     # The teacher has routers of its own.
     scores = teacher.score([replace(e, experts=None) for e in examples], temperature)
     return [
-        replace(example, advantages=(score - np.float32(t.log_probs[1:])).clip(-clip, clip))
+        replace(
+            example, advantages=(score - np.array(t.log_probs[1:], np.float32)).clip(-clip, clip)
+        )
         for t, example, score in zip(trajectories, examples, scores, strict=True)
     ]

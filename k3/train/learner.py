@@ -95,7 +95,7 @@ class Learner:
         return norm
 
     def _after_update(self, tally: "_Tally") -> dict[str, float]:
-        metrics = {}
+        metrics: dict[str, float] = {}
         for mla, largest in tally.largest_logits.items():
             top = float(largest.max())
             metrics["largest_logit"] = max(top, metrics.get("largest_logit", top))

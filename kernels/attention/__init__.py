@@ -12,7 +12,8 @@ def attention(q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Tensor) -> tuple[Tens
     Returns, in fp32, the output [tokens, heads, d_v], the logits' log-sum-exp [tokens, heads] and,
     without a gradient, each head's largest logit [heads].
     """
-    return (cpu if use_native(q) else reference).attention(q, k, v, cu_seqlens)
+    operation = cpu.attention if use_native(q) else reference.attention
+    return operation(q, k, v, cu_seqlens)
 
 
 def latent_attention(
@@ -23,5 +24,5 @@ def latent_attention(
     Sequence `i` continues row `rows[i]` after `past[i]` tokens, and its own latents are there too.
     A latent is every head's key, and its first `rank` channels the value. For inference only.
     """
-    implementation = cpu if use_native(q) else reference
-    return implementation.latent_attention(q, latents, rank, cu_seqlens, rows, past)
+    operation = cpu.latent_attention if use_native(q) else reference.latent_attention
+    return operation(q, latents, rank, cu_seqlens, rows, past)

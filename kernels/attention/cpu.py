@@ -28,7 +28,8 @@ class _Attention(torch.autograd.Function):
 
 
 def attention(q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    o, lse, largest = _Attention.apply(dense(q), dense(k), dense(v), cu_seqlens)
+    function: type[torch.autograd.Function] = _Attention
+    o, lse, largest = function.apply(dense(q), dense(k), dense(v), cu_seqlens)
     return o, lse, largest
 
 

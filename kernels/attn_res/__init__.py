@@ -10,4 +10,5 @@ from k3.kernels.dispatch import use_native
 
 def attn_res(sources: Sequence[Tensor], w: Tensor, eps: float) -> Tensor:
     """sources: each [tokens, d], w: [d] -> [tokens, d] in fp32."""
-    return (cpu if use_native(w) else reference).attn_res(sources, w, eps)
+    operation = cpu.attn_res if use_native(w) else reference.attn_res
+    return operation(sources, w, eps)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from k3.kernels.matmul import linear
+from k3.kernels.native import run
 
 ChunkLoss = Callable[[Tensor, slice], Tensor]
 """Maps fp32 logits [chunk, vocabulary], and which tokens they are, to the chunk's summed loss."""
@@ -45,8 +46,7 @@ class _HeadLoss(torch.autograd.Function):
 def head_loss(hidden: Tensor, weight: Tensor, loss: ChunkLoss) -> Tensor:
     """hidden: [tokens, d], weight: [vocabulary, d] -> the sum of `loss` over all chunks."""
     if torch.is_grad_enabled():
-        total: Tensor = _HeadLoss.apply(hidden, weight, loss)
-        return total
+        return run(_HeadLoss, hidden, weight, loss)
     parts = (loss(linear(hidden[rows], weight).float(), rows) for rows in _chunks(hidden, weight))
     return sum(parts, hidden.new_zeros((), dtype=torch.float32))
 

@@ -33,7 +33,7 @@ def tiled(
     def tiles(x: Tensor) -> Tensor:
         """[tokens, heads, d] -> [tiles, heads, TILE, d]; a padding token changes no state."""
         padded = x.new_zeros(sum(alive) * TILE, *x.shape[1:]).index_copy(0, slots, x)
-        return padded.unflatten(0, (-1, TILE)).transpose(1, 2)
+        return torch.unflatten(padded, 0, (-1, TILE)).transpose(1, 2)
 
     with torch.autocast(q.device.type, enabled=False):
         q = tiles(l2_normalize(q.float()) * q.shape[-1] ** -0.5)

@@ -16,7 +16,8 @@ class _Round(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, element: Element) -> Tensor:
         if x.shape[-1] % BLOCK:
             raise ValueError(f"MX blocks hold {BLOCK} values, and this row has {x.shape[-1]}")
-        return (cpu if use_native(x) else reference).round_mx(x, element).to(x.dtype)
+        operation = cpu.round_mx if use_native(x) else reference.round_mx
+        return operation(x, element).to(x.dtype)
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, None]:

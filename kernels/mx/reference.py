@@ -36,7 +36,7 @@ def scale_exponent(blocks: Tensor, element: Element) -> Tensor:
 
 
 def round_mx(x: Tensor, element: Element) -> Tensor:
-    blocks = x.float().unflatten(-1, (-1, BLOCK))
+    blocks = torch.unflatten(x.float(), -1, (-1, BLOCK))
     scale = scale_exponent(blocks, element).float().exp2()
     magnitude = (blocks.abs() / scale).clamp(max=element.largest)
     exponent = _exponent(magnitude).clamp(min=element.min_exponent)

@@ -8,4 +8,5 @@ from k3.kernels.rms_norm import cpu, reference
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float, gate: Tensor | None = None) -> Tensor:
     """x, gate: [..., d], weight: [d]. Computes and returns fp32."""
-    return (cpu if use_native(x) else reference).rms_norm(x, weight, eps, gate)
+    operation = cpu.rms_norm if use_native(x) else reference.rms_norm
+    return operation(x, weight, eps, gate)

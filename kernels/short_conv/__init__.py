@@ -12,4 +12,5 @@ def short_conv(x: Tensor, weight: Tensor, cu_seqlens: Tensor, carry: Carry | Non
 
     The carry is the window of earlier inputs, [rows, taps − 1, channels].
     """
-    return (cpu if use_native(x) else reference).short_conv(x, weight, cu_seqlens, carry)
+    operation = cpu.short_conv if use_native(x) else reference.short_conv
+    return operation(x, weight, cu_seqlens, carry)

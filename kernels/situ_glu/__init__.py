@@ -8,4 +8,5 @@ from k3.kernels.situ_glu import cpu, reference
 
 def situ_glu(gate: Tensor, up: Tensor, gate_cap: float, up_cap: float) -> Tensor:
     """gate, up: [tokens, hidden]. Computes and returns fp32."""
-    return (cpu if use_native(gate) else reference).situ_glu(gate, up, gate_cap, up_cap)
+    operation = cpu.situ_glu if use_native(gate) else reference.situ_glu
+    return operation(gate, up, gate_cap, up_cap)

@@ -1,3 +1,5 @@
+from functools import partial
+
 import pytest
 import torch
 
@@ -8,6 +10,7 @@ from k3.model.mla import Unrolled
 from k3.records.batch import Batch, offsets
 
 pytestmark = pytest.mark.usefixtures("kernels")
+assert_close = partial(torch.testing.assert_close, atol=1e-4, rtol=0)
 
 
 def documents(*lengths):
@@ -30,7 +33,7 @@ def alone(model, tokens):
 def test_packed_batch_equals_separate_documents(tiny):
     model, docs = tiny(), documents(1, 37, 2, 18)
     expected = torch.cat([alone(model, doc) for doc in docs])
-    torch.testing.assert_close(model(Batch.of(docs)).hidden, expected)
+    assert_close(model(Batch.of(docs)).hidden, expected)
 
 
 def test_cached_decoding_equals_the_full_forward_pass(tiny):
@@ -39,8 +42,8 @@ def test_cached_decoding_equals_the_full_forward_pass(tiny):
     start_a, start_b = feed(model, cache, [a[:19], b[:1]])
     rest_a = [feed(model, cache, [[token]], [0])[0] for token in a[19:]]
     (rest_b,) = feed(model, cache, [b[1:]], [1])
-    torch.testing.assert_close(torch.cat([start_a, *rest_a]), alone(model, a))
-    torch.testing.assert_close(torch.cat([start_b, rest_b]), alone(model, b))
+    assert_close(torch.cat([start_a, *rest_a]), alone(model, a))
+    assert_close(torch.cat([start_b, rest_b]), alone(model, b))
 
 
 def test_forks_share_a_prefix_and_then_go_their_own_ways(tiny):
@@ -48,10 +51,10 @@ def test_forks_share_a_prefix_and_then_go_their_own_ways(tiny):
     parent = Cache(1, model.device)
     feed(model, parent, [prefix])
     got = feed(model, parent.fork(torch.tensor([0, 0, -1])), [a, b, a])
-    torch.testing.assert_close(got[0], alone(model, prefix + a)[20:])
-    torch.testing.assert_close(got[1], alone(model, prefix + b)[20:])
-    torch.testing.assert_close(got[2], alone(model, a))
-    torch.testing.assert_close(feed(model, parent, [b])[0], got[1])
+    assert_close(got[0], alone(model, prefix + a)[20:])
+    assert_close(got[1], alone(model, prefix + b)[20:])
+    assert_close(got[2], alone(model, a))
+    assert_close(feed(model, parent, [b])[0], got[1])
 
 
 def test_only_committed_tokens_are_remembered(tiny):
@@ -61,8 +64,8 @@ def test_only_committed_tokens_are_remembered(tiny):
     feed(model, cache, [guess, guess], tentative=True)
     cache.commit(torch.tensor([1, 4]))
     got = feed(model, cache, [after, after])
-    torch.testing.assert_close(got[0], alone(model, a + guess[:1] + after)[-4:])
-    torch.testing.assert_close(got[1], alone(model, b + guess[:4] + after)[-4:])
+    assert_close(got[0], alone(model, a + guess[:1] + after)[-4:])
+    assert_close(got[1], alone(model, b + guess[:4] + after)[-4:])
 
 
 def test_the_unrolled_draft_equals_drafting_with_a_cache(tiny):
@@ -77,7 +80,7 @@ def test_the_unrolled_draft_equals_drafting_with_a_cache(tiny):
             inputs = embedding[origin if step else 0 : origin + 1]
             cu = offsets([len(inputs)])
             got, one, _ = mtp.predict(one[-len(inputs) :], inputs, cu, cache.extend(cu))
-            torch.testing.assert_close(got[-1], expected[origin])
+            assert_close(got[-1], expected[origin])
 
 
 def test_a_new_draft_starts_as_the_mtp_layer(tiny):

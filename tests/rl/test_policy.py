@@ -91,9 +91,9 @@ def test_a_teachers_reward_is_the_clipped_log_ratio(tiny):
 
 def test_reinforcement_learning_raises_the_reward(tiny):
     model, rewards = tiny(vocab_size=8), []
-    learner = Learner(model, OptimizerConfig(lr=3e-3), 20, Compute())
+    learner = Learner(model, OptimizerConfig(lr=1e-2), 20, Compute())
     for step in range(20):
-        group = sample(model, 16, seed=step, length=3)
+        group = sample(model, 32, seed=step, length=3)
         rewards.append([t.tokens.count(5) / 3 for t in group])
         learner.step(PolicyLoss(PolicyConfig()), against_group(group, rewards[-1]))
     assert np.mean(rewards[:2]) < 0.3

@@ -2,6 +2,7 @@
 
 import json
 import sys
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -9,6 +10,7 @@ from flytekit.configuration import ImageConfig, SerializationSettings
 from flytekit.tools.translator import get_serializable
 
 from k3.artifacts.store import Store
+from k3.chat import train_tokenizer
 from k3.config import load_recipe, load_site
 from k3.launch.models import find_run
 from k3.lineage.tracker import connect
@@ -77,6 +79,7 @@ def checkpoint(tmp_path):
     folder = tmp_path / "official"
     folder.mkdir()
     (folder / "config.json").write_text('{"vision_config": {"layers": 1}}')
+    train_tokenizer(["text"], 512).save(tmp_path / "official")
     return str(folder)
 
 
@@ -196,3 +199,19 @@ def test_a_mistake_is_one_message_before_any_work(bench, capsys, workflow, input
     [line] = capsys.readouterr().err.splitlines()
     assert message in line
     assert bench.store.volume.names("") == []
+
+
+def test_a_checkpoint_without_a_tokenizer_is_refused_before_it_is_copied(bench, checkpoint, capsys):
+    Path(checkpoint, "tokenizer.json").unlink()
+    with pytest.raises(SystemExit, match="2"):
+        bench.run(post_train, model=checkpoint)
+    assert "no tokenizer" in capsys.readouterr().err
+    assert not bench.jobs
+
+
+def test_editing_an_environment_or_a_later_phase_leaves_pretraining_alone():
+    recipes = load_recipe("smoke"), load_recipe("smoke", ["pretrain.phases.3.context=512"])
+    before, after = (Step.of(stages(r)["pretrain-3"], r, "fp32") for r in recipes)
+    assert before.identity() == after.identity()
+    assert "k3/optim/muon.py" in before.sources()
+    assert not any(name.startswith(("k3/envs", "k3/rl")) for name in before.sources())
