@@ -199,6 +199,7 @@ def test_entry_points_find_the_lifecycle_s_own_artifacts(cli):
 
 def test_an_imported_checkpoint_is_deployed(cli, checkout, home, tmp_path):
     cli("export", "distill", "student")
+    assert shown(cli)["sft"]["key"] in (tmp_path / "student" / "README.md").read_text()
     # Without a difference, the store would rightly take it for the artifact that it came from.
     (tmp_path / "student" / "NOTICE").write_text("From elsewhere.")
     pyflyte(checkout, home, "import_checkpoint", "--source", tmp_path / "student")

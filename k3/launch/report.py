@@ -33,18 +33,9 @@ def table(*headers: str, right: Iterable[str] = ()) -> Table:
 
 
 def findings_table(findings: Iterable[Finding]) -> Table:
-    rows = table(
-        "stage", "measure", "value", "95% interval", "n", "target", "", right=("value", "n")
-    )
+    rows = table(*Finding.COLUMNS, right=("value", "n"))
     for finding in findings:
-        value, low, high = (
-            _figure(number, finding.percent)
-            for number in (finding.value, finding.low, finding.high)
-        )
-        verdict = {True: "met", False: "MISSED", None: ""}[finding.met]
-        interval = f"{low} to {high}" if low else ""
-        cells = (finding.stage, finding.measure, value, interval, f"{finding.n:,}", finding.target)
-        rows.add_row(*cells, verdict, style="red" if finding.met is False else None)
+        rows.add_row(*finding.cells(), style="red" if finding.met is False else None)
     return rows
 
 
@@ -84,9 +75,3 @@ def _next_commands(store: Store, run: Run) -> list[str]:
     models = [o.name for o in run.outcomes.values() if CONFIG in store.get(o.address).files]
     uses = ("k3 chat {} --prompt 'Compute (3+4)*2-5'", "k3 lineage {}", "k3 export {} my-model")
     return [*(use.format(models[-1]) for use in uses if models), "k3 show --json", "k3 ui"]
-
-
-def _figure(number: float | None, percent: bool) -> str:
-    if number is None:
-        return ""
-    return f"{number:.1%}" if percent else f"{number:.4g}"

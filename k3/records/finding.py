@@ -30,15 +30,8 @@ class Finding:
 
         interval = " to ".join(number(end) for end in (self.low, self.high) if end is not None)
         met = "" if self.met is None else "yes" if self.met else "NO"
-        return (
-            self.stage,
-            self.measure,
-            number(self.value),
-            interval,
-            f"{self.n:,}",
-            self.target,
-            met,
-        )
+        measured = (number(self.value), interval, f"{self.n:,}")
+        return self.stage, self.measure, *measured, self.target, met
 
 
 def metric_name(finding: Finding) -> str:

@@ -1,57 +1,61 @@
 """The model card."""
 
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 
-from k3.model.size import Size
+from k3.checkpoint.description import read_description
+from k3.model.size import measure
 from k3.records.finding import Finding
 from k3.records.manifest import Manifest
 
-_CARD = """\
+_HEAD = """\
 ---
 library_name: transformers
 pipeline_tag: {kind}
-tags: [kimi-k3, mxfp4]
+tags: [kimi-k3]
 ---
 
 # {name}
 
 A Kimi K3 model of {size.total:,} parameters, {size.active:,} of them active for a token, in
-{size.config.layers} layers{vision}. Its routed experts are packed as MXFP4.
+{size.config.layers} layers{vision}.{packed}
 
 ```python
 import k3
 
 model = k3.load("path/to/this/folder")
-```
+```"""
 
+_RESULTS = """\
 ## Results
 
 On held-out data, with 95% intervals. Success is sampled at temperature 1 unless marked greedy.
-The `distill`, `quantize` and `draft` rows describe this model, and the others its ancestors.
-
-{results}
-
-## Lineage
-
-{lineage}
-"""
+The `distill`, `quantize` and `draft` rows describe this model, and the others its ancestors."""
 
 
-def model_card(
-    name: str, size: Size, findings: Sequence[Finding], ancestry: Sequence[Manifest]
-) -> str:
+def write_card(
+    folder: Path, name: str, ancestry: Sequence[Manifest], findings: Sequence[Finding] = ()
+) -> None:
+    """Describes the checkpoint in `folder`, as its README."""
+    description = read_description(folder)
+    size = measure(description.model)
+    parts = [
+        _HEAD.format(
+            name=name,
+            size=size,
+            kind="image-text-to-text" if size.vision else "text-generation",
+            vision=f", and a vision tower of {size.vision:,}" if size.vision else "",
+            packed=" Its routed experts are packed as MXFP4." if description.packed else "",
+        )
+    ]
+    if findings:
+        parts += [_RESULTS, _table(Finding.COLUMNS, (finding.cells() for finding in findings))]
     stages = (
         (m.stage, f"`{m.key}`", ", ".join(a.partition("/")[0] for a in m.parents.values()))
         for m in ancestry
     )
-    return _CARD.format(
-        name=name,
-        size=size,
-        kind="image-text-to-text" if size.vision else "text-generation",
-        vision=f", and a vision tower of {size.vision:,}" if size.vision else "",
-        results=_table(Finding.COLUMNS, (finding.cells() for finding in findings)),
-        lineage=_table(("stage", "key", "parents"), stages),
-    )
+    parts += ["## Lineage", _table(("stage", "key", "parents"), stages)]
+    (folder / "README.md").write_text("\n\n".join(parts) + "\n", encoding="utf-8")
 
 
 def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
