@@ -1,4 +1,4 @@
-# A K3 of two million parameters, through its whole life, in under 30 minutes on two cores.
+# A K3 of 1.8 million parameters, through its whole life, in under 30 minutes on two cores.
 name: nano
 
 model:
@@ -44,10 +44,10 @@ tasks:
     max_tokens: 96
 
 sft:
-  steps: 560
-  conversations: {general: 16, agent: 5, coding: 10}
+  steps: 760
+  conversations: {general: 16, agent: 6, coding: 10}
   optimizer: {lr: 2.5e-3, final_lr: 0.02}
-  validate_every: 140
+  validate_every: 190
 
 # The longest of six samples is nearly always the long style, so a budget can tell styles apart.
 budgets: {problems: 256, samples: 6, quantile: 1}
@@ -67,18 +67,18 @@ rl:
     low: {budget: 0.55, steps: 10}
   agent:
     max: {budget: 2.0, steps: 14, problems: 24, lr: 2e-4}
-    high: {budget: 0.94, steps: 6, problems: 20}
-    low: {budget: 0.85, steps: 7, problems: 16}
+    high: {budget: 0.94, steps: 9, problems: 20, lr: 3.5e-4}
+    low: {budget: 0.85, steps: 9, problems: 20, lr: 4e-4}
   coding:
     max: {budget: 2.0, steps: 18, lr: 1.5e-4}
     high: {budget: 0.88, steps: 7, problems: 24}
     low: {budget: 0.69, steps: 8, problems: 20}
 
 distill:
-  steps: 28
-  problems: {low: 10, high: 10, max: 24}
+  steps: 50
+  problems: {low: 8, high: 8, max: 32}
   policy: {updates: 4}
-  optimizer: {lr: 5e-4, momentum: 0.5, final_lr: 0.02, weight_decay: 0}
+  optimizer: {lr: 4e-4, momentum: 0.5, final_lr: 0.02, weight_decay: 0}
 
 draft:
   steps: 80
