@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from k3.artifacts.store import Store
 from k3.cli.options import add_model
 from k3.config import load_site
-from k3.config.recipe import EFFORTS
+from k3.config.tasks import EFFORTS
 from k3.errors import UserError
 from k3.launch.models import find_model, model_folder
 from k3.launch.report import console

@@ -7,7 +7,7 @@ from pathlib import Path
 from k3.artifacts.store import Store
 from k3.cli.options import add_json, add_model, add_sets, print_json
 from k3.config import load_recipe, load_site
-from k3.config.recipe import STANDARD_LIBRARY
+from k3.config.data import STANDARD_LIBRARY
 from k3.errors import UserError
 from k3.launch.models import find_model, model_folder
 from k3.launch.report import console, findings_table

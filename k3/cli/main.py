@@ -1,24 +1,40 @@
 """Parses the command line and runs one command."""
 
 import argparse
+import importlib.util
 import os
 import signal
 import sys
 from collections.abc import Sequence
 from importlib.metadata import version
 
-from k3.cli import chat, eval, export, lineage, plan, run, show, ui
 from k3.launch.mistakes import exit_on_mistake
 
-COMMANDS = (run, plan, show, lineage, ui, chat, eval, export)
+COMMANDS = (
+    "run",
+    "plan",
+    "show",
+    "lineage",
+    "ui",
+    "chat",
+    "serve",
+    "eval",
+    "export",
+    "data",
+    "env",
+    "bench",
+)
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser("k3", description="Kimi K3's whole life as one pipeline.")
     parser.add_argument("--version", action="version", version=f"k3 {version('k3')}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for module in COMMANDS:
-        name, summary = module.__name__.rpartition(".")[2], module.__doc__
+    for name in COMMANDS:
+        if not importlib.util.find_spec(f"k3.cli.{name}"):
+            continue
+        module = importlib.import_module(f"k3.cli.{name}")
+        summary = module.__doc__
         command = commands.add_parser(name, help=summary, description=summary)
         module.configure(command)
         command.add_argument(

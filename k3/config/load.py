@@ -6,8 +6,9 @@ from collections.abc import Iterable
 from difflib import get_close_matches
 from pathlib import Path
 
+from k3.config.data import STANDARD_LIBRARY
 from k3.config.document import Node, Origin, parse, read
-from k3.config.recipe import STANDARD_LIBRARY, Recipe
+from k3.config.recipe import Recipe
 from k3.config.site import Site
 from k3.config.validate import suggest, validate
 

@@ -2,33 +2,16 @@
 
 import os
 from pathlib import Path
-from typing import Literal
 
-from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeInt, PositiveInt
 
+from k3.config.compute import Compute
 from k3.config.section import Section
-
-Precision = Literal["fp32", "bf16"]
 
 
 def home() -> Path:
     """The folder of the default store, MLflow's SQLite file and the reports."""
     return Path(os.environ.get("K3_HOME") or "k3-home").expanduser().resolve()
-
-
-class Compute(Section):
-    device: str = Field("cpu", pattern=r"^(cpu|cuda(:\d+)?)$")
-    """The PyTorch device."""
-    precision: Precision = "fp32"
-    """`bf16` multiplies in bf16 and keeps fp32 master weights."""
-    threads: PositiveInt | None = None
-    """CPU threads; null takes PyTorch's choice."""
-    micro_batch_tokens: PositiveInt = 8192
-    """Tokens in one forward pass; a step accumulates as many as it needs."""
-    max_sequences: PositiveInt = 256
-    """Sequences that the engine decodes at once."""
-    checkpoint_seconds: PositiveFloat = 30.0
-    """Time between a training stage's checkpoints."""
 
 
 class Resources(Section):

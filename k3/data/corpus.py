@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from k3.config.recipe import DataConfig
+from k3.config.data import DataConfig
 from k3.data.reader import read_documents
 from k3.data.sources import source_files
 from k3.data.splits import SPLITS, Split

@@ -4,7 +4,7 @@ import sysconfig
 from collections.abc import Iterator
 from pathlib import Path
 
-from k3.config.recipe import STANDARD_LIBRARY
+from k3.config.data import STANDARD_LIBRARY
 from k3.errors import UserError
 
 JSON_SUFFIXES = frozenset({".jsonl", ".ndjson", ".json"})

@@ -4,7 +4,7 @@ from random import Random
 
 from pydantic import ValidationError, validate_call
 
-from k3.config.recipe import DOMAINS, TasksConfig
+from k3.config.tasks import DOMAINS, TasksConfig
 from k3.data.splits import SPLITS
 from k3.envs.demonstrations import demonstrate
 from k3.envs.task import build, draw, env_class

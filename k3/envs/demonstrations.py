@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from random import Random
 
-from k3.config.recipe import EFFORTS, Effort
+from k3.config.tasks import EFFORTS, Effort
 from k3.envs.env import Style
 from k3.envs.task import Problem
 from k3.errors import UserError

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from itertools import islice
 from random import Random
 
-from k3.config.recipe import DOMAINS, Domain, DomainConfig, EnvConfig, TasksConfig
+from k3.config.tasks import DOMAINS, Domain, DomainConfig, EnvConfig, TasksConfig
 from k3.data.splits import Split, split_of
 from k3.envs.arithmetic import Arithmetic
 from k3.envs.coding import LinearFunction

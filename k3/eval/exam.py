@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 
 from k3 import checkpoint
 from k3.chat import ChatFormat
-from k3.config.recipe import Effort
-from k3.config.site import Compute
+from k3.config.compute import Compute
+from k3.config.tasks import Effort
 from k3.envs import Problem, Task
 from k3.infer import BuiltinEngine
 from k3.model import K3

@@ -7,7 +7,7 @@ from itertools import pairwise
 import numpy as np
 from numpy.typing import NDArray
 
-from k3.config.recipe import EFFORTS, Domain, Effort
+from k3.config.tasks import EFFORTS, Domain, Effort
 from k3.eval.exam import Answers, Exam
 from k3.eval.intervals import aim, mean, ratio, share
 from k3.records.finding import Finding

@@ -2,8 +2,9 @@
 
 from pathlib import Path
 
-from k3.config.recipe import EFFORTS, EvaluateConfig, TasksConfig
-from k3.config.site import Compute
+from k3.config.compute import Compute
+from k3.config.recipe import EvaluateConfig
+from k3.config.tasks import EFFORTS, TasksConfig
 from k3.envs import check
 from k3.envs.task import tasks_of
 from k3.eval.exam import Exam, Examinee

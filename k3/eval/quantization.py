@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from k3.config.site import Compute
+from k3.config.compute import Compute
 from k3.eval.intervals import aim, ratio
 from k3.infer import BuiltinEngine
 from k3.model import K3, Quantization

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from k3.chat import Tokenizer
-from k3.config.site import Compute
+from k3.config.compute import Compute
 from k3.eval.intervals import aim, ratio
 from k3.model import K3
 from k3.records.batch import Example

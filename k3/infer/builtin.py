@@ -7,7 +7,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from k3.config.site import Compute
+from k3.config.compute import Compute
 from k3.infer.engine import Completion, Finish, Request, Sampling
 from k3.infer.prefill import Retained, prefill, prefix_of
 from k3.infer.sampler import Sampler

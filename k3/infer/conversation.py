@@ -6,8 +6,8 @@ from pathlib import Path
 from k3 import checkpoint
 from k3.chat import ChatFormat, Reply
 from k3.chat.pictures import patchify
-from k3.config.recipe import Effort
-from k3.config.site import Compute
+from k3.config.compute import Compute
+from k3.config.tasks import Effort
 from k3.errors import UserError
 from k3.infer.builtin import BuiltinEngine
 from k3.infer.engine import Request, Sampling

@@ -3,7 +3,7 @@
 from datetime import UTC, datetime
 
 from k3.artifacts.volume import Volume
-from k3.config.site import Compute
+from k3.config.compute import Compute
 from k3.errors import UserError
 from k3.lineage.tracker import start_run
 from k3.local import ON_CLUSTER

@@ -6,17 +6,19 @@ from pathlib import Path
 from k3 import envs
 from k3.artifacts.store import Store, key_of
 from k3.chat import Tokenizer
-from k3.config.recipe import DOMAINS, EFFORTS, Recipe
+from k3.config.recipe import Recipe
 from k3.config.site import Site
+from k3.config.tasks import DOMAINS, EFFORTS
 from k3.config.validate import suggest
 from k3.errors import UserError
 from k3.launch.models import find_model, sees
 from k3.records.manifest import Manifest
-from k3.stages.graph import Stage, stages
+from k3.stages.graph import stages
 from k3.stages.identity import IMPORT, Step
 from k3.stages.journal import Journal
 from k3.stages.names import SPECIALISTS, specialist_name
 from k3.stages.run import Plan
+from k3.stages.stage import Stage
 
 LAST = "release"
 

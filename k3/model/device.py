@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager
 
 import torch
 
-from k3.config.site import Compute
+from k3.config.compute import Compute
 from k3.errors import UserError
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 import torch
 from torch import Tensor, nn
 
-from k3.config.recipe import OptimizerConfig
+from k3.config.optimizer import OptimizerConfig
 from k3.kernels.matmul import batched
 from k3.model import K3
 from k3.model.kda import KDA

@@ -2,7 +2,7 @@
 
 import math
 
-from k3.config.recipe import OptimizerConfig
+from k3.config.optimizer import OptimizerConfig
 
 
 def learning_rate(config: OptimizerConfig, step: int, steps: int) -> float:

@@ -7,7 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
-from k3.config.recipe import BudgetsConfig, Domain, EnvConfig
+from k3.config.rl import BudgetsConfig
+from k3.config.tasks import Domain, EnvConfig
 from k3.envs import Problem, Task
 from k3.rl.rollout import Assignment, Player
 

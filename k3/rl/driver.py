@@ -4,8 +4,9 @@ from collections.abc import Callable, Sequence
 from statistics import fmean
 
 from k3.chat import ChatFormat
-from k3.config.recipe import OptimizerConfig, PolicyConfig
-from k3.config.site import Compute
+from k3.config.compute import Compute
+from k3.config.optimizer import OptimizerConfig
+from k3.config.rl import PolicyConfig
 from k3.infer import BuiltinEngine
 from k3.model import K3
 from k3.records.batch import Example

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from k3.config.recipe import PolicyConfig
+from k3.config.rl import PolicyConfig
 from k3.kernels.head import head_loss, log_probs
 from k3.model import K3
 from k3.records.batch import Batch

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from k3.chat import ChatFormat, Rendered
 from k3.chat.pictures import patchify
-from k3.config.recipe import Effort
+from k3.config.tasks import Effort
 from k3.envs import Problem, Task
 from k3.infer import Completion, Engine, Request, Sampling
 from k3.records.trajectory import Trajectory

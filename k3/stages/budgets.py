@@ -2,7 +2,8 @@
 
 from statistics import fmean
 
-from k3.config.recipe import DOMAINS, BudgetsConfig, TasksConfig
+from k3.config.rl import BudgetsConfig
+from k3.config.tasks import DOMAINS, TasksConfig
 from k3.envs.task import tasks_of
 from k3.eval.exam import Examinee
 from k3.rl.budgets import measure_budgets, write_budgets

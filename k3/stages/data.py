@@ -3,7 +3,7 @@
 import logging
 from random import Random
 
-from k3.config.recipe import DataConfig
+from k3.config.data import DataConfig
 from k3.data.captions import write_captioned
 from k3.data.corpus import build_corpus, write_split
 from k3.data.digits import digits

@@ -5,7 +5,8 @@ from random import Random
 from statistics import fmean
 
 from k3.checkpoint import load_frozen
-from k3.config.recipe import DistillConfig, TasksConfig
+from k3.config.rl import DistillConfig
+from k3.config.tasks import TasksConfig
 from k3.envs.task import tasks_of
 from k3.infer import BuiltinEngine
 from k3.records.trajectory import Trajectory

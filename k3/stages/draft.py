@@ -2,7 +2,8 @@
 
 from random import Random
 
-from k3.config.recipe import DOMAINS, EFFORTS, DraftConfig, TasksConfig
+from k3.config.recipe import DraftConfig
+from k3.config.tasks import DOMAINS, EFFORTS, TasksConfig
 from k3.data.shards import shuffled
 from k3.envs.task import tasks_of
 from k3.eval.exam import Examinee

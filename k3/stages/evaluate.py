@@ -7,7 +7,9 @@ from random import Random
 
 import numpy as np
 
-from k3.config.recipe import EFFORTS, BudgetsConfig, Domain, Effort, EvaluateConfig, TasksConfig
+from k3.config.recipe import EvaluateConfig
+from k3.config.rl import BudgetsConfig
+from k3.config.tasks import EFFORTS, Domain, Effort, TasksConfig
 from k3.data.corpus import read_split
 from k3.eval.draft import draft_findings
 from k3.eval.exam import Exam, Examinee

@@ -1,24 +1,11 @@
 """The stages of a recipe: what each one reads, and from whom."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
-
-from k3.config.recipe import DOMAINS, EFFORTS, Domain, Effort, PretrainSettings, Recipe
-from k3.stages.names import SPECIALISTS, specialist_name
-
-
-@dataclass(frozen=True)
-class Stage:
-    """Runs as `k3.stages.<module>.run(job, **settings)`, which returns the stage's metrics."""
-
-    name: str
-    module: str
-    parents: Mapping[str, str]
-    """The parent stages' names, by role."""
-    settings: Mapping[str, object]
-    """The stage's slice of the recipe."""
-    optional: frozenset[str] = frozenset()
-    """Roles that a workflow which starts in the middle may leave out."""
+from k3.config.recipe import Recipe
+from k3.config.supervised import PretrainSettings
+from k3.config.tasks import DOMAINS, EFFORTS
+from k3.stages.ladder import teaching
+from k3.stages.names import SPECIALISTS
+from k3.stages.stage import Stage
 
 
 def stages(recipe: Recipe) -> dict[str, Stage]:
@@ -43,14 +30,7 @@ def stages(recipe: Recipe) -> dict[str, Stage]:
         Stage("pack", "pack", {"data": "data", "tokenizer": "tokenizer"}, {}),
         *(_pretrain(recipe, phase) for phase in range(4)),
         Stage("sft", "sft", {"model": "pretrain-4"}, {"config": recipe.sft, **tasks}),
-        Stage("budgets", "budgets", {"model": "sft"}, {"config": recipe.budgets, **tasks}),
-        *(_specialist(recipe, d, e) for d in DOMAINS for e in reversed(EFFORTS)),
-        Stage(
-            "distill",
-            "distill",
-            {"model": "sft", **SPECIALISTS},
-            {"config": recipe.distill, "qat": recipe.sft.qat, **tasks},
-        ),
+        *teaching(recipe),
         Stage("quantize", "quantize", {"model": "distill"}, tasks),
         Stage("draft", "draft", {"model": "quantize"}, {"config": recipe.draft, **tasks}),
         Stage(
@@ -80,29 +60,4 @@ def _pretrain(recipe: Recipe, phase: int) -> Stage:
         "pretrain",
         {"pack": "pack", **previous},
         {"shape": recipe.model, "config": config, **own},
-    )
-
-
-def _specialist(recipe: Recipe, domain: Domain, effort: Effort) -> Stage:
-    rl = recipe.rl
-    own = rl.specialist(domain, effort)
-    follows = rl.start_from == "previous" and effort != "max"
-    start = specialist_name(domain, EFFORTS[EFFORTS.index(effort) + 1]) if follows else "sft"
-    return Stage(
-        specialist_name(domain, effort),
-        "specialist",
-        {"model": start, "budgets": "budgets"},
-        {
-            "domain": domain,
-            "effort": effort,
-            "task": recipe.tasks.of(domain),
-            "budget": own.budget,
-            "steps": own.steps,
-            "problems": own.problems or rl.problems,
-            "samples": rl.samples,
-            "qat": recipe.sft.qat,
-            "lora": rl.lora,
-            "policy": rl.policy,
-            "optimizer": rl.optimizer.model_copy(update={"lr": own.lr or rl.optimizer.lr}),
-        },
     )

@@ -10,11 +10,13 @@ from pydantic_core import to_jsonable_python
 
 from k3.artifacts.digest import digest, file_digests
 from k3.artifacts.source import closure
-from k3.config.recipe import DataConfig, EnvConfig, Recipe
-from k3.config.site import Precision
+from k3.config.compute import Precision
+from k3.config.data import DataConfig
+from k3.config.recipe import Recipe
+from k3.config.tasks import EnvConfig
 from k3.records.manifest import Identity
 from k3.seeds import derive
-from k3.stages.graph import Stage
+from k3.stages.stage import Stage
 
 IMPORT = "import"
 

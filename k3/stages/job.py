@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
-from k3.config.site import Compute
+from k3.config.compute import Compute
 from k3.records.manifest import Manifest
 
 Metrics = dict[str, float]

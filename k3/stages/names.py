@@ -1,6 +1,6 @@
 """The specialists' stage names, which are also their roles as parents."""
 
-from k3.config.recipe import DOMAINS, EFFORTS, Domain, Effort
+from k3.config.tasks import DOMAINS, EFFORTS, Domain, Effort
 
 
 def specialist_name(domain: Domain, effort: Effort) -> str:

@@ -3,7 +3,7 @@
 from k3.chat import ChatFormat
 from k3.chat.pictures import patchify
 from k3.config.model import ModelConfig
-from k3.config.recipe import Phase, PretrainSettings
+from k3.config.supervised import Phase, PretrainSettings
 from k3.data.captions import read_captioned
 from k3.data.shards import Shard, shuffled
 from k3.model import K3

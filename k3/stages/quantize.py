@@ -3,7 +3,7 @@
 from random import Random
 
 from k3 import checkpoint
-from k3.config.recipe import TasksConfig
+from k3.config.tasks import TasksConfig
 from k3.envs.task import tasks_of
 from k3.eval.exam import Examinee
 from k3.eval.quantization import largest_logit_difference

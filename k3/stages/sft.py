@@ -4,7 +4,8 @@ from random import Random
 from statistics import fmean, median
 
 from k3.chat import ChatFormat
-from k3.config.recipe import SFTConfig, TasksConfig
+from k3.config.supervised import SFTConfig
+from k3.config.tasks import TasksConfig
 from k3.envs import Task
 from k3.envs.task import tasks_of
 from k3.errors import UserError

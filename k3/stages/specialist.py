@@ -4,7 +4,9 @@ import logging
 from statistics import fmean
 
 from k3.config.model import LoRAConfig
-from k3.config.recipe import Domain, DomainConfig, Effort, OptimizerConfig, PolicyConfig
+from k3.config.optimizer import OptimizerConfig
+from k3.config.rl import PolicyConfig
+from k3.config.tasks import Domain, DomainConfig, Effort
 from k3.data.shards import shuffled
 from k3.envs import Task
 from k3.records.trajectory import Trajectory

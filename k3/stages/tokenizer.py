@@ -3,7 +3,8 @@
 from random import Random
 
 from k3.chat import ChatFormat, text_pieces, train_tokenizer
-from k3.config.recipe import ChatConfig, TasksConfig
+from k3.config.recipe import ChatConfig
+from k3.config.tasks import TasksConfig
 from k3.data.corpus import read_split
 from k3.envs.demonstrations import demonstrate
 from k3.envs.task import tasks_of

@@ -10,8 +10,8 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from k3.config.recipe import OptimizerConfig
-from k3.config.site import Compute
+from k3.config.compute import Compute
+from k3.config.optimizer import OptimizerConfig
 from k3.errors import UserError
 from k3.model import K3
 from k3.model.device import autocast

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from k3.config.site import Compute
+from k3.config.compute import Compute
 from k3.model import K3
 from k3.model.device import autocast
 from k3.records.batch import Example, micro_batches

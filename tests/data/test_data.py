@@ -5,7 +5,7 @@ from random import Random
 
 import pytest
 
-from k3.config.recipe import DataConfig
+from k3.config.data import DataConfig
 from k3.data import reader
 from k3.data.corpus import build_corpus
 from k3.data.drills import drill

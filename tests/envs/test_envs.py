@@ -4,7 +4,7 @@ from random import Random
 
 import pytest
 
-from k3.config.recipe import DomainConfig, TasksConfig
+from k3.config.tasks import DomainConfig, TasksConfig
 from k3.data.splits import SPLITS
 from k3.envs import Step, Task, check
 from k3.envs.arithmetic import Arithmetic

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from k3.chat import train_tokenizer
-from k3.config.site import Compute
+from k3.config.compute import Compute
 from k3.eval.exam import Answers
 from k3.eval.intervals import aim, mean, share
 from k3.eval.ladder import Marks, gain_kept, rl_findings

@@ -5,7 +5,7 @@ import pytest
 import torch
 from scipy import stats
 
-from k3.config.site import Compute
+from k3.config.compute import Compute
 from k3.infer import BuiltinEngine, Request, Sampling
 from k3.infer.target import Target
 from k3.records.batch import Example

@@ -4,7 +4,7 @@ from torch.nn import functional as F
 
 from k3.checkpoint import load, save
 from k3.config.model import LoRAConfig, ModelConfig
-from k3.config.recipe import OptimizerConfig
+from k3.config.optimizer import OptimizerConfig
 from k3.errors import UserError
 from k3.model import K3, Cache, Quantization, packed
 from k3.model.initialize import initialize

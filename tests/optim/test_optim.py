@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from k3.config.model import MoEConfig
-from k3.config.recipe import OptimizerConfig
+from k3.config.optimizer import OptimizerConfig
 from k3.model.router import BINS, Router
 from k3.optim import Muon, QuantileBalancer, learning_rate, qk_clip
 from k3.optim.muon import orthogonalize

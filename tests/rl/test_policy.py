@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 import torch
 
-from k3.config.recipe import OptimizerConfig, PolicyConfig
-from k3.config.site import Compute
+from k3.config.compute import Compute
+from k3.config.optimizer import OptimizerConfig
+from k3.config.rl import PolicyConfig
 from k3.infer import BuiltinEngine, Request, Sampling
 from k3.model import Quantization
 from k3.records.batch import Batch

@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 from k3.chat import ChatFormat, train_tokenizer
-from k3.config.recipe import BudgetsConfig, DomainConfig
+from k3.config.rl import BudgetsConfig
+from k3.config.tasks import DomainConfig
 from k3.envs import Task
 from k3.envs.demonstrations import demonstrate
 from k3.infer import Completion

@@ -6,8 +6,8 @@ import torch
 from safetensors.torch import load_file
 from torch.nn import functional as F
 
-from k3.config.recipe import OptimizerConfig
-from k3.config.site import Compute
+from k3.config.compute import Compute
+from k3.config.optimizer import OptimizerConfig
 from k3.errors import UserError
 from k3.model import Quantization
 from k3.optim import QuantileBalancer

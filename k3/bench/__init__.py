@@ -1,0 +1,3 @@
+"""Benchmarks. Each module in `NAMES` has `measure(compute)`, which yields its ratios."""
+
+NAMES = ("kernels", "data", "rollouts", "serve")

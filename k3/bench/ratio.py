@@ -1,0 +1,35 @@
+"""A benchmark's result, and the timing of rivals in one run."""
+
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from statistics import median
+
+
+@dataclass(frozen=True)
+class Ratio:
+    name: str
+    ratio: float
+    target: float
+    detail: str = ""
+    """The measurements that were divided."""
+    at_most: bool = False
+    """Whether the target is a ceiling."""
+
+    @property
+    def met(self) -> bool:
+        return self.ratio <= self.target if self.at_most else self.ratio >= self.target
+
+
+def interleaved(rivals: Mapping[str, Callable[[], object]], rounds: int) -> dict[str, float]:
+    """Each one's median seconds. They take turns, so that a busy spell slows all alike.
+
+    A first round warms up, and is not counted.
+    """
+    seconds: dict[str, list[float]] = {name: [] for name in rivals}
+    for _ in range(rounds + 1):
+        for name, work in rivals.items():
+            started = time.perf_counter()
+            work()
+            seconds[name].append(time.perf_counter() - started)
+    return {name: median(times[1:]) for name, times in seconds.items()}

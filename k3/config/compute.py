@@ -1,0 +1,44 @@
+"""What a stage computes on."""
+
+from typing import Literal
+
+from pydantic import Field, PositiveFloat, PositiveInt
+
+from k3.config.engine import EngineConfig
+from k3.config.parallel import ParallelConfig
+from k3.config.sandbox import SandboxConfig
+from k3.config.section import Section
+
+Precision = Literal["fp32", "bf16"]
+
+
+class RayConfig(Section):
+    address: str | None = Field(None, min_length=1)
+    """A Ray cluster to join; null starts one on this machine, on loopback, while it is needed."""
+    data_workers: PositiveInt | None = None
+    """Workers of the data pipeline; null takes one for each core."""
+    rollout_workers: PositiveInt | None = None
+    """Actors that play RL's environments; null plays them in the trainer's process."""
+
+
+class Compute(Section):
+    device: str = Field("cpu", pattern=r"^(cpu|cuda(:\d+)?)$")
+    """The PyTorch device."""
+    precision: Precision = "fp32"
+    """`bf16` multiplies in bf16 and keeps fp32 master weights."""
+    threads: PositiveInt | None = None
+    """CPU threads; null takes PyTorch's choice."""
+    micro_batch_tokens: PositiveInt = 8192
+    """Tokens in one forward pass; a step accumulates as many as it needs."""
+    max_sequences: PositiveInt = 256
+    """Sequences that the engine decodes at once."""
+    checkpoint_seconds: PositiveFloat = 30.0
+    """Time between a training stage's checkpoints."""
+    parallel: ParallelConfig = ParallelConfig()
+    """How training is spread over devices."""
+    engine: EngineConfig = EngineConfig()
+    """What samples for rollouts, evaluation and serving."""
+    sandbox: SandboxConfig = SandboxConfig()
+    """What runs a model's programs."""
+    ray: RayConfig = RayConfig()
+    """Where the data pipeline and the actors run."""

@@ -1,0 +1,41 @@
+"""The domains and efforts of post-training, and their environments."""
+
+from typing import Literal, get_args
+
+from pydantic import Field, JsonValue, PositiveFloat, PositiveInt
+
+from k3.config.section import Section
+
+Domain = Literal["general", "agent", "coding"]
+Effort = Literal["low", "high", "max"]
+DOMAINS: tuple[Domain, ...] = get_args(Domain)
+EFFORTS: tuple[Effort, ...] = get_args(Effort)
+
+
+class EnvConfig(Section):
+    name: str
+    """A built-in environment, or `package.module:Class`."""
+    weight: PositiveFloat = 1.0
+    """Its share of the domain's problems."""
+    options: dict[str, JsonValue] = {}
+    """Arguments of the environment's class."""
+
+
+class DomainConfig(Section):
+    envs: tuple[EnvConfig, ...] = Field(min_length=1)
+    """The domain's environments."""
+    max_tokens: PositiveInt = 256
+    """Most tokens that the model may write in an episode."""
+
+
+class TasksConfig(Section):
+    general: DomainConfig
+    """Reasoning, knowledge and vision; thinking counts against the budget."""
+    agent: DomainConfig
+    """Work with tools; all output counts against the budget."""
+    coding: DomainConfig
+    """Programs; all output counts against the budget."""
+
+    def of(self, domain: Domain) -> DomainConfig:
+        config: DomainConfig = getattr(self, domain)
+        return config
