@@ -1,9 +1,10 @@
 """An MLflow run for each run of a workflow, with a child for each stage."""
 
+import json
 import logging
 import re
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
@@ -70,6 +71,13 @@ class StageLog:
         self._pending += (Metric(_name(k), float(v), now, self._step) for k, v in metrics.items())
         if time.monotonic() - self._flushed > FLUSH_SECONDS:
             self.flush()
+
+    def attach(self, name: str, content: str | Sequence[Mapping[str, JsonValue]]) -> None:
+        if not isinstance(content, str):
+            columns = list(dict.fromkeys(column for row in content for column in row))
+            data = [[row.get(column) for column in columns] for row in content]
+            content = json.dumps({"columns": columns, "data": data})
+        self._client.log_text(self.run_id, content, name)
 
     def flush(self) -> None:
         pending, self._pending = self._pending, []

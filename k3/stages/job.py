@@ -1,14 +1,17 @@
 """What a stage is handed, besides its slice of the recipe."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
+
+from pydantic import JsonValue
 
 from k3.config.compute import Compute
 from k3.records.manifest import Manifest
 
 Metrics = dict[str, float]
+Table = Sequence[Mapping[str, JsonValue]]
 
 
 class Checkpoints(Protocol):
@@ -35,3 +38,8 @@ class Job:
     """`report(step, steps, metrics)` moves the progress bar and extends the metric curves."""
     ancestry: tuple[Manifest, ...] = ()
     """The manifests of all ancestors, parents before their children."""
+    attach: Callable[[str, str | Table], None] = lambda name, content: None
+    """`attach(name, content)` shows a file with the stage's MLflow run, outside the artifact.
+
+    Text is shown as its name's suffix says (`.txt`, `.md`, `.html`), and rows as a table (`.json`).
+    """

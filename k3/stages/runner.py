@@ -113,6 +113,7 @@ class _Attempt:
                 checkpoints=work,
                 report=report,
                 ancestry=store.ancestry(parents.values()),
+                attach=log.attach,
             )
             metrics = importlib.import_module(step.module).run(job, **step.stage.settings)
             manifest = Manifest(
