@@ -17,6 +17,8 @@ class EnvConfig(Section):
     """A built-in environment, or `package.module:Class`."""
     weight: PositiveFloat = 1.0
     """Its share of the domain's problems."""
+    level: PositiveInt = 1
+    """How hard its problems are; 1 is the easiest."""
     options: dict[str, JsonValue] = {}
     """Arguments of the environment's class."""
 

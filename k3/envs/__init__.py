@@ -1,7 +1,18 @@
 """Environments: seeded problems, with a verifier and correct demonstrations."""
 
 from k3.envs.checking import check
-from k3.envs.env import Content, Env, Step, Style
+from k3.envs.env import Content, Env, Step, Style, Work
 from k3.envs.task import Problem, Task
+from k3.records.failure import InfrastructureError
 
-__all__ = ["Content", "Env", "Problem", "Step", "Style", "Task", "check"]
+__all__ = [
+    "Content",
+    "Env",
+    "InfrastructureError",
+    "Problem",
+    "Step",
+    "Style",
+    "Task",
+    "Work",
+    "check",
+]

@@ -4,14 +4,16 @@ from random import Random
 
 from pydantic import ValidationError, validate_call
 
+from k3.config.sandbox import SandboxConfig
 from k3.config.tasks import DOMAINS, TasksConfig
 from k3.data.splits import SPLITS
-from k3.envs.demonstrations import demonstrate
-from k3.envs.task import build, draw, env_class
+from k3.envs.demonstrations import demonstration
+from k3.envs.registry import build, env_class
+from k3.envs.task import draw
 from k3.errors import UserError
 
 
-def check(config: TasksConfig, *, vision: bool) -> None:
+def check(config: TasksConfig, *, vision: bool, sandbox: SandboxConfig | None = None) -> None:
     """Each must build, suit the model, and demonstrate a problem from every split."""
     for domain in DOMAINS:
         for index, source in enumerate(config.of(domain).envs):
@@ -32,6 +34,6 @@ def check(config: TasksConfig, *, vision: bool) -> None:
             rng = Random(0)
             try:
                 for split in SPLITS:
-                    demonstrate(next(draw(source, split, rng)), rng)
+                    demonstration(next(draw(source, split, rng)), rng, sandbox)
             except UserError as error:
                 raise UserError(f"{place}: {error}") from error

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from random import Random
 
+from k3.config.sandbox import SandboxConfig
 from k3.config.tasks import EFFORTS, Effort
 from k3.envs.env import Style
 from k3.envs.task import Problem
@@ -26,19 +27,34 @@ class Demonstration:
     effort: Effort
 
 
-def demonstrate(problem: Problem, rng: Random) -> Demonstration:
-    """At a random effort. The verifier checks every one."""
+def demonstration(
+    problem: Problem, rng: Random, sandbox: SandboxConfig | None = None
+) -> Demonstration | None:
+    """At a random effort; none if the problem has none. The verifier checks every one.
+
+    It ends where the history is first replaced, since later turns see another context.
+    """
     effort = rng.choice(EFFORTS)
     (style,) = rng.choices(STYLES, STYLE_WEIGHTS[effort])
-    env, messages = problem.start()
-    reward = 0.0
-    for reply in env.demonstrate(problem.content, style):
-        step = env.step(reply)
-        messages += [reply, *step.messages]
-        reward = step.reward
-    if reward != 1:
+    env, messages = problem.start(sandbox)
+    with env:
+        tools, replaced = env.tools, False
+        if not (replies := env.demonstrate(problem.content, style)):
+            return None
+        for reply in replies:
+            step = env.step(reply)
+            if not replaced:
+                messages += [reply] if step.fresh else [reply, *step.messages]
+            replaced |= step.fresh
+    if step.best != 1:
         raise UserError(
             f"the environment {problem.source.name} gives its own {style} demonstration "
-            f"a reward of {reward}, on the problem {problem.content}"
+            f"a reward of {step.best}, on the problem {str(problem.content)[:500]}"
         )
-    return Demonstration(messages, env.tools, effort)
+    return Demonstration(messages, tools, effort)
+
+
+def demonstrate(problem: Problem, rng: Random) -> Demonstration:
+    shown = demonstration(problem, rng)
+    assert shown
+    return shown

@@ -1,29 +1,21 @@
 """A domain's environments as one source of problems."""
 
-import difflib
-import pkgutil
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
 from random import Random
 
+from k3.config.sandbox import SandboxConfig
 from k3.config.tasks import DOMAINS, Domain, DomainConfig, EnvConfig, TasksConfig
 from k3.data.splits import Split, split_of
-from k3.envs.arithmetic import Arithmetic
-from k3.envs.coding import LinearFunction
-from k3.envs.digits import Digits
 from k3.envs.env import Content, Env
-from k3.envs.ledger import Ledger
+from k3.envs.registry import build, env_class
 from k3.errors import UserError
 from k3.records.message import Message
 from k3.seeds import derive
 
-BUILT_IN: dict[str, type[Env]] = {
-    "arithmetic": Arithmetic,
-    "digits": Digits,
-    "ledger": Ledger,
-    "linear-function": LinearFunction,
-}
+__all__ = ["Problem", "Task", "draw", "env_class", "tasks_of"]
+
 PATIENCE = 2000
 """Draws in a row without a new problem, after which an environment counts as exhausted."""
 
@@ -33,26 +25,24 @@ class Problem:
     source: EnvConfig
     content: Content
 
-    def start(self) -> tuple[Env, list[Message]]:
-        """A new episode, and its first messages."""
-        env = build(self.source)
-        return env, list(env.start(self.content))
+    def start(self, sandbox: SandboxConfig | None = None) -> tuple[Env, list[Message]]:
+        """A new episode, which the caller closes, and its first messages."""
+        env = build(self.source, sandbox)
+        try:
+            return env, list(env.start(self.content))
+        except BaseException:
+            env.close()
+            raise
 
-
-def env_class(name: str) -> type[Env]:
-    if name in BUILT_IN:
-        return BUILT_IN[name]
-    if ":" not in name:
-        nearest = difflib.get_close_matches(name, BUILT_IN, n=1, cutoff=0)[0]
-        raise ValueError(f"unknown environment {name!r}; did you mean {nearest!r}?")
-    found = pkgutil.resolve_name(name)
-    if not (isinstance(found, type) and issubclass(found, Env)):
-        raise TypeError(f"{name} is not a subclass of k3.envs.Env")
-    return found
-
-
-def build(config: EnvConfig) -> Env:
-    return env_class(config.name)(**config.options)
+    def resume(self, snapshot: Content, sandbox: SandboxConfig | None = None) -> Env:
+        """A paused episode, in any process."""
+        env = build(self.source, sandbox)
+        try:
+            env.restore(snapshot)
+        except BaseException:
+            env.close()
+            raise
+        return env
 
 
 @dataclass(frozen=True)

@@ -11,10 +11,11 @@ from k3.envs.arithmetic import Arithmetic
 from k3.envs.coding import LinearFunction, results
 from k3.envs.demonstrations import STYLES, demonstrate
 from k3.envs.ledger import Ledger
-from k3.envs.task import BUILT_IN
+from k3.envs.registry import env_class
 from k3.errors import UserError
 from k3.records.message import Message, ToolCall
 
+BUILT_IN = ("arithmetic", "digits", "ledger", "linear-function")
 EIGHTEEN = [3, "+", 7, "*", 2, "-", 2]
 LEDGER = {"name": "Ada", "chain": EIGHTEEN}
 
@@ -55,7 +56,7 @@ def test_every_demonstration_is_right_and_styles_differ_in_length(name):
 @pytest.mark.parametrize("name", BUILT_IN)
 def test_splits_share_no_problem_whatever_the_seed(name):
     def seen(problems):
-        return {BUILT_IN[name]().identity(p.content) for p in problems}
+        return {env_class(name)().identity(p.content) for p in problems}
 
     train, dev, test = (seen(task(name).distinct(s, 200, seed)) for seed, s in enumerate(SPLITS))
     train |= seen(task(name).sample(500, Random(0)))

@@ -1,0 +1,13 @@
+"""An assistant's turns, for solutions and shortcuts."""
+
+from typing import Any
+
+from k3.records.message import Message, ToolCall
+
+
+def say(text: str, thinking: str = "") -> Message:
+    return Message("assistant", text, thinking=thinking)
+
+
+def call(tool: str, thinking: str = "", /, **arguments: Any) -> Message:
+    return Message("assistant", thinking=thinking, tool_calls=(ToolCall(tool, arguments),))
