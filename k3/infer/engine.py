@@ -1,7 +1,7 @@
-"""What rollouts, evaluation and chat ask of an engine: token ids in, token ids out."""
+"""What rollouts, evaluation and serving ask of an engine: token ids in, token ids out."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Literal, Protocol
 
 import numpy as np
@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from k3.records.batch import Example, Patches
+from k3.seeds import derive
 
 Finish = Literal["stop", "length", "paused"]
 
@@ -18,6 +19,8 @@ class Request:
     tokens: Sequence[int]
     max_tokens: int
     pictures: Sequence[Patches] = ()
+    seed: int | None = None
+    """Takes the place of `Sampling.seed`."""
 
 
 @dataclass(frozen=True)
@@ -27,30 +30,61 @@ class Sampling:
     temperature: float = 1.0
     """0 is greedy."""
     seed: int = 0
+    """What is sampled depends on the seed and the tokens so far, never on the other requests."""
     pause_at: float = 1.0
-    """Once this share of a batch has finished, the rest end as `paused`."""
+    """Once this share of a `generate` call has finished, the rest end as `paused`."""
+    top_p: float = 1.0
+    top_k: int = 0
+    """0 keeps every token."""
+    alternatives: int = 0
+    """How many of the likeliest tokens to report at each position."""
 
 
 @dataclass(frozen=True)
 class Completion:
     tokens: list[int]
     log_probs: NDArray[np.float32]
-    """Under the distribution that was sampled; when greedy, at temperature 1."""
+    """At the sampling temperature, before `top_p` and `top_k`; when greedy, at temperature 1."""
     finish: Finish
     version: int
     """How many times the engine's weights had been loaded."""
     experts: NDArray[np.int16]
-    """[tokens, MoE layers, chosen], for the prompt and all the completion but its last token."""
+    """[tokens, MoE layers, chosen], for the prompt and all the completion but its last token.
+
+    It has no rows if there is no token, and in what `peek` returns.
+    """
     passes: int
     """Forward passes of the target that it took."""
+    entropies: NDArray[np.float32] | None = None
+    """Of the distributions that `log_probs` come from, if the engine reports them."""
+    cached: int = 0
+    """Tokens of the prompt that the prefix cache supplied."""
+    alternatives: list[dict[int, float]] = field(default_factory=list)
+    """Log-probabilities of the likeliest tokens at each position, if they were asked for."""
 
 
 class Engine(Protocol):
+    """Belongs to one thread. While a request is open, the model's weights must stand still."""
+
     @property
     def batch_size(self) -> int:
-        """Sequences that are decoded at once."""
+        """Sequences that are decoded at once; more wait their turn."""
 
-    def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[Completion]: ...
+    @property
+    def pressure(self) -> float:
+        """The share of the cache that open requests claim. Above 1, some of them wait."""
+
+    def submit(self, request: Request, sampling: Sampling) -> int:
+        """Opens a request and returns its ticket."""
+
+    def step(self) -> dict[int, Completion]:
+        """Advances the open requests by one pass, and returns those that it closed."""
+
+    def peek(self, ticket: int, start: int = 0) -> Completion:
+        """What an open request has written so far, from its token `start` on."""
+
+    def pause(self, tickets: Sequence[int]) -> list[Completion]:
+        """Closes open requests. To resume one, submit its prompt and its tokens as a new one."""
 
     def score(
         self, examples: Sequence[Example], temperature: float = 1.0
@@ -58,4 +92,22 @@ class Engine(Protocol):
         """The log-probability of each token but the first; 0 where the example's weight is 0."""
 
     def load_weights(self, weights: Mapping[str, Tensor]) -> None:
-        """Also empties every cache."""
+        """Also empties every cache, and wakes the engine. No request may be open."""
+
+    def sleep(self) -> None:
+        """Gives the device's memory back, for a trainer to use. No request may be open."""
+
+    def wake(self) -> None: ...
+
+    def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[Completion]:
+        """Runs requests to their end, each on a seed of its own. No other may be open."""
+        tickets = [
+            self.submit(request, replace(sampling, seed=derive(sampling.seed, index)))
+            for index, request in enumerate(requests)
+        ]
+        done: dict[int, Completion] = {}
+        while len(done) < len(tickets) * sampling.pause_at:
+            done |= self.step()
+        rest = [ticket for ticket in tickets if ticket not in done]
+        done.update(zip(rest, self.pause(rest), strict=True))
+        return [done[ticket] for ticket in tickets]

@@ -107,5 +107,6 @@ class Window:
             if history is not None:
                 grown[:, : history.shape[1]] = history
             history = self.cache.histories[key] = grown
+        self.starts = self.rows * history.shape[1]
         history[self.slots] = values
         return history
