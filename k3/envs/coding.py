@@ -5,9 +5,10 @@ import json
 import re
 from random import Random
 
+from k3.config.sandbox import SandboxConfig
 from k3.envs.env import OPENINGS, Content, Env, Step, Style
 from k3.records.message import Message
-from k3.sandbox import run_python
+from k3.sandbox import Limits, open_sandbox
 
 CALLS = ((0, 0), (1, 0), (0, 1), (13, -7), (-40, 29))
 
@@ -26,8 +27,14 @@ _FENCED = re.compile(r"```(?:python|py)?\n(.*?)```", re.DOTALL)
 @functools.lru_cache(maxsize=4096)
 def results(program: str) -> str:
     """What `f` returns on the hidden calls, as JSON; empty if the program fails."""
-    execution = run_python(_HARNESS.format(program=program, calls=CALLS))
-    return execution.output.rstrip().rpartition("\n")[2] if execution.succeeded else ""
+    execution = open_sandbox(SandboxConfig(), limits=Limits(2, 10, 2**28, 1), nano=True).run(
+        ["python", "-S", "-c", _HARNESS.format(program=program, calls=CALLS)]
+    )
+    return (
+        execution.stdout.decode(errors="replace").rstrip().rpartition("\n")[2]
+        if execution.succeeded
+        else ""
+    )
 
 
 class LinearFunction(Env):

@@ -1,5 +1,16 @@
-"""Runs a model's programs apart from the trainer."""
+"""Runs a model's programs apart from the trainer, its files and its network."""
 
-from k3.sandbox.process import Execution, Limits, run_python
+from k3.sandbox.backend import Backend, Command, Execution, Limits, SandboxError
+from k3.sandbox.choice import open_sandbox, require_isolation
+from k3.sandbox.sandbox import Sandbox
 
-__all__ = ["Execution", "Limits", "run_python"]
+__all__ = [
+    "Backend",
+    "Command",
+    "Execution",
+    "Limits",
+    "Sandbox",
+    "SandboxError",
+    "open_sandbox",
+    "require_isolation",
+]
