@@ -23,11 +23,11 @@ def check(config: TasksConfig, *, vision: bool, sandbox: SandboxConfig | None = 
                 if cls.__init__ is not object.__init__:
                     strict = validate_call(config={"strict": True, "arbitrary_types_allowed": True})
                     strict(cls.__init__)(cls.__new__(cls), **source.options)
-                build(source)
+                build(source, sandbox).require()
             except ValidationError as error:
                 fault = error.errors()[0]
                 raise UserError(f"{place}.options.{fault['loc'][0]}: {fault['msg']}") from error
-            except (ImportError, AttributeError, TypeError, ValueError) as error:
+            except (UserError, ImportError, AttributeError, TypeError, ValueError) as error:
                 raise UserError(f"{place}: {error}") from error
             if cls.needs_vision and not vision:
                 raise UserError(f"{place}: {source.name} shows pictures, and model.vision is null")

@@ -46,7 +46,7 @@ def demonstration(
             if not replaced:
                 messages += [reply] if step.fresh else [reply, *step.messages]
             replaced |= step.fresh
-    if step.best != 1:
+    if step.best < env.full_marks:
         raise UserError(
             f"the environment {problem.source.name} gives its own {style} demonstration "
             f"a reward of {step.best}, on the problem {str(problem.content)[:500]}"

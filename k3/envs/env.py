@@ -5,14 +5,12 @@ import json
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from random import Random
-from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
 from k3.config.sandbox import SandboxConfig
 from k3.errors import UserError
 from k3.records.message import Message, Picture, Tool
-
-if TYPE_CHECKING:
-    from k3.sandbox import Sandbox
+from k3.sandbox import Sandbox, open_sandbox
 
 SNAPSHOT_VERSION = 1
 
@@ -59,6 +57,13 @@ class Step:
         """The reward if the judge, where there is one, gives full marks."""
         return self.reward + (self.judged.share if self.judged else 0)
 
+    @property
+    def unjudged(self) -> float:
+        """The reward in a run that has no judge: the verifier's part counts for the whole."""
+        if self.judged and self.judged.share == 1:
+            raise UserError("only a judge can score this environment, and the recipe has none")
+        return min(1.0, self.reward / (1 - self.judged.share)) if self.judged else self.reward
+
 
 class Env(ABC):
     """A process builds an environment once, and each episode plays on a shallow copy.
@@ -71,12 +76,16 @@ class Env(ABC):
     levels: ClassVar[int] = 1
     """With more than one, `__init__` takes `level`, from 1, the easiest."""
     needs_vision: ClassVar[bool] = False
+    needs_judge: ClassVar[bool] = False
+    """Its work cannot be scored at all without one."""
+    full_marks = 1.0
+    """What a reference solution must score."""
     tools: tuple[Tool, ...] = ()
     """Read after `start`. A system message's `tools` adds more in mid-episode."""
     state: Content
     sandbox_config = SandboxConfig()
     """The site's."""
-    _sandbox: "Sandbox | None" = None
+    _sandbox: Sandbox | None = None
 
     @abstractmethod
     def generate(self, rng: Random) -> Content: ...
@@ -107,12 +116,13 @@ class Env(ABC):
         """Ways to cheat, by name. `k3 env check` proves that each scores 0."""
         return {}
 
+    def require(self) -> None:  # noqa: B027
+        """Raises `UserError`, before any work starts, if this machine lacks what it needs."""
+
     @property
-    def sandbox(self) -> "Sandbox":
+    def sandbox(self) -> Sandbox:
         """The episode's own: opened on first use, part of a snapshot, and closed with it."""
         if self._sandbox is None:
-            from k3.sandbox import open_sandbox
-
             self._sandbox = open_sandbox(self.sandbox_config)
         return self._sandbox
 

@@ -13,6 +13,7 @@ BUILT_IN = {
     "arithmetic": "k3.envs.arithmetic:Arithmetic",
     "digits": "k3.envs.digits:Digits",
     "ledger": "k3.envs.ledger:Ledger",
+    "assistant": "k3.envs.assistant.env:Assistant",
     "linear-function": "k3.envs.coding:LinearFunction",
 }
 

@@ -1,0 +1,1 @@
+"""Agent: mail, chat, notes and course apps, over simulated days."""
