@@ -16,7 +16,8 @@ LOOPBACK = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
     "VLLM_HOST_IP": "127.0.0.1",
 }
-ON_CLUSTER = "FLYTE_INTERNAL_EXECUTION_ID" in os.environ
+# A Flyte backend names the execution in one of these.
+ON_CLUSTER = bool({"FLYTE_INTERNAL_EXECUTION_ID", "_F_NM"} & os.environ.keys())
 
 os.environ.update(NO_TELEMETRY)
 if not ON_CLUSTER:

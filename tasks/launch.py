@@ -2,9 +2,8 @@
 
 from k3.config import load_recipe, load_site
 from k3.launch import planning
-from k3.launch.begin import begin
+from k3.launch.begin import begin, end
 from k3.launch.report import print_closing
-from k3.lineage.tracker import finish_run
 from k3.stages.run import Run
 from k3.tasks.task import task
 
@@ -46,6 +45,6 @@ def specialists_of(domain: str) -> list[str]:
 @task()
 def finish(run: Run) -> str:
     """Prints the results, and returns the path of the last artifact."""
-    finish_run(run.plan.site.mlflow_uri, run.mlflow_run_id)
+    end(run)
     print_closing(run)
     return list(run.outcomes.values())[-1].path

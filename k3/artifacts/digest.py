@@ -10,12 +10,13 @@ def digest(value: object) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
 
 
+def file_digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
 def file_digests(files: Iterable[tuple[str, Path]]) -> dict[str, str]:
-    digests = {}
-    for name, path in files:
-        with path.open("rb") as file:
-            digests[name] = hashlib.file_digest(file, "sha256").hexdigest()
-    return digests
+    return {name: file_digest(path) for name, path in files}
 
 
 def files_in(folder: Path) -> list[tuple[str, Path]]:

@@ -6,9 +6,10 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from k3.artifacts.digest import digest, file_digests, files_in
-from k3.artifacts.volume import Volume
+from k3.artifacts.volume import PARTIAL, Volume
 from k3.errors import UserError
 from k3.records.manifest import Identity, Manifest
+from k3.records.saved import Corrupt
 
 MANIFEST = "manifest.json"
 
@@ -49,19 +50,25 @@ class Store:
 
     def fetch(self, manifest: Manifest) -> Path:
         """A local folder whose files are proven to be the ones that the manifest lists."""
-        folder = self.volume.get(manifest.address)
-        for name, expected in manifest.files.items():
-            file = folder / name
-            if not file.is_file() or file_digests([(name, file)])[name] != expected:
-                raise UserError(
-                    f"{file} is missing or has changed; delete {folder} to have it made again"
-                )
+        volume = self.volume
+        try:
+            folder = volume.get(manifest.address, manifest.files)
+        except Corrupt as error:
+            place = volume.url(manifest.address)
+            raise UserError(f"{error}; delete {place} to have it made again") from error
+        if not volume.is_local:
+            # The mirror may hold an artifact that was since deleted and made again.
+            for name, file in files_in(folder):
+                if name not in (*manifest.files, MANIFEST) and file.suffix != PARTIAL:
+                    file.unlink(missing_ok=True)
+            Volume(str(folder)).write(MANIFEST, manifest.model_dump_json(indent=2))
         return folder
 
     def publish(self, folder: Path, manifest: Manifest) -> None:
         """The manifest goes last, so a folder without one is unfinished."""
         # A stage that starts from a copy of its parent has the parent's manifest.
         (folder / MANIFEST).unlink(missing_ok=True)
+        self.volume.remove(manifest.address)
         self.volume.put(folder, manifest.address)
         self.volume.write(f"{manifest.address}/{MANIFEST}", manifest.model_dump_json(indent=2))
 

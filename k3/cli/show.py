@@ -7,6 +7,7 @@ from k3.cli.options import add_json, print_json
 from k3.config import load_site
 from k3.launch.models import find_run
 from k3.launch.report import console, print_run
+from k3.lineage.courier import Courier
 
 
 def configure(parser: ArgumentParser) -> None:
@@ -15,10 +16,12 @@ def configure(parser: ArgumentParser) -> None:
 
 
 def execute(args: Namespace) -> None:
-    store = Store(load_site(args.site).store_url)
+    site = load_site(args.site)
+    store = Store(site.store_url)
+    Courier(store.volume, site.mlflow_uri).catch_up()
     run = find_run(store, args.run)
     if args.json:
-        stages = list(run.outcomes.values())
-        print_json({"id": run.id, "mlflow_run_id": run.mlflow_run_id, "stages": stages})
+        fields = run.model_dump(include={"id", "mlflow_run_id", "startup_seconds", "seconds"})
+        print_json(fields | {"stages": list(run.outcomes.values())})
     else:
         print_run(console(), store, run)

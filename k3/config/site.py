@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from pydantic import Field, NonNegativeInt, PositiveInt
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 
 from k3.config.compute import Compute
 from k3.config.section import Section
@@ -30,6 +30,8 @@ class Site(Section):
     """The artifacts' folder or fsspec URL; null means `K3_HOME/store`."""
     mlflow: str | None = Field(None, min_length=1)
     """MLflow's tracking URI; null means the SQLite file `K3_HOME/mlflow.db`."""
+    grace_seconds: NonNegativeFloat = 20.0
+    """Time that a training stage has after SIGTERM to end its step and save a checkpoint."""
     image: str | None = None
     """The container image of a task on a Flyte cluster, with `k3` installed."""
     resources: Resources = Resources()

@@ -1,11 +1,13 @@
-"""Turns a plan into a run."""
+"""Turns a plan into a run, and ends it."""
 
+import time
 from datetime import UTC, datetime
 
-from k3.artifacts.volume import Volume
+import psutil
+
+from k3.artifacts.volume import StoreFault, Volume
 from k3.config.compute import Compute
 from k3.errors import UserError
-from k3.lineage.tracker import start_run
 from k3.local import ON_CLUSTER
 from k3.stages.graph import stages
 from k3.stages.identity import IMPORT
@@ -17,18 +19,36 @@ def begin(plan: Plan, site_name: str) -> Run:
     recipe, site = plan.recipe, plan.site
     if not ON_CLUSTER:
         _check_device(site.compute)
-    run_id = datetime.now(UTC).strftime("%Y%m%d-%H%M%S-%f")
+    run = Run(id=datetime.now(UTC).strftime("%Y%m%d-%H%M%S-%f"), plan=plan, site_name=site_name)
+    launched = psutil.Process().create_time()
     config = recipe.model_dump(mode="json") if recipe else {}
-    params = config | {"compute": site.compute.model_dump(mode="json")}
     names = [n for n in (stages(recipe) if recipe else [IMPORT]) if n in plan.given | plan.wanted]
+    log = run.log()
+    log.describe(config | {"compute": site.compute.model_dump(mode="json")})
     try:
-        tracked = start_run(site.mlflow_uri, recipe.name if recipe else IMPORT, run_id, params)
+        log.flush("RUNNING")
         Journal(Volume(site.store_url)).open(
-            Entry(id=run_id, mlflow_run_id=tracked, recipe=config, stages=names, wanted=plan.wanted)
+            Entry(
+                id=run.id,
+                startup_seconds=time.time() - launched,
+                launched=launched,
+                recipe=config,
+                stages=names,
+                wanted=plan.wanted,
+            )
         )
     except (PermissionError, NotADirectoryError, FileExistsError) as error:
         raise UserError(f"cannot write to {error.filename}: {error.strerror}") from error
-    return Run(id=run_id, plan=plan, site_name=site_name, mlflow_run_id=tracked)
+    except StoreFault as error:
+        raise UserError(f"{error}; check the site's `store` and its credentials") from error
+    return run
+
+
+def end(run: Run) -> None:
+    log = run.log()
+    log.flush("FINISHED")
+    log.courier.catch_up()
+    Journal(Volume(run.plan.site.store_url)).close(run.id)
 
 
 def _check_device(compute: Compute) -> None:

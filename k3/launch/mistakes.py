@@ -1,17 +1,43 @@
-"""How a user's mistake ends a process: with one message, status 2 and no traceback."""
+"""How a mistake or a fault ends a process: with one message and no traceback."""
 
+import errno
+import os
+import signal
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from k3.artifacts.volume import StoreFault
 from k3.errors import UserError
+from k3.stages.stop import Stopped
+
+RESUMES = "finished stages and the last checkpoint are kept, so the same run resumes from there"
+
+
+def passing_fault(error: BaseException) -> str | None:
+    """The message for a fault of the machine, after which trying again makes sense."""
+    if isinstance(error, Stopped):
+        return f"stopped by SIGTERM; {RESUMES}"
+    # Rust and Arrow report a full disk in exceptions of their own, but in the system's words.
+    if any(os.strerror(code) in str(error) for code in (errno.ENOSPC, errno.EDQUOT)):
+        file = f" at {error.filename}" if isinstance(error, OSError) and error.filename else ""
+        return f"the disk is full{file}; make room for the store and K3_HOME; {RESUMES}"
+    if isinstance(error, StoreFault | ChildProcessError):
+        return f"{error}; {RESUMES}"
+    return None
 
 
 @contextmanager
 def exit_on_mistake() -> Iterator[None]:
+    """`SystemExit` is no `Exception`, so Flyte neither rewords it nor prints its frames."""
     try:
         yield
-    except UserError as error:
-        print(f"k3: {error}", file=sys.stderr)
-        # Not an Exception, so Flyte neither rewords it nor prints its frames.
-        raise SystemExit(2) from None
+    except (Exception, Stopped) as error:
+        if fault := passing_fault(error):
+            message, status = fault, 128 + signal.SIGTERM if isinstance(error, Stopped) else 1
+        elif isinstance(error, UserError):
+            message, status = str(error), 2
+        else:
+            raise
+        print(f"k3: {message}", file=sys.stderr)
+        raise SystemExit(status) from None

@@ -2,25 +2,26 @@
 
 import json
 import logging
+import posixpath
 import re
-import time
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
 
 from filelock import FileLock
 from mlflow import MlflowClient
-from mlflow.entities import Metric, Param
+from mlflow.entities import Metric, Param, RunTag
 from mlflow.exceptions import MlflowException
-from mlflow.utils.mlflow_tags import MLFLOW_PARENT_RUN_ID
-from mlflow.utils.validation import MAX_PARAM_VAL_LENGTH
+from mlflow.utils.mlflow_tags import MLFLOW_LOGGED_ARTIFACTS, MLFLOW_PARENT_RUN_ID
+from mlflow.utils.validation import MAX_ENTITY_KEY_LENGTH, MAX_PARAM_VAL_LENGTH
 from pydantic import JsonValue
 
 from k3.errors import UserError
+from k3.lineage.update import Refused, RunIds, Update
 
-FLUSH_SECONDS = 20.0
 SQLITE = "sqlite:///"
+LASTING = ("INVALID_PARAMETER_VALUE", "RESOURCE_DOES_NOT_EXIST", "INVALID_STATE")
+"""The errors that waiting does not cure, such as that of a run which somebody deleted."""
 
 
 @cache
@@ -36,88 +37,99 @@ def connect(uri: str) -> MlflowClient:
         raise UserError(f"MLflow cannot use {uri}: {error.message}") from error
 
 
-def start_run(uri: str, experiment: str, name: str, config: Mapping[str, JsonValue]) -> str:
-    client = connect(uri)
-    run = client.create_run(_experiment(uri, experiment), run_name=name)
-    client.log_batch(run.info.run_id, params=list(_params(dict(config))))
-    return str(run.info.run_id)
-
-
-def finish_run(uri: str, run_id: str) -> None:
-    connect(uri).set_terminated(run_id)
-
-
-class StageLog:
-    """Holds metrics back and writes them in batches, so that a training step never waits."""
-
-    def __init__(self, client: MlflowClient, run_id: str, experiment_id: str) -> None:
-        self.run_id = run_id
-        self._client = client
-        self._experiment_id = experiment_id
-        self._pending: list[Metric] = []
-        self._flushed = time.monotonic()
-        self._step = 0
-
-    def describe(self, config: Mapping[str, JsonValue]) -> None:
-        self._client.log_batch(self.run_id, params=list(_params(dict(config))))
-
-    def tag(self, name: str, value: object) -> None:
-        self._client.set_tag(self.run_id, f"k3.{name}", str(value))
-
-    def record(self, metrics: Mapping[str, float], step: int | None = None) -> None:
-        """Without a step, the metrics join the end of the curves."""
-        self._step = self._step if step is None else step
-        now = int(time.time() * 1000)
-        self._pending += (Metric(_name(k), float(v), now, self._step) for k, v in metrics.items())
-        if time.monotonic() - self._flushed > FLUSH_SECONDS:
-            self.flush()
-
-    def attach(self, name: str, content: str | Sequence[Mapping[str, JsonValue]]) -> None:
-        if not isinstance(content, str):
-            columns = list(dict.fromkeys(column for row in content for column in row))
-            data = [[row.get(column) for column in columns] for row in content]
-            content = json.dumps({"columns": columns, "data": data})
-        self._client.log_text(self.run_id, content, name)
-
-    def flush(self) -> None:
-        pending, self._pending = self._pending, []
-        self._client.log_batch(self.run_id, metrics=pending)
-        self._flushed = time.monotonic()
-
-    def close_killed(self, address: str) -> None:
-        """Call under the lease: whoever else claims to be making this artifact is dead."""
-        query = f"tags.`k3.makes` = '{address}' AND status = 'RUNNING'"
-        for run in self._client.search_runs([self._experiment_id], query):
-            self._client.set_terminated(run.info.run_id, "KILLED")
-            self._client.set_terminated(run.data.tags[MLFLOW_PARENT_RUN_ID], "KILLED")
-        self.tag("makes", address)
-
-    def register(self, name: str, url: str, key: str) -> None:
-        """One version for each distinct release, however often it is found in the cache."""
-        client = self._client
-        if not client.search_registered_models(f"name = '{name}'"):
-            client.create_registered_model(name)
-        if not client.search_model_versions(f"name = '{name}' AND tags.`k3.key` = '{key}'"):
-            client.create_model_version(name, url, self.run_id, tags={"k3.key": key})
-
-
-@contextmanager
-def stage_log(uri: str, parent_id: str, name: str, tags: Mapping[str, str]) -> Iterator[StageLog]:
-    client = connect(uri)
-    experiment_id = client.get_run(parent_id).info.experiment_id
-    tags = {MLFLOW_PARENT_RUN_ID: parent_id} | {f"k3.{k}": value for k, value in tags.items()}
-    run_id = client.create_run(experiment_id, tags=tags, run_name=name).info.run_id
-    log = StageLog(client, run_id, experiment_id)
+def deliver(uri: str, update: Update, ids: RunIds, *, late: bool) -> None:
+    """A `late` update may have been tried before, and have arrived without an answer."""
     try:
-        yield log
-    except BaseException as error:
-        for ended in (run_id, parent_id):
-            client.set_terminated(ended, "FAILED" if isinstance(error, Exception) else "KILLED")
+        _Delivery(uri, update, ids, late).write()
+    except MlflowException as error:
+        if error.error_code in LASTING:
+            raise Refused(error.message) from error
         raise
-    else:
-        client.set_terminated(run_id)
-    finally:
-        log.flush()
+
+
+class _Delivery:
+    def __init__(self, uri: str, update: Update, ids: RunIds, late: bool) -> None:
+        self.uri, self.update, self.ids, self.late = uri, update, ids, late
+        self.client = connect(uri)
+        self.parent_id = self._find_or_create(None, {})
+        self.run_id = self._find_or_create(update.stage, {MLFLOW_PARENT_RUN_ID: self.parent_id})
+
+    def write(self) -> None:
+        client, update = self.client, self.update
+        tags = dict(update.tags)
+        for role, stage in update.parents.items():
+            tags[f"parent.{role}"] = self.ids.get(update.run, stage) or ""
+        if update.makes:
+            self._close_killed(update.makes)
+            tags["makes"] = update.makes
+        client.log_batch(
+            self.run_id,
+            [Metric(_name(name), value, time, step) for name, value, time, step in update.points],
+            list(_params(update.params)),
+            [RunTag(f"k3.{name}", value) for name, value in tags.items()],
+        )
+        if update.status:
+            self._set_status(update.status)
+        for name, text in update.files.items():
+            client.log_text(self.run_id, text, name)
+        if update.tables:
+            self._list_tables()
+        if update.release:
+            self._register(*update.release)
+
+    def _find_or_create(self, stage: str | None, tags: dict[str, str]) -> str:
+        update = self.update
+        if known := self.ids.get(update.run, stage):
+            return known
+        experiment = _experiment(self.uri, update.experiment)
+        name, tags = stage or update.run, tags | {"k3.run": update.run}
+        query = f"tags.`k3.run` = '{update.run}' AND run_name = '{name}'"
+        found = self.client.search_runs([experiment], query) if self.late else []
+        run = found[0] if found else self.client.create_run(experiment, update.started, tags, name)
+        self.ids.set(update.run, stage, run.info.run_id)
+        return str(run.info.run_id)
+
+    def _set_status(self, status: str) -> None:
+        """A stage that fails takes its run with it, and one that is retried brings it back."""
+        alone = status == "FINISHED"
+        for run_id in {self.run_id} if alone else {self.run_id, self.parent_id}:
+            if status == "RUNNING":
+                self.client.update_run(run_id, status)
+            else:
+                self.client.set_terminated(run_id, status, self.update.sent)
+
+    def _close_killed(self, address: str) -> None:
+        query = f"tags.`k3.makes` = '{address}' AND status = 'RUNNING'"
+        experiment = _experiment(self.uri, self.update.experiment)
+        for run in self.client.search_runs([experiment], query):
+            if run.info.run_id != self.run_id:
+                for run_id in (run.info.run_id, run.data.tags[MLFLOW_PARENT_RUN_ID]):
+                    self.client.set_terminated(run_id, "KILLED", self.update.sent)
+
+    def _list_tables(self) -> None:
+        """This tag makes the interface show a file as a table. `log_table` could only append."""
+        tags = self.client.get_run(self.run_id).data.tags
+        listed = [entry["path"] for entry in json.loads(tags.get(MLFLOW_LOGGED_ARTIFACTS, "[]"))]
+        paths = dict.fromkeys([*listed, *self.update.tables])
+        entries = [{"path": path, "type": "table"} for path in paths]
+        self.client.set_tag(self.run_id, MLFLOW_LOGGED_ARTIFACTS, json.dumps(entries))
+
+    def _register(self, url: str, key: str) -> None:
+        """One version for each distinct release, however often it is found in the cache."""
+        client, name = self.client, self.update.experiment
+        try:
+            client.create_registered_model(name)
+        except MlflowException as error:
+            if error.error_code != "RESOURCE_ALREADY_EXISTS":
+                raise
+        if client.search_model_versions(f"name = '{name}' AND tags.`k3.key` = '{key}'"):
+            return
+        source = url
+        if self.uri.startswith("http") and "://" not in url:
+            # A server takes no folder of ours for a source, so the source says where it is.
+            client.log_text(self.run_id, url, "release/path.txt")
+            source = f"runs:/{self.run_id}/release"
+        client.create_model_version(name, source, self.run_id, {"k3.key": key, "k3.path": url})
 
 
 def _experiment(uri: str, name: str) -> str:
@@ -148,4 +160,6 @@ def _params(value: JsonValue, path: tuple[str, ...] = ()) -> Iterator[Param]:
 
 @cache
 def _name(name: str) -> str:
-    return re.sub(r"[^\w./ -]", "_", name)
+    """MLflow refuses a whole batch for one name that would not do as a path."""
+    path = posixpath.normpath(re.sub(r"[^\w./ -]", "_", name)[:MAX_ENTITY_KEY_LENGTH])
+    return path.lstrip("./") or "_"

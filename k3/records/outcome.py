@@ -15,5 +15,8 @@ class Outcome(Record):
     """Whether `--reuse` kept an artifact that other code made."""
     seconds: float
     """Time that this run spent on the stage."""
-    mlflow_run_id: str
+    working_seconds: float = 0.0
+    """The part of it inside the stage's function; the rest went to imports, store and lineage."""
+    mlflow_run_id: str | None = None
+    """None until MLflow has been reached."""
     metrics: dict[str, float]

@@ -9,6 +9,9 @@ from pydantic import JsonValue
 
 from k3.config.compute import Compute
 from k3.records.manifest import Manifest
+from k3.records.saved import Corrupt as Corrupt
+from k3.records.saved import Saved as Saved
+from k3.stages.stop import Stopped as Stopped
 
 Metrics = dict[str, float]
 Table = Sequence[Mapping[str, JsonValue]]
@@ -16,6 +19,21 @@ Table = Sequence[Mapping[str, JsonValue]]
 
 class Checkpoints(Protocol):
     """A stage's unfinished work, which outlives the process."""
+
+    def put(self, name: str, write: Callable[[Path], None]) -> dict[str, str]:
+        """Any rank: `write` fills an empty folder with its part. Returns the files' digests."""
+
+    def commit(self, name: str, files: Mapping[str, str]) -> None:
+        """One rank, after every `put`: the checkpoint counts, and only the one before it stays."""
+
+    def saved(self) -> list[Saved]:
+        """The checkpoints that count, newest first."""
+
+    def fetch(self, saved: Saved, file: str) -> Path:
+        """A local copy of one file. Raises `Corrupt` unless it has its digest."""
+
+    def drop(self, saved: Saved) -> None:
+        """One rank: a corrupt checkpoint no longer counts."""
 
     def save(self, write: Callable[[Path], None]) -> None:
         """Call `write` with an empty folder, which then replaces the last one atomically."""
@@ -43,3 +61,5 @@ class Job:
 
     Text is shown as its name's suffix says (`.txt`, `.md`, `.html`), and rows as a table (`.json`).
     """
+    stopping: Callable[[], bool] = lambda: False
+    """True after SIGTERM: the stage should save a checkpoint and raise `Stopped`."""

@@ -1,17 +1,28 @@
 """Past runs, in the store's `runs/<id>/`."""
 
+import time
 from collections.abc import Iterator
+from typing import Literal
 
 from pydantic import JsonValue
 
 from k3.artifacts.volume import Volume
+from k3.lineage.update import RunIds
 from k3.records.manifest import Identity, Record
 from k3.records.outcome import Outcome
 
 
 class Entry(Record):
+    version: Literal[1] = 1
     id: str
-    mlflow_run_id: str
+    mlflow_run_id: str | None = None
+    """None until MLflow has been reached."""
+    launched: float = 0.0
+    """When the launching process started, in seconds since the epoch."""
+    startup_seconds: float = 0.0
+    """From then to the first stage."""
+    seconds: float | None = None
+    """From then to the end of the last stage; None until then."""
     recipe: dict[str, JsonValue]
     """Plain JSON, so that a run stays readable after the recipe's keys have changed."""
     stages: list[str]
@@ -28,6 +39,11 @@ class Journal:
     def open(self, entry: Entry) -> None:
         self._volume.write(f"runs/{entry.id}/run.json", entry.model_dump_json(indent=2))
 
+    def close(self, run_id: str) -> None:
+        if entry := self.read(run_id):
+            seconds = time.time() - entry.launched
+            self.open(entry.model_copy(update={"seconds": seconds, "outcomes": {}}))
+
     def add(self, run_id: str, outcome: Outcome) -> None:
         self._volume.write(f"runs/{run_id}/{outcome.name}.json", outcome.model_dump_json(indent=2))
 
@@ -41,7 +57,12 @@ class Journal:
         entry = Entry.model_validate_json(raw)
         files = {name: self._volume.read(f"runs/{run_id}/{name}.json") for name in entry.stages}
         outcomes = {name: Outcome.model_validate_json(file) for name, file in files.items() if file}
-        return entry.model_copy(update={"outcomes": outcomes})
+        ids = RunIds(self._volume)
+        for name, outcome in outcomes.items():
+            if outcome.mlflow_run_id is None:
+                outcomes[name] = outcome.model_copy(update={"mlflow_run_id": ids.get(run_id, name)})
+        tracked = entry.mlflow_run_id or ids.get(run_id, None)
+        return entry.model_copy(update={"outcomes": outcomes, "mlflow_run_id": tracked})
 
     def __iter__(self) -> Iterator[Entry]:
         return filter(None, map(self.read, self.ids()))

@@ -4,12 +4,15 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Self
 
+from k3.artifacts.volume import Volume
 from k3.config.recipe import Recipe
 from k3.config.site import Site
+from k3.lineage.courier import Courier
+from k3.lineage.log import Log
 from k3.records.manifest import Identity, Record
 from k3.records.outcome import Outcome
 from k3.stages.graph import stages
-from k3.stages.identity import Step
+from k3.stages.identity import IMPORT, Step
 
 
 class Plan(Record):
@@ -39,8 +42,13 @@ class Run(Record):
     plan: Plan
     site_name: str
     """The site as the user named it; empty for the default."""
-    mlflow_run_id: str
     outcomes: dict[str, Outcome] = {}
+
+    def log(self, stage: str | None = None) -> Log:
+        """The lineage of the run, or of one of its stages."""
+        site, recipe = self.plan.site, self.plan.recipe
+        courier = Courier(Volume(site.store_url), site.mlflow_uri)
+        return Log(courier, recipe.name if recipe else IMPORT, self.id, stage)
 
     def after(self, outcomes: Iterable[Outcome]) -> Self:
         known = self.outcomes | {outcome.name: outcome for outcome in outcomes}

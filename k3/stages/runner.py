@@ -1,28 +1,41 @@
 """Runs one stage: finds its artifact in the store or makes it, and records what happened."""
 
+import dataclasses
 import importlib
 import time
 from collections.abc import Mapping
+from contextlib import suppress
 from datetime import UTC, datetime
+from functools import partial
 
-from k3.artifacts.lease import lease
+from k3.artifacts.digest import digest, file_digests
+from k3.artifacts.lease import Check, lease
 from k3.artifacts.store import Store, contents, key_of
 from k3.artifacts.work import Work
-from k3.lineage.tracker import StageLog, stage_log
+from k3.config.site import Site
+from k3.errors import UserError
+from k3.local import ON_CLUSTER
 from k3.records.manifest import Manifest
 from k3.records.outcome import Outcome
 from k3.stages.identity import IMPORT, Step
 from k3.stages.job import Job, Metrics
 from k3.stages.journal import Journal
 from k3.stages.progress import Progress, clock
+from k3.stages.ranks import TRAINING, run_on_ranks
 from k3.stages.run import Run
+from k3.stages.stop import Stopped, deferred
 
 
 def run_stage(run: Run, name: str) -> Run:
     """The run with this stage's outcome; unchanged if the run has no need of the stage."""
     if name in run.outcomes or (name not in run.plan.wanted and name not in run.plan.given):
         return run
-    return run.after([_Attempt(run, name).finish()])
+    # Only waiting and computing are cut short: a result is stored and logged whatever comes.
+    with deferred() as stopping:
+        outcome = _Attempt(run, name).finish()
+        if stopping():
+            raise Stopped
+    return run.after([outcome])
 
 
 class _Attempt:
@@ -30,9 +43,11 @@ class _Attempt:
         self.run, self.plan, self.name = run, run.plan, name
         self.store = Store(run.plan.site.store_url)
         self.progress = Progress(name)
+        self.log = run.log(name)
+        self.working_seconds = 0.0
 
     def finish(self) -> Outcome:
-        started, plan = time.monotonic(), self.plan
+        started, plan, log = time.monotonic(), self.plan, self.log
         step = plan.steps().get(self.name)
         parents = self._parents(step)
         manifests = {role: self.store.get(parent.address) for role, parent in parents.items()}
@@ -43,14 +58,19 @@ class _Attempt:
         address = plan.kept.get(self.name, current)
         path, reused = self.store.volume.url(address), address != current
 
-        tags = {"stage": self.name, "address": address, "path": path, "reused": str(reused)}
-        tags |= {f"parent.{role}": parent.mlflow_run_id for role, parent in parents.items()}
-        with stage_log(plan.site.mlflow_uri, self.run.mlflow_run_id, self.name, tags) as log:
-            made = None
+        with log:
+            log.tag(stage=self.name, address=address, path=path, reused=reused)
+            log.descend_from({role: parent.name for role, parent in parents.items()})
+            made = False
             if step and not reused and not self.store.find(address):
-                made = self._make(step, address, manifests, log)
+                made = self._make(step, address, manifests)
             manifest = self.store.get(address)
-            self._log(manifest, log, cached=made is None)
+            if not made:
+                log.describe(manifest.config)
+            log.tag(cached=not made, kernels=manifest.kernels)
+            log.record(manifest.metrics)
+            if manifest.stage == "release" and plan.recipe:
+                log.register(path, manifest.key)
 
         seconds = time.monotonic() - started
         found = "kept by --reuse" if reused else "cached"
@@ -61,10 +81,11 @@ class _Attempt:
             address=address,
             path=path,
             parents=list(dict.fromkeys(parent.name for parent in parents.values())),
-            cached=made is None,
+            cached=not made,
             reused=reused,
             seconds=seconds,
-            mlflow_run_id=log.run_id,
+            working_seconds=self.working_seconds,
+            mlflow_run_id=log.mlflow_run_id,
             metrics=manifest.metrics,
         )
         Journal(self.store.volume).add(self.run.id, outcome)
@@ -82,67 +103,107 @@ class _Attempt:
             if parent in outcomes or role not in step.stage.optional
         }
 
-    def _make(
-        self, step: Step, address: str, parents: Mapping[str, Manifest], log: StageLog
-    ) -> Manifest | None:
-        """None if another process made the artifact while this one waited for the lease."""
+    def _make(self, step: Step, address: str, parents: Mapping[str, Manifest]) -> bool:
+        """False if another process made the artifact while this one waited for the lease."""
         store, progress, key = self.store, self.progress, address.partition("/")[2]
-        # The keys were taken from the source when the run began. Loading all of it now keeps an
-        # edit in mid-run from running under the key of the code before it.
-        for later in self.plan.steps().values():
-            importlib.import_module(later.module)
+        waiting = partial(progress.say, "waiting for another run")
+        with deferred(0) as stopping, lease(store.volume, key, waiting) as check, progress:
+            if store.find(address):
+                return False
+            if stopping():
+                raise Stopped
+            self._load_code(step)
+            self.log.describe(step.config)
+            self.log.begin_making(address)
+            work = Work(store.volume, key)
+            try:
+                work.begin()
+                metrics = self._compute(step, key, parents, check)
+            except BaseException:
+                # What was half written may be what filled the disk.
+                with suppress(OSError):
+                    check()
+                    work.tidy()
+                raise
+            with deferred():
+                manifest = Manifest(
+                    stage=step.stage.name,
+                    key=key,
+                    identity=self.plan.wanted[self.name],
+                    parents={role: parent.address for role, parent in parents.items()},
+                    config=step.config,
+                    seed=step.seed,
+                    precision=step.precision,
+                    kernels=_kernels(step, self.plan.site.compute.device),
+                    metrics={name: float(value) for name, value in metrics.items()},
+                    seconds=work.seconds,
+                    created=datetime.now(UTC),
+                    files=contents(work.out),
+                )
+                check()
+                store.publish(work.out, manifest)
+                work.discard()
+        return True
+
+    def _load_code(self, step: Step) -> None:
+        """The keys were taken from the source when the run began, so no other source may run."""
+        if not ON_CLUSTER:
+            # Loading all of it now keeps out an edit in mid-run.
+            for later in self.plan.steps().values():
+                importlib.import_module(later.module)
+        elif digest(file_digests(step.sources().items())) != self.plan.wanted[self.name].source:
+            raise UserError(
+                f"{self.name}: this task's image holds other code than the one that planned the "
+                "run; build all of the site's images from one commit"
+            )
+
+    def _compute(
+        self, step: Step, key: str, parents: Mapping[str, Manifest], check: Check
+    ) -> Metrics:
+        site = self.plan.site
 
         def report(done: int, total: int, metrics: Metrics) -> None:
-            progress.update(done, total, metrics)
-            log.record(metrics, done)
+            check()
+            self.progress.update(done, total, metrics)
+            self.log.record(metrics, done)
 
-        with lease(store.volume, key, lambda: progress.say("waiting for another run")), progress:
-            if store.find(address):
-                return None
-            log.close_killed(address)
-            log.describe(step.config)
-            work = Work(store.volume, key)
-            if work.resumes:
-                progress.say("resuming from a checkpoint")
-            job = Job(
-                name=step.stage.name,
-                seed=step.seed,
-                parents={role: store.fetch(parent) for role, parent in parents.items()},
-                out=work.out,
-                compute=self.plan.site.compute,
-                checkpoints=work,
-                report=report,
-                ancestry=store.ancestry(parents.values()),
-                attach=log.attach,
-            )
-            metrics = importlib.import_module(step.module).run(job, **step.stage.settings)
-            manifest = Manifest(
-                stage=step.stage.name,
-                key=key,
-                identity=self.plan.wanted[self.name],
-                parents={role: parent.address for role, parent in parents.items()},
-                config=step.config,
-                seed=step.seed,
-                precision=step.precision,
-                kernels=_kernels(step, job.compute.device),
-                metrics={name: float(value) for name, value in metrics.items()},
-                seconds=work.seconds,
-                created=datetime.now(UTC),
-                files=contents(work.out),
-            )
-            store.publish(work.out, manifest)
-            work.discard()
-        return manifest
+        join = partial(_job, site, step.stage.name, step.seed, key, dict(parents))
+        job = join(verified=False)
+        if job.checkpoints.saved():
+            self.progress.say("resuming from a checkpoint")
+        importlib.import_module(step.module)
+        started = time.monotonic()
+        with deferred(site.grace_seconds if step.module in TRAINING else 0) as stopping:
+            job = dataclasses.replace(job, report=report, attach=self.log.attach, stopping=stopping)
+            metrics = run_on_ranks(job, step.module, step.stage.settings, join)
+        self.working_seconds = time.monotonic() - started
+        return metrics
 
-    def _log(self, manifest: Manifest, log: StageLog, *, cached: bool) -> None:
-        if cached:
-            log.describe(manifest.config)
-        log.tag("cached", cached)
-        log.tag("kernels", manifest.kernels)
-        log.record(manifest.metrics)
-        if manifest.stage == "release" and self.plan.recipe:
-            url = self.store.volume.url(manifest.address)
-            log.register(self.plan.recipe.name, url, manifest.key)
+
+def _job(
+    site: Site,
+    name: str,
+    seed: int,
+    key: str,
+    parents: Mapping[str, Manifest],
+    verified: bool = True,
+) -> Job:
+    """A stage's job in any of its processes. In a shared folder, one of them checks the parents."""
+    store = Store(site.store_url)
+    work, trusted = Work(store.volume, key), verified and store.volume.is_local
+    return Job(
+        name=name,
+        seed=seed,
+        parents={
+            role: store.volume.local(parent.address) if trusted else store.fetch(parent)
+            for role, parent in parents.items()
+        },
+        out=work.out,
+        compute=site.compute,
+        checkpoints=work,
+        report=lambda done, total, metrics: None,
+        ancestry=store.ancestry(parents.values()),
+    )
 
 
 def _kernels(step: Step, device: str) -> str | None:

@@ -2,11 +2,12 @@ import subprocess
 import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from k3.artifacts.lease import lease
-from k3.artifacts.volume import Volume
+from k3.artifacts.volume import StoreFault, Volume
 
 HOLDER = """
 import sys
@@ -22,14 +23,14 @@ def test_a_live_holder_keeps_others_waiting(url):
     events, waiting = [], threading.Event()
 
     def second():
-        with lease(Volume(url), "key", waiting.set, beat=0.05):
+        with lease(Volume(url), "key", waiting.set, beat=0.5):
             events.append("second")
 
-    with lease(Volume(url), "key", pytest.fail, beat=0.05):
+    with lease(Volume(url), "key", pytest.fail, beat=0.5):
         thread = threading.Thread(target=second)
         thread.start()
         assert waiting.wait(10)
-        time.sleep(0.5)
+        time.sleep(3.5)  # Longer than the lease would last without its beats.
         events.append("first")
     thread.join(10)
     assert events == ["first", "second"]
@@ -43,9 +44,27 @@ def test_a_killed_holder_frees_a_local_key_at_once(tmp_path):
             assert holder.wait() == -9
 
 
-def test_a_remote_lease_that_stopped_beating_is_taken_over(tmp_path):
+def test_of_several_that_find_the_holder_dead_one_at_a_time_takes_over(tmp_path):
+    volume, holders, most = Volume(f"memory://{tmp_path.name}"), [], []
+    volume.write("leases/key/7", "3")
+
+    def work(_):
+        with lease(volume, "key", lambda: None, beat=0.3):
+            holders.append(None)
+            time.sleep(0.1)
+            most.append(len(holders))
+            holders.pop()
+
+    with ThreadPoolExecutor(3) as pool:
+        list(pool.map(work, range(3)))
+    assert most == [1, 1, 1]
+
+
+def test_a_holder_that_stalled_learns_that_it_lost_the_lease(tmp_path):
     volume = Volume(f"memory://{tmp_path.name}")
-    volume.write("leases/key", "dead 7")
-    with lease(volume, "key", lambda: None, beat=0.01):
-        assert b"dead" not in volume.read("leases/key")
-    assert volume.read("leases/key") is None
+    with lease(volume, "key", pytest.fail, beat=0.05) as check:
+        check()
+        assert volume.create("leases/key/2", "0") and not volume.create("leases/key/2", "0")
+        time.sleep(0.05)
+        with pytest.raises(StoreFault, match="another run took over"):
+            check()

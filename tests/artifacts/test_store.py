@@ -50,9 +50,19 @@ def test_a_folder_without_a_manifest_is_unfinished_and_is_replaced(url):
 def test_a_changed_file_is_named(url):
     store = Store(url)
     manifest = publish(store, "sft")
-    (store.fetch(manifest) / "nested" / "file").write_text("weight5")
+    store.volume.write("sft/0/nested/file", "weight5")
+    store.volume.local("sft/0/nested/file").write_text("weight5")
     with pytest.raises(UserError, match="nested/file is missing or has changed"):
         store.fetch(manifest)
+
+
+def test_a_mirror_follows_an_artifact_that_was_made_again(url, tmp_path, monkeypatch):
+    here = Store(url)
+    (here.fetch(publish(here, "sft")) / "stale").touch()
+    monkeypatch.setenv("K3_HOME", str(tmp_path / "another"))
+    folder = here.fetch(publish(Store(url), "sft", text="others"))
+    assert (folder / "nested" / "file").read_text() == "others"
+    assert sorted(path.name for path in folder.iterdir()) == ["manifest.json", "nested"]
 
 
 def test_metrics_that_are_not_finite_survive_as_strict_json(url):

@@ -1,25 +1,68 @@
 import pytest
 
 from k3.artifacts.volume import Volume
-from k3.artifacts.work import Work
+from k3.artifacts.work import Corrupt, Work
 
 
-def test_a_retry_finds_the_last_whole_checkpoint_and_an_empty_output(url):
-    def torn(folder):
-        (folder / "state").write_text("thr")
-        raise KeyboardInterrupt
+def save(work, name, **parts):
+    files = {}
+    for file, text in parts.items():
+        files |= work.put(name, lambda folder, f=file, t=text: (folder / f).write_text(t))
+    work.commit(name, files)
 
+
+def test_a_retry_finds_the_last_two_whole_checkpoints_and_an_empty_output(url):
     work = Work(Volume(url), "key")
-    assert work.latest() is None
-    work.save(lambda folder: (folder / "state").write_text("one"))
-    work.save(lambda folder: (folder / "state").write_text("two"))
+    work.begin()
+    assert work.saved() == []
+    for name in ("one", "two", "three"):
+        save(work, name, state=name)
     (work.out / "half").touch()
-    with pytest.raises(KeyboardInterrupt):
-        work.save(torn)
+    work.put("torn", lambda folder: (folder / "state").write_text("fo"))
 
     retry = Work(Volume(url), "key")
-    assert (retry.latest() / "state").read_text() == "two"
+    retry.begin()
+    assert [retry.fetch(saved, "state").read_text() for saved in retry.saved()] == ["three", "two"]
     assert not any(retry.out.iterdir())
-    assert sum(name.startswith("checkpoint") for name in Volume(url).names("work/key")) == 1
+    assert set(Volume(url).names("work/key")) - {"out"} == {"latest.json", "three", "two"}
     retry.discard()
-    assert Work(Volume(url), "key").latest() is None
+    assert Work(Volume(url), "key").saved() == []
+
+
+def test_machines_that_share_no_disk_write_one_checkpoint(url, tmp_path, monkeypatch):
+    def machine(name):
+        monkeypatch.setenv("K3_HOME", str(tmp_path / name))
+        return Work(Volume(url), "key")
+
+    first, second = machine("first"), machine("second")
+    files = first.put("step", lambda folder: (folder / "rank-0").write_text("zero"))
+    files |= second.put("step", lambda folder: (folder / "rank-1").write_text("one"))
+    assert second.saved() == []
+    first.commit("step", files)
+    [saved] = second.saved()
+    assert [machine("third").fetch(saved, file).read_text() for file in files] == ["zero", "one"]
+
+
+def test_a_corrupt_checkpoint_is_named_and_does_not_push_out_the_good_one(
+    url, tmp_path, monkeypatch
+):
+    work = Work(Volume(url), "key")
+    save(work, "good", state="1")
+    save(work, "bad", state="2", other="3")
+    Volume(url).write("work/key/bad/state", "7")
+    Volume(url).remove("work/key/bad/other")
+    monkeypatch.setenv("K3_HOME", str(tmp_path / "another"))
+    work = Work(Volume(url), "key")
+    newest = work.saved()[0]
+    for file in newest.files:
+        with pytest.raises(Corrupt, match=f"bad/{file} is missing or has changed"):
+            work.fetch(newest, file)
+    work.drop(newest)
+    save(work, "next", state="4")
+    assert [saved.name for saved in work.saved()] == ["next", "good"]
+
+
+def test_a_damaged_pointer_is_reported_and_the_stage_starts_again(url, caplog):
+    Volume(url).write("work/key/latest.json", '{"checkpoints": [{"na')
+    assert Work(Volume(url), "key").saved() == []
+    assert "latest.json is damaged" in caplog.text

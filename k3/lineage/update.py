@@ -1,0 +1,65 @@
+"""What MLflow is told about a run or a stage, in a form that can wait in the store."""
+
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict, JsonValue
+
+from k3.artifacts.volume import Volume
+
+Status = Literal["RUNNING", "FINISHED", "FAILED", "KILLED"]
+Point = tuple[str, float, int, int]
+"""A metric's name and value, the time in milliseconds, and the step."""
+
+
+class Update(BaseModel):
+    """Delivering one twice does no harm."""
+
+    model_config = ConfigDict(ser_json_inf_nan="strings")
+
+    version: Literal[1] = 1
+    experiment: str
+    run: str
+    stage: str | None
+    """None for the run itself, which is its stages' parent in MLflow."""
+    started: int
+    sent: int = 0
+    """Both in milliseconds, so that a late delivery still shows the true times."""
+    status: Status | None = None
+    params: dict[str, JsonValue] = {}
+    tags: dict[str, str] = {}
+    parents: dict[str, str] = {}
+    """The stages of the same run that this one reads, by role."""
+    points: list[Point] = []
+    files: dict[str, str] = {}
+    tables: list[str] = []
+    """Those of `files` that are tables."""
+    makes: str | None = None
+    """The address that the stage has just begun to work on, under the lease."""
+    release: tuple[str, str] | None = None
+    """The URL and the key of a model to register."""
+
+
+class Refused(Exception):
+    """MLflow understood an update and will never take it."""
+
+
+class RunIds:
+    """MLflow chooses its runs' ids. The store remembers them for later tasks and attempts."""
+
+    def __init__(self, volume: Volume) -> None:
+        self._volume = volume
+        self._known: dict[str, str] = {}
+
+    def get(self, run: str, stage: str | None) -> str | None:
+        name = _name(run, stage)
+        if name not in self._known and (stored := self._volume.read(name)):
+            self._known[name] = stored.decode()
+        return self._known.get(name)
+
+    def set(self, run: str, stage: str | None, run_id: str) -> None:
+        self._known[_name(run, stage)] = run_id
+        self._volume.write(_name(run, stage), run_id)
+
+
+def _name(run: str, stage: str | None) -> str:
+    return f"runs/{run}/{stage or 'run'}.mlflow"
