@@ -1,5 +1,1 @@
-"""How ranks share the work."""
-
-from k3.parallel.mesh import Mesh
-
-__all__ = ["Mesh"]
+"""How ranks share the work. It is applied to the model from outside."""

@@ -19,6 +19,8 @@ class Images:
 
     pixel_values: Tensor
     grid_thws: Sequence[Grid]
+    kept: tuple[int, int | None] = (0, None)
+    """The range of their tokens that the batch has, where a batch was cut through a picture."""
 
     @classmethod
     def pack(cls, pictures: Sequence[Patches]) -> Self | None:
@@ -42,6 +44,8 @@ class Example:
     experts: NDArray[np.int16] | None = None
     log_probs: NDArray[np.float32] | None = None
     advantages: NDArray[np.float32] | None = None
+    joined: bool = False
+    """Stays in one batch with the example before it."""
 
 
 @dataclass(frozen=True)
@@ -98,9 +102,27 @@ class Batch:
         outside = (torch.arange(len(ends)) + steps >= ends).to(values.device)
         return values.roll(-steps, 0).masked_fill(outside.view(-1, *[1] * (values.dim() - 1)), 0)
 
+    def whole(self, values: Tensor) -> Tensor:
+        """`values` at all the positions of `cu_seqlens`, of which a rank may hold only some."""
+        return values
+
 
 def offsets(lengths: Sequence[int]) -> Tensor:
     return torch.from_numpy(np.cumsum([0, *lengths]))
+
+
+def positions(examples: Sequence[Example]) -> int:
+    return sum(len(example.tokens) - 1 for example in examples)
+
+
+def joined_runs(examples: Sequence[Example]) -> list[list[Example]]:
+    """The examples in order, in the runs that must share a batch."""
+    runs: list[list[Example]] = []
+    for example in examples:
+        if not runs or not example.joined:
+            runs.append([])
+        runs[-1].append(example)
+    return runs
 
 
 def micro_batches(examples: Sequence[Example], tokens: int) -> list[Batch]:
@@ -108,15 +130,15 @@ def micro_batches(examples: Sequence[Example], tokens: int) -> list[Batch]:
 
     A longer example is never cut: it gets a batch of its own.
     """
-    total = sum(len(example.tokens) - 1 for example in examples)
+    total = positions(examples)
     even = total / max(1, -(-total // tokens))
     groups: list[list[Example]] = []
     size = 0
-    for example in examples:
-        length = len(example.tokens) - 1
+    for run in joined_runs(examples):
+        length = positions(run)
         if not groups or size >= even or size + length > tokens:
             groups.append([])
             size = 0
-        groups[-1].append(example)
+        groups[-1] += run
         size += length
     return [Batch.pack(group) for group in groups]

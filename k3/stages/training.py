@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from typing import Protocol
 
 from k3 import checkpoint
 from k3.chat import ChatFormat
@@ -43,7 +44,21 @@ def save_model(job: Job, model: K3, chat: ChatFormat, *, packed: bool = False) -
     chat.save(job.out)
 
 
-def fit(job: Job, learner: Learner, steps: int, step: Callable[[int], Metrics]) -> Metrics:
+class Resumable(Protocol):
+    """State besides the learner's. Each rank saves files of its own names, and restores from all."""
+
+    def save(self, folder: Path) -> None: ...
+
+    def restore(self, folder: Path) -> None: ...
+
+
+def fit(
+    job: Job,
+    learner: Learner,
+    steps: int,
+    step: Callable[[int], Metrics],
+    extra: Resumable | None = None,
+) -> Metrics:
     """Runs `step(0)` to `step(steps − 1)`, from the last checkpoint if there is one.
 
     A step's data and samples depend on its number alone, so a resumed run equals an unbroken one.
@@ -52,10 +67,14 @@ def fit(job: Job, learner: Learner, steps: int, step: Callable[[int], Metrics]) 
     first = 0
     if folder := job.checkpoints.latest():
         learner.restore(folder)
+        if extra:
+            extra.restore(folder)
         first = int((folder / NEXT_STEP).read_text())
 
     def save(next_step: int, folder: Path) -> None:
         learner.save(folder)
+        if extra:
+            extra.save(folder)
         (folder / NEXT_STEP).write_text(str(next_step))
 
     metrics, saved = {}, time.monotonic()

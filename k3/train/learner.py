@@ -12,6 +12,7 @@ from torch import Tensor
 
 from k3.config.compute import Compute
 from k3.config.optimizer import OptimizerConfig
+from k3.config.parallel import ParallelConfig
 from k3.errors import UserError
 from k3.model import K3
 from k3.model.device import autocast
@@ -19,7 +20,7 @@ from k3.model.layer import Signals
 from k3.model.mla import MLA
 from k3.model.router import Router
 from k3.optim import Muon, QuantileBalancer, learning_rate, qk_clip
-from k3.parallel import Mesh
+from k3.parallel.mesh import Mesh
 from k3.records.batch import Batch, Example, micro_batches
 
 OPTIMIZER_FILE = "optimizer.safetensors"
@@ -49,11 +50,10 @@ class Learner:
         steps: int,
         compute: Compute,
         balancer: QuantileBalancer | None = None,
-        mesh: Mesh | None = None,
     ) -> None:
         """`steps` is the schedule's length. Without a balancer the routers' biases stay frozen."""
         self.model, self.config, self.steps, self.compute = model, config, steps, compute
-        self.balancer, self.mesh = balancer, mesh or Mesh()
+        self.balancer, self.mesh = balancer, Mesh.of(ParallelConfig())
         self.optimizer = Muon(model, config)
         self.done = 0
         for module in model.modules():
@@ -85,7 +85,7 @@ class Learner:
         parameters = [p for p in self.optimizer.parameters.values() if p.grad is not None]
         for parameter in parameters:
             assert parameter.grad is not None
-            self.mesh.sum(parameter.grad).div_(count)
+            self.mesh.world.sum(parameter.grad).div_(count)
         norm = float(torch.nn.utils.clip_grad_norm_(parameters, self.config.clip, foreach=True))
         if not math.isfinite(norm):
             raise UserError(
@@ -108,6 +108,10 @@ class Learner:
             loads = torch.stack(list(tally.loads.values())).float()
             metrics["busiest_expert"] = float((loads.amax(1) / loads.mean(1)).max())
         return metrics
+
+    def replica(self) -> K3:
+        """The whole model as it is now, to sample from."""
+        return self.model
 
     def save_optimizer(self, folder: Path) -> None:
         state = self.optimizer.state_dict() | {"done": torch.tensor(self.done)}
@@ -149,6 +153,6 @@ class _Tally:
 
     def reduce(self, mesh: Mesh) -> None:
         for value in (*self.sums.values(), *self.loads.values(), *self.histograms.values()):
-            mesh.sum(value)
+            mesh.world.sum(value)
         for value in self.largest_logits.values():
-            mesh.max(value)
+            mesh.world.max(value)

@@ -1,9 +1,6 @@
-import os
-
 import numpy as np
 import pytest
 import torch
-from safetensors.torch import load_file
 from torch.nn import functional as F
 
 from k3.config.compute import Compute
@@ -11,11 +8,9 @@ from k3.config.optimizer import OptimizerConfig
 from k3.errors import UserError
 from k3.model import Quantization
 from k3.optim import QuantileBalancer
-from k3.parallel import Mesh
 from k3.records.batch import Batch, Example
 from k3.train import Learner
 from k3.train.acceptance import Acceptance
-from k3.train.learner import WEIGHTS_FILE
 from k3.train.next_token import NextToken
 
 
@@ -24,10 +19,10 @@ def examples(lengths=(40, 3, 25, 2, 31)):
     return [Example(rng.integers(64, size=n), rng.random(n - 1, np.float32)) for n in lengths]
 
 
-def learner_of(model, mesh=None, **compute):
+def learner_of(model, **compute):
     # The threshold is low enough for QK-clip to act.
     config = OptimizerConfig(lr=3e-3, qk_clip=0.5)
-    return Learner(model, config, 30, Compute(**compute), QuantileBalancer(), mesh)
+    return Learner(model, config, 30, Compute(**compute), QuantileBalancer())
 
 
 def assert_same_weights(a, b):
@@ -42,33 +37,6 @@ def test_gradient_accumulation_equals_one_large_batch(tiny, kernels):
         assert pieces.step(NextToken(0.3), examples()) == pytest.approx(expected, rel=1e-4)
     assert expected["largest_logit"] > 0.5
     assert_same_weights(pieces.model.state_dict(), whole.model.state_dict())
-
-
-def run_rank(rank, model, folder):
-    torch.distributed.init_process_group("gloo", f"file://{folder}/store", world_size=2, rank=rank)
-    learner = learner_of(model, Mesh(torch.distributed.group.WORLD))
-    for _ in range(2):
-        learner.step(NextToken(0.3), examples()[1:] if rank else examples()[:1])
-    if rank == 0:
-        learner.save(folder)
-
-
-@pytest.mark.skipif(os.uname().sysname != "Linux", reason="names Linux's loopback interface")
-def test_two_ranks_with_uneven_tokens_equal_one_process(tiny, tmp_path, monkeypatch):
-    # A spawned rank imports this file by its plain name.
-    monkeypatch.syspath_prepend(os.path.dirname(__file__))  # noqa: PTH120
-    target = __import__("test_learner").run_rank
-    context = torch.multiprocessing.get_context("spawn")
-    ranks = [context.Process(target=target, args=(r, tiny(), tmp_path)) for r in range(2)]
-    for rank in ranks:
-        rank.start()
-    single = learner_of(tiny())
-    for _ in range(2):
-        single.step(NextToken(0.3), examples())
-    for rank in ranks:
-        rank.join(120)
-        rank.kill()
-    assert_same_weights(load_file(tmp_path / WEIGHTS_FILE), single.model.state_dict())
 
 
 def test_a_restored_learner_goes_on_bit_for_bit(tiny, tmp_path):
