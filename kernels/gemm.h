@@ -50,32 +50,15 @@ inline void multiply(i64 m, i64 n, i64 depth, Strided a, const float* panel, flo
     for (i64 i = 0; i < m; i++) std::copy_n(edge + i * ld, n, c + i * ldc);
 }
 
-typedef float quad __attribute__((vector_size(16), aligned(4), may_alias));
-
-inline void transpose4(const float* from, i64 ld, float* to) {
-  auto row = [&](int i) { return *reinterpret_cast<const quad*>(from + i * ld); };
-  const quad a = row(0), b = row(1), c = row(2), d = row(3);
-  const quad ab0 = {a[0], b[0], a[1], b[1]}, ab1 = {a[2], b[2], a[3], b[3]};
-  const quad cd0 = {c[0], d[0], c[1], d[1]}, cd1 = {c[2], d[2], c[3], d[3]};
-  *reinterpret_cast<quad*>(to) = quad{ab0[0], ab0[1], cd0[0], cd0[1]};
-  *reinterpret_cast<quad*>(to + WIDTH) = quad{ab0[2], ab0[3], cd0[2], cd0[3]};
-  *reinterpret_cast<quad*>(to + 2 * WIDTH) = quad{ab1[0], ab1[1], cd1[0], cd1[1]};
-  *reinterpret_cast<quad*>(to + 3 * WIDTH) = quad{ab1[2], ab1[3], cd1[2], cd1[3]};
-}
-
 // Copies b[depth, n] to rows of WIDTH floats, padded with zeros.
 inline void pack(i64 depth, i64 n, Strided b, float* panel) {
   if (n < WIDTH) std::fill_n(panel, depth * WIDTH, 0.f);
-  i64 j = 0;
-  if (b.column == 1) {
-    for (; j + LANES <= n; j += LANES)
-      for (i64 k = 0; k < depth; k++) at(panel + k * WIDTH + j) = at(b(k, j));
-  } else if (b.row == 1 && depth % 4 == 0) {
-    for (; j + 4 <= n; j += 4)
-      for (i64 k = 0; k < depth; k += 4) transpose4(b(k, j), b.column, panel + k * WIDTH + j);
+  if (b.row == 1) return transpose(n, depth, b.data, b.column, panel, WIDTH);
+  const i64 whole = b.column == 1 ? n / LANES * LANES : 0;
+  for (i64 k = 0; k < depth; k++) {
+    for (i64 j = 0; j < whole; j += LANES) at(panel + k * WIDTH + j) = at(b(k, j));
+    for (i64 j = whole; j < n; j++) panel[k * WIDTH + j] = *b(k, j);
   }
-  for (; j < n; j++)
-    for (i64 k = 0; k < depth; k++) panel[k * WIDTH + j] = *b(k, j);
 }
 }  // namespace tile
 

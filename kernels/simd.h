@@ -6,6 +6,8 @@
 #include <cmath>
 #include <cstdint>
 #include <cstring>
+#include <new>
+#include <utility>
 #include <vector>
 #ifdef __SSE__
 #include <xmmintrin.h>
@@ -22,6 +24,20 @@ constexpr int LANES = 4;
 #endif
 
 typedef float vec __attribute__((vector_size(LANES * 4), aligned(4), may_alias));
+
+// A vector that straddles two cache lines loads at half the speed.
+template <class T>
+struct Aligned {
+  using value_type = T;
+  Aligned() = default;
+  template <class U>
+  Aligned(const Aligned<U>&) {}
+  T* allocate(size_t n) { return static_cast<T*>(operator new(n * sizeof(T), std::align_val_t(64))); }
+  void deallocate(T* p, size_t) { operator delete(p, std::align_val_t(64)); }
+  bool operator==(const Aligned&) const { return true; }
+  bool operator!=(const Aligned&) const { return false; }
+};
+using Floats = std::vector<float, Aligned<float>>;
 
 // Sums over tokens are kept apart for each run of this many, so that no result depends on the
 // number of threads. Mirrors ROWS in native.py.
@@ -47,6 +63,55 @@ inline float lane_sum(const float* lanes) {
   }
 }
 inline float total(vec v) { return lane_sum(reinterpret_cast<const float*>(&v)); }
+
+// Every other lane of a and then of b, from lane FIRST on.
+template <int FIRST, int... I>
+inline vec alternate(vec a, vec b, std::integer_sequence<int, I...>) {
+#ifdef __clang__
+  return __builtin_shufflevector(a, b, (2 * I + FIRST)...);
+#else
+  typedef int32_t lanes __attribute__((vector_size(LANES * 4)));
+  return __builtin_shuffle(a, b, lanes{(2 * I + FIRST)...});
+#endif
+}
+inline vec evens(vec a, vec b) { return alternate<0>(a, b, std::make_integer_sequence<int, LANES>{}); }
+inline vec odds(vec a, vec b) { return alternate<1>(a, b, std::make_integer_sequence<int, LANES>{}); }
+
+// Lane i is the total of the i-th of LANES vectors, at a third of the cost of taking each alone.
+template <int N = LANES>
+[[gnu::always_inline]] inline vec totals(const float* vectors) {
+  if constexpr (N == 1) {
+    return at(vectors);
+  } else {
+    const vec a = totals<N / 2>(vectors), b = totals<N / 2>(vectors + N / 2 * LANES);
+    return evens(a, b) + odds(a, b);
+  }
+}
+
+// to[n, m] = from[m, n]^T. Each round of `evens` and `odds` rotates an element's index by one bit.
+inline void transpose(i64 m, i64 n, const float* from, i64 ld_from, float* to, i64 ld_to) {
+  const i64 rows = m / LANES * LANES, columns = n / LANES * LANES;
+  for (i64 i = 0; i < rows; i += LANES)
+    for (i64 j = 0; j < columns; j += LANES) {
+      vec a[LANES], b[LANES];
+#pragma GCC unroll 16
+      for (int r = 0; r < LANES; r++) a[r] = at(from + (i + r) * ld_from + j);
+#pragma GCC unroll 4
+      for (int round = 1; round < LANES; round *= 2) {
+#pragma GCC unroll 8
+        for (int r = 0; r < LANES / 2; r++) {
+          b[r] = evens(a[2 * r], a[2 * r + 1]);
+          b[r + LANES / 2] = odds(a[2 * r], a[2 * r + 1]);
+        }
+#pragma GCC unroll 16
+        for (int r = 0; r < LANES; r++) a[r] = b[r];
+      }
+#pragma GCC unroll 16
+      for (int r = 0; r < LANES; r++) at(to + (j + r) * ld_to + i) = a[r];
+    }
+  for (i64 i = 0; i < m; i++)
+    for (i64 j = i < rows ? columns : 0; j < n; j++) to[j * ld_to + i] = from[i * ld_from + j];
+}
 
 inline float dot(const float* a, const float* b, i64 n) {
   vec sums = {};

@@ -41,8 +41,8 @@ def kernels(request, monkeypatch):
     """Runs a test on both implementations of every operation."""
     from k3.kernels import dispatch
 
-    monkeypatch.setenv("K3_KERNELS", request.param)
-    monkeypatch.setattr(dispatch, "_native", dispatch._native.__wrapped__)
+    monkeypatch.setenv("K3_KERNELS", "auto" if request.param == "c++" else request.param)
+    monkeypatch.setattr(dispatch, "_chosen", {})
     if dispatch.describe("cpu") != request.param:
         pytest.skip("the C++ kernels cannot be built here")
     return request.param

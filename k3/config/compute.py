@@ -10,6 +10,7 @@ from k3.config.sandbox import SandboxConfig
 from k3.config.section import Section
 
 Precision = Literal["fp32", "bf16"]
+Kernels = Literal["auto", "torch", "triton", "fla"]
 
 
 class RayConfig(Section):
@@ -26,6 +27,8 @@ class Compute(Section):
     """The PyTorch device."""
     precision: Precision = "fp32"
     """`bf16` multiplies in bf16 and keeps fp32 master weights."""
+    kernels: Kernels = "auto"
+    """`auto` is C++ on a CPU and Triton on a GPU; `fla` swaps in `fla-core`'s KDA on a GPU."""
     threads: PositiveInt | None = None
     """CPU threads; null takes PyTorch's choice."""
     micro_batch_tokens: PositiveInt = 8192

@@ -1,10 +1,12 @@
 """Projections, norms and the gated MLP."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from k3.kernels.matmul import linear
+from k3.kernels.matmul import linear, linears
 from k3.kernels.rms_norm import rms_norm
 from k3.kernels.situ_glu import situ_glu
 
@@ -26,6 +28,12 @@ class Linear(nn.Module):
     def scale_rows(self, factors: Tensor) -> None:
         """Scales `matrix()` in place by factors: [outputs]."""
         self.weight.data *= factors[:, None]
+
+
+def project(x: Tensor, *projections: nn.Module) -> Sequence[Tensor]:
+    """Each projection of x. Plain ones share a call, and add up x's gradient in place."""
+    weights = [p.weight for p in projections if type(p) is Linear]
+    return linears(x, weights) if len(weights) == len(projections) else [p(x) for p in projections]
 
 
 class RMSNorm(nn.Module):
@@ -52,5 +60,6 @@ class MLP(nn.Module):
         self.caps = caps
 
     def forward(self, x: Tensor) -> Tensor:
-        y: Tensor = self.down_proj(glu(self.gate_proj(x), self.up_proj(x), self.caps))
+        gate, up = project(x, self.gate_proj, self.up_proj)
+        y: Tensor = self.down_proj(glu(gate, up, self.caps))
         return y

@@ -8,6 +8,7 @@ import torch
 
 from k3.config.compute import Compute
 from k3.errors import UserError
+from k3.kernels.dispatch import select
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
@@ -19,6 +20,7 @@ def prepare(compute: Compute) -> torch.device:
             f"the site's compute.device is {compute.device}, "
             f"and PyTorch finds {torch.cuda.device_count()} CUDA devices"
         )
+    select(compute.kernels)
     if compute.threads:
         torch.set_num_threads(compute.threads)
     if device.type == "cpu" and platform.libc_ver()[0] == "glibc":

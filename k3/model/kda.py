@@ -2,12 +2,11 @@
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
 from k3.config.model import KDAConfig
-from k3.kernels.kda import kda
+from k3.kernels.kda import Gate, kda
 from k3.kernels.short_conv import short_conv
-from k3.model.basic import Linear, RMSNorm
+from k3.model.basic import Linear, RMSNorm, project
 from k3.model.cache import Window
 
 
@@ -44,36 +43,38 @@ class KDA(nn.Module):
         self.o_norm = RMSNorm(config.head_dim, eps)
         self.o_proj = Linear(inner, width)
 
+    @property
+    def gate(self) -> Gate:
+        return Gate(self.A_log, self.dt_bias, self.config.gate_bound)
+
     def forward(self, x: Tensor, cu_seqlens: Tensor, window: Window | None = None) -> Tensor:
         """x: [tokens, width] -> [tokens, width]."""
-        beta = self.b_proj(x).float().sigmoid()
-        inputs = (self.q_proj(x), self.k_proj(x), self.v_proj(x), self._log_decay(x), beta)
-        o = self._recur(inputs, cu_seqlens, window)
+        c = self.config
+        opening = self.g_proj if c.full_rank_gate else self.g_a_proj
+        q, k, v, z, beta, output_gate = project(
+            x, self.q_proj, self.k_proj, self.v_proj, self.f_a_proj, self.b_proj, opening
+        )
+        inputs = (q, k, v, self.f_b_proj(z).view(-1, c.heads, c.head_dim), beta.float().sigmoid())
+        o = self.recur(inputs, cu_seqlens, window)
         if window and window.tentative:
 
             def replay(again: Window, kept: Tensor) -> None:
-                self._recur(tuple(value[kept] for value in inputs), again.cu_seqlens, again)
+                self.recur(tuple(value[kept] for value in inputs), again.cu_seqlens, again)
 
             window.replays.append(replay)
-        gate = self.g_proj(x) if self.config.full_rank_gate else self.g_b_proj(self.g_a_proj(x))
-        y: Tensor = self.o_proj(self.o_norm(o, gate.view(o.shape)).flatten(1))
+        if not c.full_rank_gate:
+            output_gate = self.g_b_proj(output_gate)
+        y: Tensor = self.o_proj(self.o_norm(o, output_gate.view(o.shape)).flatten(1))
         return y
 
-    def _log_decay(self, x: Tensor) -> Tensor:
-        """g = g_min · sigmoid(exp(A) · z); Kimi Linear's is −exp(A) · softplus(z)."""
-        z: Tensor = (self.f_b_proj(self.f_a_proj(x)) + self.dt_bias).view(
-            len(x), len(self.A_log), -1
-        )
-        rate, bound = self.A_log.exp()[:, None], self.config.gate_bound
-        return -rate * F.softplus(z) if bound is None else bound * (rate * z).sigmoid()
-
-    def _recur(
+    def recur(
         self, inputs: tuple[Tensor, ...], cu_seqlens: Tensor, window: Window | None
     ) -> Tensor:
-        q, k, v, g, beta = inputs
-        _, heads, size = g.shape
-        q = self.q_conv1d(q, cu_seqlens, window).view(g.shape)
-        k = self.k_conv1d(k, cu_seqlens, window).view(g.shape)
-        v = self.v_conv1d(v, cu_seqlens, window).view(g.shape)
+        """All that looks across tokens: the convolutions and the recurrence."""
+        q, k, v, z, beta = inputs
+        _, heads, size = z.shape
+        q = self.q_conv1d(q, cu_seqlens, window).view(z.shape)
+        k = self.k_conv1d(k, cu_seqlens, window).view(z.shape)
+        v = self.v_conv1d(v, cu_seqlens, window).view(z.shape)
         carry = window.carry(self, heads, size, size) if window else None
-        return kda(q, k, v, g, beta, cu_seqlens, carry, bounded=self.config.gate_bound is not None)
+        return kda(q, k, v, z, beta, self.gate, cu_seqlens, carry)

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from k3.config.model import MLAConfig
 from k3.kernels.attention import attention, latent_attention
 from k3.kernels.matmul import batched
-from k3.model.basic import Linear, RMSNorm
+from k3.model.basic import Linear, RMSNorm, project
 from k3.model.cache import Window
 
 LATENT_EPS = 1e-6
@@ -56,23 +56,32 @@ class MLA(nn.Module):
     ) -> tuple[Tensor, Tensor | None]:
         """x: [tokens, width] -> the output, and without a cache each head's largest logit."""
         c = self.config
-        if c.q_rank is None:
-            q = self.q_proj(x)
-        else:
-            q = self.q_b_proj(self.q_a_layernorm(self.q_a_proj(x)))
-        q = q.view(len(x), c.heads, -1) * (c.key_dim + c.shared_key_dim) ** -0.5
-        latent, shared_key = self.kv_a_proj_with_mqa(x).split([c.kv_rank, c.shared_key_dim], -1)
+        querying = self.q_a_proj if c.q_rank else self.q_proj
+        gating = [self.g_proj] if c.output_gate else []
+        q, kv, *gate = project(x, querying, self.kv_a_proj_with_mqa, *gating)
+        if c.q_rank:
+            q = self.q_b_proj(self.q_a_layernorm(q))
+        size = c.key_dim + c.shared_key_dim
+        q = q.view(-1, c.heads, size) * size**-0.5
+        latent, shared_key = kv.split_with_sizes([c.kv_rank, c.shared_key_dim], -1)
         latent = self.kv_a_layernorm(latent)
 
         if isinstance(past, Window):
             o, largest = self._in_latent_space(q, torch.cat([latent, shared_key], -1), past), None
         else:
-            kv = self.kv_b_proj(latent).view(len(x), c.heads, -1)
-            k, v = kv.split([c.key_dim, c.value_dim], -1)
+            kv = self.kv_b_proj(latent).view(-1, c.heads, c.key_dim + c.value_dim)
+            k, v = kv.split_with_sizes([c.key_dim, c.value_dim], -1)
             k = torch.cat([k, shared_key[:, None].expand(-1, c.heads, -1)], -1)
-            o, _, largest = (past.attend if past else attention)(q, k, v, cu_seqlens)
+            o, largest = self.attend(q, k, v, cu_seqlens, past)
         o = o.flatten(1)
-        return self.o_proj(o * self.g_proj(x).sigmoid() if c.output_gate else o), largest
+        return self.o_proj(o * gate[0].sigmoid() if gate else o), largest
+
+    def attend(
+        self, q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Tensor, past: Unrolled | None
+    ) -> tuple[Tensor, Tensor]:
+        """All that looks across tokens in training."""
+        o, _, largest = (past.attend if past else attention)(q, k, v, cu_seqlens)
+        return o, largest
 
     def _in_latent_space(self, q: Tensor, latents: Tensor, window: Window) -> Tensor:
         """Moves `kv_b_proj` to the query and to the output, so that the cache is never expanded."""

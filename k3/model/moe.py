@@ -4,11 +4,11 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
 from k3.config.model import MoEConfig
 from k3.kernels.matmul import grouped_linear
 from k3.kernels.mx import round_mxfp4, round_mxfp8
+from k3.kernels.pairs import gather, sort_pairs, spread
 from k3.model.basic import MLP, Caps, Linear, RMSNorm, glu
 from k3.model.router import Router, Routing
 
@@ -60,19 +60,6 @@ class Experts(nn.Module):
         return y
 
 
-def dispatch(x: Tensor, routing: Routing) -> tuple[Tensor, Tensor, Tensor]:
-    """Sorts token-expert pairs by expert: their inputs, each expert's offset, and the order."""
-    order = routing.experts.flatten().argsort(stable=True)
-    offsets = F.pad(routing.loads.cumsum(0), (1, 0))
-    return x.index_select(0, order // routing.experts.shape[1]), offsets, order
-
-
-def combine(y: Tensor, routing: Routing, order: Tensor) -> Tensor:
-    """Sums each token's pairs, y: [pairs, width], with the router's weights."""
-    pairs = torch.empty_like(y).index_copy_(0, order, y).view(*routing.weights.shape, -1)
-    return (pairs * routing.weights[..., None]).sum(1)
-
-
 class LatentMoE(nn.Module):
     def __init__(self, width: int, config: MoEConfig, caps: Caps, eps: float) -> None:
         super().__init__()
@@ -91,7 +78,8 @@ class LatentMoE(nn.Module):
     def forward(self, x: Tensor, replay: Tensor | None = None) -> tuple[Tensor, Routing]:
         """x: [tokens, width]; replay: [tokens, chosen], experts to use whatever the scores."""
         routing = self.gate(x, replay)
-        pairs, offsets, order = dispatch(self.routed_expert_down_proj(x), routing)
-        routed = combine(self.experts(pairs, offsets), routing, order)
+        slots, offsets = sort_pairs(routing.experts, routing.loads)
+        pairs = self.experts(spread(self.routed_expert_down_proj(x), slots), offsets)
+        routed = gather(pairs, slots, routing.weights)
         y = self.routed_expert_up_proj(self.routed_expert_norm(routed))
         return y if self.shared_experts is None else y + self.shared_experts(x), routing

@@ -6,9 +6,10 @@ import torch
 from torch import Tensor, nn
 
 from k3.config.model import MoEConfig
-from k3.kernels.matmul import linear
+from k3.kernels.matmul import exact_linear
+from k3.kernels.route import BINS, histogram_range, route
 
-BINS = 1000
+__all__ = ["BINS", "Router", "Routing", "histogram_range"]
 
 
 @dataclass(frozen=True)
@@ -23,11 +24,6 @@ class Routing:
     """[experts, BINS]: counts of `cut-off − score`, while the router is being balanced."""
 
 
-def histogram_range(bias: Tensor) -> tuple[Tensor, Tensor]:
-    """Where the first bin starts and how wide each is; they span [b_min − 1, b_max + 1]."""
-    return bias.min() - 1, (bias.max() - bias.min() + 2) / BINS
-
-
 class Router(nn.Module):
     e_score_correction_bias: Tensor
 
@@ -39,26 +35,16 @@ class Router(nn.Module):
         self.balancing = False
 
     def forward(self, x: Tensor, replay: Tensor | None = None) -> Routing:
-        c, bias = self.config, self.e_score_correction_bias
-        with torch.autocast(x.device.type, enabled=False):
-            scores = linear(x.float(), self.weight).sigmoid()
-        histogram = None
+        c = self.config
+        scores = exact_linear(x, self.weight).sigmoid()
         if replay is None:
-            best, experts = (scores.detach() + bias).topk(c.chosen + 1)
-            experts = experts[:, :-1]
-            if self.balancing and torch.is_grad_enabled():
-                histogram = self._histogram(best[:, -1:] - scores.detach())
+            balancing = self.balancing and torch.is_grad_enabled()
+            bias = self.e_score_correction_bias
+            experts, loads, histogram = route(scores, bias, c.chosen, histogram=balancing)
         else:
-            experts = replay.long()
+            experts, histogram = replay.long(), None
+            loads = experts.flatten().bincount(minlength=c.experts)
         weights = scores.gather(1, experts)
         if c.renormalize and c.chosen > 1:
             weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
-        loads = experts.flatten().bincount(minlength=c.experts)
-        return Routing(experts, weights * c.scale, loads, histogram)
-
-    def _histogram(self, margins: Tensor) -> Tensor:
-        experts = self.config.experts
-        low, width = histogram_range(self.e_score_correction_bias)
-        bins = ((margins - low) / width).long().clamp(0, BINS - 1)
-        bins += torch.arange(experts, device=bins.device) * BINS
-        return bins.flatten().bincount(minlength=experts * BINS).view(experts, BINS)
+        return Routing(experts, weights if c.scale == 1 else weights * c.scale, loads, histogram)

@@ -1,7 +1,6 @@
-from itertools import pairwise
-
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.checkpoint import checkpoint
 
@@ -15,23 +14,33 @@ def _fp32(equation: str, a: Tensor, b: Tensor) -> Tensor:
         return torch.einsum(equation, a.float(), b.float())
 
 
-def _block(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """The queries are the last tokens of the keys."""
-    future = torch.ones(len(q), len(k), dtype=torch.bool, device=q.device).triu(len(k) - len(q) + 1)
-    logits = _fp32("qhd,khd->qhk", q, k).masked_fill(future[:, None], -torch.inf)
-    o = _fp32("qhk,khd->qhd", logits.softmax(-1), v)
-    return o, logits.logsumexp(-1), logits.detach().amax((0, 2))
+def _block(q: Tensor, k: Tensor, v: Tensor, reach: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Query `i` sees the keys before `reach + i`."""
+    logits = _fp32("qhd,khd->qhk", q, k)
+    hidden = torch.ones_like(logits[:, 0], dtype=torch.bool).triu(reach)[:, None]
+    blind = hidden.all(-1)
+    # A query without keys would give NaN, and pass it to every gradient.
+    safe = logits.masked_fill(hidden & ~blind[..., None], -torch.inf)
+    o = _fp32("qhk,khd->qhd", safe.softmax(-1), v).masked_fill(blind[..., None], 0)
+    tops = F.pad(
+        logits.detach().masked_fill(hidden, -torch.inf), (0, 1, 0, 0, 0, 1), value=-torch.inf
+    )
+    return o, safe.logsumexp(-1).masked_fill(blind, -torch.inf), tops.amax((0, 2))
 
 
-def attention(q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def attention(
+    q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Tensor, cu_keys: Tensor, causal: bool
+) -> tuple[Tensor, Tensor, Tensor]:
     blocks = []
-    lengths = cu_seqlens.diff().tolist()
-    for queries, keys, values in zip(*(x.split(lengths) for x in (q, k, v)), strict=True):
-        if len(keys) <= QUERIES:
-            blocks.append(_block(queries, keys, values))
+    own, seen = cu_seqlens.diff().tolist(), cu_keys.diff().tolist()
+    for queries, keys, values in zip(q.split(own), k.split(seen), v.split(seen), strict=True):
+        reach = len(keys) - len(queries) + 1 if causal else len(keys)
+        if len(queries) <= QUERIES:
+            blocks.append(_block(queries, keys, values, reach))
             continue
-        for first, last in pairwise([*range(0, len(keys), QUERIES), len(keys)]):
-            part = (queries[first:last], keys[:last], values[:last])
+        for first in range(0, len(queries), QUERIES):
+            last = max(0, reach + first + QUERIES)
+            part = (queries[first : first + QUERIES], keys[:last], values[:last], reach + first)
             blocks.append(checkpoint(_block, *part, use_reentrant=False))
     o, lse, largest = zip(*blocks, strict=True)
     return torch.cat(o), torch.cat(lse), torch.stack(largest).amax(0)

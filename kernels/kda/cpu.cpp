@@ -6,10 +6,24 @@
 namespace kda {
 constexpr i64 TILE = 16;
 
+// With a bound of 0, `z` is the log-decay itself.
 struct Inputs {
   i64 heads, dk, dv;
-  const float *q, *k, *v, *g, *beta;
+  float bound;
+  const float *q, *k, *v, *z, *beta, *log_rate, *bias;
+  // A state has this many rows, the last of them zeros.
+  i64 height() const { return (dk + LANES - 1) / LANES * LANES; }
 };
+
+struct Gradients {
+  float *q, *k, *v, *z, *beta, *log_rate, *bias, *start;
+};
+
+#define EACH(j) _Pragma("GCC unroll 32") for (int j = 0; j < N; j++)
+// Sums down the rows go into several chains, so that no multiplication waits for the one before.
+#define EACH_ROW(i, chain)                               \
+  for (i64 top = 0; top < height; top += Chains<N>::COUNT) \
+  _Pragma("GCC unroll 4") for (i64 chain = 0, i = top; chain < Chains<N>::COUNT; chain++, i++)
 
 // One row of the state, or one value: d_v floats, padded to N vectors.
 template <int N>
@@ -17,128 +31,151 @@ struct alignas(LANES * 4) Row {
   vec part[N];
   static Row load(const float* from, i64 n) {
     Row row = {};
-    if (n == N * LANES) std::memcpy(&row, from, sizeof row);
+    if (n == N * LANES) EACH(j) row.part[j] = at(from + j * LANES);
     else std::memcpy(&row, from, n * sizeof(float));
     return row;
   }
   void store(float* to, i64 n) const {
-    if (n == N * LANES) std::memcpy(to, this, sizeof *this);
+    if (n == N * LANES) EACH(j) at(to + j * LANES) = part[j];
     else std::memcpy(to, this, n * sizeof(float));
   }
 };
 
-#define EACH(j) _Pragma("GCC unroll 32") for (int j = 0; j < N; j++)
+template <int N>
+struct Chains {
+  static constexpr int COUNT = N <= 2 ? 4 : N <= 4 ? 2 : 1;
+  vec part[COUNT][N] = {};
+  Row<N> sum() const {
+    Row<N> row = {};
+#pragma GCC unroll 4
+    for (int chain = 0; chain < COUNT; chain++) EACH(j) row.part[j] += part[chain][j];
+    return row;
+  }
+};
+
+// The n-th of `states`: [.., d_k, d_v], or zeros.
+template <int N>
+void load_state(const Inputs& in, const float* states, i64 n, Row<N>* state) {
+  for (i64 i = 0; i < in.height(); i++)
+    state[i] = states && i < in.dk ? Row<N>::load(states + (n * in.dk + i) * in.dv, in.dv) : Row<N>{};
+}
+
+template <int N>
+void store_state(const Inputs& in, float* states, i64 n, const Row<N>* state) {
+  for (i64 i = 0; states && i < in.dk; i++) state[i].store(states + (n * in.dk + i) * in.dv, in.dv);
+}
 
 // A token's normalised query and key, and its decay.
 struct Token {
-  std::vector<float> q, k, alpha;
+  Floats q, k, alpha, open;
   float q_scale, k_scale, beta;
-  explicit Token(i64 dk) : q(dk), k(dk), alpha(dk) {}
+  explicit Token(i64 height) : q(height), k(height), alpha(height), open(height) {}
 
-  void read(const Inputs& in, i64 index) {
+  void read(const Inputs& in, i64 index, i64 head, float rate) {
     const i64 dk = in.dk;
-    const float *raw_q = in.q + index * dk, *raw_k = in.k + index * dk, *g = in.g + index * dk;
+    const float *raw_q = in.q + index * dk, *raw_k = in.k + index * dk, *z = in.z + index * dk;
     const float qs = q_scale = 1.f / std::sqrt((dot(raw_q, raw_q, dk) + 1e-6f) * dk);
     const float ks = k_scale = 1.f / std::sqrt(dot(raw_k, raw_k, dk) + 1e-6f);
+    const float bound = in.bound, *bias = in.bias + head * dk;
     beta = in.beta[index];
-    float *to_q = q.data(), *to_k = k.data(), *to_alpha = alpha.data();
+    float *to_q = q.data(), *to_k = k.data(), *to_alpha = alpha.data(), *to_open = open.data();
 #pragma omp simd
     for (i64 i = 0; i < dk; i++) {
+      const float raw = z[i], gate = sigmoid(rate * (raw + bias[i]));
       to_q[i] = raw_q[i] * qs;
       to_k[i] = raw_k[i] * ks;
-      to_alpha[i] = fast_exp(g[i]);
+      to_open[i] = gate;
+      to_alpha[i] = fast_exp(bound < 0 ? bound * gate : raw);
     }
   }
 };
 
 // Steps the state `before` to `after`, which may be the same. Returns the output, and leaves in
-// `error` how far the decayed state's prediction was from the value.
+// `error`, which held the value, how far the decayed state's prediction was from it.
 template <int N>
-inline Row<N> step(const Token& token, i64 dk, const Row<N>* before, Row<N>* after, Row<N>& error) {
+[[gnu::always_inline]] inline Row<N> step(const Token& token, i64 height, const Row<N>* before,
+                                          Row<N>* after, Row<N>& error) {
   const float *q = token.q.data(), *k = token.k.data(), *alpha = token.alpha.data();
-  Row<N> missed = error, written, out = {};
-  for (i64 i = 0; i < dk; i++) {
+  Chains<N> predicted, out;
+  EACH_ROW(i, chain) {
     const float weight = alpha[i] * k[i];
-    EACH(j) missed.part[j] -= weight * before[i].part[j];
+    EACH(j) predicted.part[chain][j] += weight * before[i].part[j];
   }
-  EACH(j) written.part[j] = token.beta * missed.part[j];
-  for (i64 i = 0; i < dk; i++) {
+  Row<N> written = predicted.sum();
+  EACH(j) written.part[j] = token.beta * (error.part[j] -= written.part[j]);
+  EACH_ROW(i, chain) {
     const float a = alpha[i], ki = k[i], qi = q[i];
     EACH(j) {
       const vec s = a * before[i].part[j] + ki * written.part[j];
       after[i].part[j] = s;
-      out.part[j] += qi * s;
+      out.part[chain][j] += qi * s;
     }
   }
-  error = missed;
-  return out;
+  return out.sum();
 }
 
 template <int N>
-void forward(const Inputs& in, i64 sequences, const i64* cu, float* carry, const i64* rows,
-             bool update, float* o) {
-  const i64 dk = in.dk, dv = in.dv;
-#pragma omp parallel if (cu[sequences] * in.heads * dk * dv > 4 * PARALLEL)
+void forward(const Inputs& in, i64 sequences, const i64* cu, const i64* rows, const float* start,
+             float* end, float* o) {
+  const i64 height = in.height(), dv = in.dv;
+#pragma omp parallel if (cu[sequences] * in.heads * height * dv > 4 * PARALLEL)
   {
     FlushSubnormals flush;
-    Token token(dk);
-    std::vector<Row<N>> state(dk);
+    Token token(height);
+    std::vector<Row<N>> state(height);
 #pragma omp for schedule(guided)
     for (i64 task = 0; task < sequences * in.heads; task++) {
-      const i64 s = task / in.heads, h = task % in.heads;
-      float* kept = carry ? carry + (rows[s] * in.heads + h) * dk * dv : nullptr;
-      for (i64 i = 0; i < dk; i++) state[i] = kept ? Row<N>::load(kept + i * dv, dv) : Row<N>{};
+      const i64 s = task / in.heads, h = task % in.heads, kept = (rows ? rows[s] : s) * in.heads + h;
+      const float rate = fast_exp(in.log_rate[h]);
+      load_state(in, start, kept, state.data());
       for (i64 t = cu[s]; t < cu[s + 1]; t++) {
         const i64 index = t * in.heads + h;
-        token.read(in, index);
+        token.read(in, index, h, rate);
         Row<N> error = Row<N>::load(in.v + index * dv, dv);
-        step<N>(token, dk, state.data(), state.data(), error).store(o + index * dv, dv);
+        step<N>(token, height, state.data(), state.data(), error).store(o + index * dv, dv);
       }
-      if (update)
-        for (i64 i = 0; i < dk; i++) state[i].store(kept + i * dv, dv);
+      store_state(in, end, kept, state.data());
     }
   }
 }
 
-// Turns the gradient of y = x * scale, whose squared length is `norm`, into that of x.
-inline void unnormalize(float* d, const float* y, float scale, float norm, i64 n) {
+// Turns the gradient d of y = x * scale, whose squared length is `norm`, into that of x.
+inline void unnormalize(const float* d, const float* y, float scale, float norm, i64 n, float* dx) {
   const float along = dot(d, y, n) / norm;
 #pragma omp simd
-  for (i64 i = 0; i < n; i++) d[i] = scale * (d[i] - along * y[i]);
+  for (i64 i = 0; i < n; i++) dx[i] = scale * (d[i] - along * y[i]);
 }
 
-struct Gradients {
-  float *q, *k, *v, *g, *beta;
-};
-
 // Undoes `step` for the token at `index`: `ds` goes from the gradient of `after` to `before`'s.
+// Leaves the gradient of the log-decay in d.z. `lanes` has room for 3 * height vectors.
 template <int N>
 inline void unstep(const Inputs& in, const Token& token, i64 index, const Row<N>* before,
                    const Row<N>* after, const Row<N> error, const Row<N> dout, Row<N>* ds,
-                   const Gradients& d) {
-  const i64 dk = in.dk;
+                   float* lanes, const Gradients& d) {
+  const i64 dk = in.dk, height = in.height();
   const float *q = token.q.data(), *k = token.k.data(), *alpha = token.alpha.data();
-  float *dq = d.q + index * dk, *dkey = d.k + index * dk, *dg = d.g + index * dk;
-  Row<N> dwritten = {}, written, derror;
-  for (i64 i = 0; i < dk; i++) {
+  Chains<N> chains;
+  EACH_ROW(i, chain) {
     const float ki = k[i], qi = q[i];
     vec sum = {};
     EACH(j) {
-      ds[i].part[j] += qi * dout.part[j];
-      dwritten.part[j] += ki * ds[i].part[j];
+      const vec grown = ds[i].part[j] + qi * dout.part[j];
+      ds[i].part[j] = grown;
+      chains.part[chain][j] += ki * grown;
       sum += after[i].part[j] * dout.part[j];
     }
-    dq[i] = total(sum);
+    at(lanes + i * LANES) = sum;
   }
+  Row<N> derror = chains.sum(), written;
   vec dbeta = {};
   EACH(j) {
-    dbeta += dwritten.part[j] * error.part[j];
+    dbeta += derror.part[j] * error.part[j];
     written.part[j] = token.beta * error.part[j];
-    derror.part[j] = token.beta * dwritten.part[j];
+    derror.part[j] *= token.beta;
   }
   d.beta[index] = total(dbeta);
   derror.store(d.v + index * in.dv, in.dv);
-  for (i64 i = 0; i < dk; i++) {
+  for (i64 i = 0; i < height; i++) {
     const float a = alpha[i], ki = k[i];
     vec key = {}, gate = {};
     EACH(j) {
@@ -147,51 +184,76 @@ inline void unstep(const Inputs& in, const Token& token, i64 index, const Row<N>
       gate += back * decayed;
       ds[i].part[j] = a * back;
     }
-    dkey[i] = total(key);
-    dg[i] = total(gate);
+    at(lanes + (height + i) * LANES) = key;
+    at(lanes + (2 * height + i) * LANES) = gate;
   }
-  unnormalize(dq, q, token.q_scale, 1.f / dk, dk);
-  unnormalize(dkey, k, token.k_scale, 1.f, dk);
+  for (i64 i = 0; i < 3 * height; i += LANES) at(lanes + i) = totals(lanes + i * LANES);
+  unnormalize(lanes, q, token.q_scale, 1.f / dk, dk, d.q + index * dk);
+  unnormalize(lanes + height, k, token.k_scale, 1.f, dk, d.k + index * dk);
+  std::copy_n(lanes + 2 * height, dk, d.z + index * dk);
+}
+
+// From the gradient of the log-decay to those of the gate's input and parameters.
+inline void ungate(const Inputs& in, const Token& token, i64 index, i64 task, float rate,
+                   const Gradients& d) {
+  const i64 dk = in.dk;
+  const float *open = token.open.data(), *z = in.z + index * dk, slope = in.bound * rate;
+  const float* bias = in.bias + task % in.heads * dk;
+  float *dz = d.z + index * dk, *drate = d.log_rate + task * dk, *dbias = d.bias + task * dk;
+#pragma omp simd
+  for (i64 i = 0; i < dk; i++) {
+    const float own = dz[i] * slope * open[i] * (1.f - open[i]);
+    dz[i] = own;
+    dbias[i] += own;
+    drate[i] += own * (z[i] + bias[i]);
+  }
 }
 
 template <int N>
-void backward(const Inputs& in, i64 sequences, const i64* cu, const float* dout,
-              const Gradients& d) {
-  const i64 dk = in.dk, dv = in.dv;
+void backward(const Inputs& in, i64 sequences, const i64* cu, const float* start, const float* dout,
+              const float* dend, const Gradients& d) {
+  const i64 height = in.height(), dv = in.dv;
 #pragma omp parallel
   {
     FlushSubnormals flush;
-    std::vector<Token> tokens(TILE, Token(dk));
-    std::vector<Row<N>> starts, states((TILE + 1) * dk), errors(TILE), ds(dk);
+    std::vector<Token> tokens(TILE, Token(height));
+    std::vector<Row<N>> starts, states((TILE + 1) * height), errors(TILE), ds(height);
+    Floats lanes(3 * height * LANES);
 #pragma omp for schedule(dynamic)
     for (i64 task = 0; task < sequences * in.heads; task++) {
       const i64 s = task / in.heads, h = task % in.heads;
       const i64 tiles = (cu[s + 1] - cu[s] + TILE - 1) / TILE;
+      const float rate = fast_exp(in.log_rate[h]);
       auto advance = [&](i64 tile, i64 t, const Row<N>* before, Row<N>* after) {
         const i64 index = (cu[s] + tile * TILE + t) * in.heads + h;
-        tokens[t].read(in, index);
+        tokens[t].read(in, index, h, rate);
         errors[t] = Row<N>::load(in.v + index * dv, dv);
-        step<N>(tokens[t], dk, before, after, errors[t]);
+        step<N>(tokens[t], height, before, after, errors[t]);
       };
-      starts.assign(tiles * dk, Row<N>{});
+      starts.resize((tiles + 1) * height);
+      load_state(in, start, task, starts.data());
       for (i64 tile = 0; tile + 1 < tiles; tile++)
         for (i64 t = 0; t < TILE; t++)
-          advance(tile, t, &starts[(tile + (t > 0)) * dk], &starts[(tile + 1) * dk]);
-      std::fill(ds.begin(), ds.end(), Row<N>{});
+          advance(tile, t, &starts[(tile + (t > 0)) * height], &starts[(tile + 1) * height]);
+      load_state(in, dend, task, ds.data());
       for (i64 tile = tiles - 1; tile >= 0; tile--) {
         const i64 first = cu[s] + tile * TILE, count = std::min(TILE, cu[s + 1] - first);
-        std::copy_n(&starts[tile * dk], dk, states.begin());
-        for (i64 t = 0; t < count; t++) advance(tile, t, &states[t * dk], &states[(t + 1) * dk]);
+        std::copy_n(&starts[tile * height], height, states.begin());
+        for (i64 t = 0; t < count; t++)
+          advance(tile, t, &states[t * height], &states[(t + 1) * height]);
         for (i64 t = count - 1; t >= 0; t--) {
           const i64 index = (first + t) * in.heads + h;
-          unstep<N>(in, tokens[t], index, &states[t * dk], &states[(t + 1) * dk], errors[t],
-                    Row<N>::load(dout + index * dv, dv), ds.data(), d);
+          unstep<N>(in, tokens[t], index, &states[t * height], &states[(t + 1) * height], errors[t],
+                    Row<N>::load(dout + index * dv, dv), ds.data(), lanes.data(), d);
+          if (in.bound < 0) ungate(in, tokens[t], index, task, rate, d);
         }
       }
+      store_state(in, d.start, task, ds.data());
     }
   }
 }
 #undef EACH
+#undef EACH_ROW
 
 template <class F>
 void by_width(i64 dv, F run) {
@@ -201,20 +263,23 @@ void by_width(i64 dv, F run) {
 }
 }  // namespace kda
 
-extern "C" void kda_forward(i64 sequences, i64 heads, i64 dk, i64 dv, const i64* cu, const float* q,
-                            const float* k, const float* v, const float* g, const float* beta,
-                            float* carry, const i64* rows, i64 update, float* o) {
-  kda::by_width(dv, [&](auto n) {
-    kda::forward<n()>({heads, dk, dv, q, k, v, g, beta}, sequences, cu, carry, rows, update, o);
-  });
+// Sequence s starts from start[rows[s]] and leaves its state in end[rows[s]]; each may be null.
+extern "C" void kda_forward(i64 sequences, i64 heads, i64 dk, i64 dv, float bound, const i64* cu,
+                            const float* q, const float* k, const float* v, const float* z,
+                            const float* beta, const float* log_rate, const float* bias,
+                            const i64* rows, const float* start, float* end, float* o) {
+  const kda::Inputs in{heads, dk, dv, bound, q, k, v, z, beta, log_rate, bias};
+  kda::by_width(dv, [&](auto n) { kda::forward<n()>(in, sequences, cu, rows, start, end, o); });
 }
 
-extern "C" void kda_backward(i64 sequences, i64 heads, i64 dk, i64 dv, const i64* cu,
-                             const float* q, const float* k, const float* v, const float* g,
-                             const float* beta, const float* dout, float* dq, float* dkey,
-                             float* dvalue, float* dg, float* dbeta) {
-  kda::by_width(dv, [&](auto n) {
-    kda::backward<n()>({heads, dk, dv, q, k, v, g, beta}, sequences, cu, dout,
-                       {dq, dkey, dvalue, dg, dbeta});
-  });
+// dlog_rate and dbias: [sequences, heads, d_k], zeroed.
+extern "C" void kda_backward(i64 sequences, i64 heads, i64 dk, i64 dv, float bound, const i64* cu,
+                             const float* q, const float* k, const float* v, const float* z,
+                             const float* beta, const float* log_rate, const float* bias,
+                             const float* start, const float* dout, const float* dend, float* dq,
+                             float* dkey, float* dvalue, float* dz, float* dbeta, float* dlog_rate,
+                             float* dbias, float* dstart) {
+  const kda::Inputs in{heads, dk, dv, bound, q, k, v, z, beta, log_rate, bias};
+  const kda::Gradients d{dq, dkey, dvalue, dz, dbeta, dlog_rate, dbias, dstart};
+  kda::by_width(dv, [&](auto n) { kda::backward<n()>(in, sequences, cu, start, dout, dend, d); });
 }

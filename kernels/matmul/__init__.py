@@ -1,28 +1,47 @@
-"""Dense, grouped and batched matrix products."""
+"""Dense, grouped and batched matrix products. On a GPU the dense ones are cuBLAS's."""
+
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from k3.kernels.dispatch import use_native
+from k3.kernels.dispatch import use_native, use_triton
 from k3.kernels.matmul import cpu, reference
 
 
 def _native_fp32(x: Tensor) -> bool:
-    return use_native(x) and x.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
+    return use_native(x) and x.dtype is torch.float32 and not torch.is_autocast_enabled("cpu")
 
 
 def linear(x: Tensor, weight: Tensor) -> Tensor:
     """x: [tokens, in], weight: [out, in] -> [tokens, out]."""
+    return linears(x, [weight])[0]
+
+
+def linears(x: Tensor, weights: Sequence[Tensor]) -> Sequence[Tensor]:
+    """`linear` with each of the weights."""
     if _native_fp32(x) and x.dim() == 2:
-        return cpu.grouped_linear(x, weight, None)
-    return F.linear(x, weight)
+        return cpu.linears(x, weights, None)
+    return [F.linear(x, weight) for weight in weights]
+
+
+def exact_linear(x: Tensor, weight: Tensor) -> Tensor:
+    """`linear` in fp32, whatever the site's precision."""
+    if use_native(x):
+        return cpu.linears(x, [weight], None)[0]
+    with torch.autocast(x.device.type, enabled=False):
+        return F.linear(x.float(), weight)
 
 
 def grouped_linear(x: Tensor, weight: Tensor, offsets: Tensor) -> Tensor:
     """Rows `offsets[g]:offsets[g + 1]` of x: [rows, in] meet weight[g]: [out, in]."""
     if _native_fp32(x):
-        return cpu.grouped_linear(x, weight, offsets)
+        return cpu.linears(x, [weight], offsets)[0]
+    if use_triton(x):
+        from k3.kernels.matmul import gpu
+
+        return gpu.grouped_linear(x, weight, offsets)
     return reference.grouped_linear(x, weight, offsets)
 
 

@@ -3,7 +3,7 @@
 // c[rows, n] = a[rows, k] b[group of the row]. Without offsets there is one group.
 extern "C" void grouped_product(i64 groups, const i64* offsets, i64 rows, i64 n, i64 k,
                                 const float* a, const float* b, i64 b_group, i64 b_row,
-                                i64 b_column, float* c) {
+                                i64 b_column, i64 add, float* c) {
 #pragma omp parallel if (rows * n * k > 64 * PARALLEL)
   {
     FlushSubnormals flush;
@@ -14,7 +14,7 @@ extern "C" void grouped_product(i64 groups, const i64* offsets, i64 rows, i64 n,
       const i64 to = offsets ? std::min(last, offsets[g + 1]) : last;
       if (from < to)
         gemm(to - from, n, k, {a + from * k, k, 1}, {b + g * b_group, b_row, b_column},
-             c + from * n, n);
+             c + from * n, n, add);
     }
   }
 }

@@ -1,12 +1,19 @@
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from k3.kernels.native import call, dense, run
+from k3.kernels.native import call, dense
 
 
-def _product(a: Tensor, b: Tensor, offsets: Tensor | None, *, transposed: bool = False) -> Tensor:
+def _product(
+    a: Tensor,
+    b: Tensor,
+    offsets: Tensor | None,
+    transposed: bool = False,
+    onto: Tensor | None = None,
+) -> Tensor:
     """a: [rows, k], contiguous; b: [k, n] or its transpose, and with offsets a stack of those."""
     rows, k = a.shape
     groups, depth, n = (1, *b.shape)[-3:]
@@ -15,32 +22,46 @@ def _product(a: Tensor, b: Tensor, offsets: Tensor | None, *, transposed: bool =
         depth, n, down, across = n, depth, across, down
     if depth != k:
         raise ValueError(f"cannot multiply {rows} × {k} by {depth} × {n}")
-    out = a.new_empty((rows, n))
-    call("grouped_product", groups, offsets, rows, n, k, a, b, between, down, across, out)
+    out = a.new_empty((rows, n)) if onto is None else onto
+    strided = (b, between, down, across)
+    call("grouped_product", groups, offsets, rows, n, k, a, *strided, onto is not None, out)
     return out
 
 
-class _GroupedLinear(torch.autograd.Function):
+def _outer(dy: Tensor, x: Tensor, offsets: Tensor | None, weight: Tensor) -> Tensor:
+    dweight = weight.new_empty(weight.shape)
+    groups = 1 if offsets is None else len(weight)
+    call("grouped_outer", groups, offsets, *dy.shape, x.shape[1], dy, x, dweight)
+    return dweight
+
+
+class _Linears(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, offsets: Tensor | None) -> Tensor:
-        ctx.save_for_backward(x, weight, offsets)
-        return _product(x, weight, offsets, transposed=True)
+    def forward(
+        ctx: Any, x: Tensor, offsets: Tensor | None, *weights: Tensor
+    ) -> tuple[Tensor, ...]:
+        ctx.save_for_backward(x, offsets, *weights)
+        return tuple(_product(x, weight, offsets, transposed=True) for weight in weights)
 
     @staticmethod
-    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight, offsets = ctx.saved_tensors
-        dy, dx, dweight = dense(dy), None, None
-        if ctx.needs_input_grad[0]:
-            dx = _product(dy, weight, offsets)
-        if ctx.needs_input_grad[1]:
-            dweight = weight.new_empty(weight.shape)
-            groups = 1 if offsets is None else len(weight)
-            call("grouped_outer", groups, offsets, *dy.shape, x.shape[1], dy, x, dweight)
-        return dx, dweight, None
+    def backward(ctx: Any, *dys: Tensor) -> tuple[Tensor | None, ...]:
+        x, offsets, *weights = ctx.saved_tensors
+        dx, dweights = None, []
+        for dy, weight, trains in zip(dys, weights, ctx.needs_input_grad[2:], strict=True):
+            dy = dense(dy)
+            if ctx.needs_input_grad[0]:
+                dx = _product(dy, weight, offsets, onto=dx)
+            dweights.append(_outer(dy, x, offsets, weight) if trains else None)
+        return dx, None, *dweights
 
 
-def grouped_linear(x: Tensor, weight: Tensor, offsets: Tensor | None) -> Tensor:
-    return run(_GroupedLinear, dense(x), dense(weight), offsets)
+def linears(x: Tensor, weights: Sequence[Tensor], offsets: Tensor | None) -> Sequence[Tensor]:
+    x = dense(x)
+    if not torch.is_grad_enabled():
+        return [_product(x, dense(weight), offsets, True) for weight in weights]
+    function: type[torch.autograd.Function] = _Linears
+    products: Sequence[Tensor] = function.apply(x, offsets, *map(dense, weights))
+    return products
 
 
 def batched(a: Tensor, b: Tensor) -> Tensor:

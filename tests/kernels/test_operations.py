@@ -15,7 +15,7 @@ from k3.kernels.short_conv import short_conv
 from k3.kernels.situ_glu import situ_glu
 from k3.records.batch import offsets
 
-pytestmark = pytest.mark.usefixtures("kernels")
+pytestmark = pytest.mark.usefixtures("implementation")
 
 
 @pytest.mark.parametrize("shape", [(1, 1, 1), (7, 13, 5), (300, 130, 70), (65, 260, 600)])

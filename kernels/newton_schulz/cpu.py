@@ -1,0 +1,12 @@
+import torch
+from torch import Tensor
+
+from k3.kernels.native import call, dense
+from k3.kernels.newton_schulz.reference import COEFFICIENTS, STEPS
+
+
+def orthogonalize(x: Tensor) -> Tensor:
+    x = dense(x)
+    y = torch.empty_like(x)
+    call("orthogonalize", *x.shape, STEPS, *COEFFICIENTS, x, y)
+    return y
