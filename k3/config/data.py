@@ -4,13 +4,13 @@ from typing import Literal
 
 from pydantic import Field, NonNegativeInt, PositiveInt
 
+from k3.config.inputs import STANDARD_LIBRARY as STANDARD_LIBRARY
+from k3.config.inputs import Files
 from k3.config.section import Section
-
-STANDARD_LIBRARY = "python-stdlib"
 
 
 class DataConfig(Section):
-    text: str = STANDARD_LIBRARY
+    text: Files = STANDARD_LIBRARY
     """A folder or file of text or JSONL, or `python-stdlib` for this Python's own library."""
     max_bytes: PositiveInt | None = None
     """Keep a seeded sample of documents of at most this total size."""

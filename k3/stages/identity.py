@@ -2,8 +2,10 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import reduce
+from operator import getitem
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from pydantic import BaseModel, JsonValue
 from pydantic_core import to_jsonable_python
@@ -11,9 +13,10 @@ from pydantic_core import to_jsonable_python
 from k3.artifacts.digest import digest, file_digests
 from k3.artifacts.source import closure
 from k3.config.compute import Precision
-from k3.config.data import DataConfig
+from k3.config.inputs import Mark, marked
 from k3.config.recipe import Recipe
 from k3.config.tasks import EnvConfig
+from k3.data.read.files import list_files
 from k3.records.manifest import Identity
 from k3.seeds import derive
 from k3.stages.stage import Stage
@@ -47,7 +50,9 @@ class Step:
         return {name: to_jsonable_python(value) for name, value in self.stage.settings.items()}
 
     def sources(self) -> dict[str, Path]:
-        return closure([self.module, *_plug_ins(tuple(self.stage.settings.values()))])
+        named = (value for _, mark, value in marked(self.stage.settings) if mark is Mark.PLUG_IN)
+        modules = [name.partition(":")[0] for name in named]
+        return closure([self.module, *modules, *_plug_ins(tuple(self.stage.settings.values()))])
 
     def identity(self) -> Identity:
         settings = {name: _by_content(value) for name, value in self.stage.settings.items()}
@@ -59,13 +64,16 @@ class Step:
 
 def _by_content(setting: object) -> object:
     """A user's files count by what is in them, not by where they lie."""
-    if isinstance(setting, DataConfig):
-        from k3.data.sources import source_files
-
-        return setting.model_dump() | {"text": file_digests(source_files(setting.text))}
     if isinstance(setting, Path):
         return file_digests((file.name, file) for file in setting.iterdir() if file.is_file())
-    return to_jsonable_python(setting)
+    document = [to_jsonable_python(setting)]
+    for (*path, last), mark, value in marked([setting]):
+        parent: Any = reduce(getitem, path, document)
+        if mark is Mark.FILES:
+            parent[last] = {file.name: file.digest() for file in list_files(value)}
+        elif mark is Mark.UNKEYED:
+            parent[last] = None
+    return document[0]
 
 
 def _plug_ins(setting: object) -> Iterator[str]:

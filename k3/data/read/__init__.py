@@ -1,0 +1,1 @@
+"""Users' files as records, documents, conversations and problems. Needs neither Ray nor torch."""
