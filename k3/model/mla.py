@@ -23,11 +23,11 @@ class Unrolled:
         self.steps: list[tuple[Tensor, Tensor]] = []
 
     def attend(
-        self, q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Tensor
+        self, mla: "MLA", q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Tensor
     ) -> tuple[Tensor, Tensor, Tensor]:
         self.steps.append((k, v))
         first, *later = self.steps
-        o, lse, largest = attention(q, *first, cu_seqlens)
+        o, lse, largest = mla.attend(q, *first, cu_seqlens)
         logits = torch.stack([lse, *((q * key).sum(-1) for key, _ in later)])
         values = torch.stack([o, *(value for _, value in later)])
         return (logits.softmax(0)[..., None] * values).sum(0), logits.logsumexp(0), largest
@@ -72,16 +72,16 @@ class MLA(nn.Module):
             kv = self.kv_b_proj(latent).view(-1, c.heads, c.key_dim + c.value_dim)
             k, v = kv.split_with_sizes([c.key_dim, c.value_dim], -1)
             k = torch.cat([k, shared_key[:, None].expand(-1, c.heads, -1)], -1)
-            o, largest = self.attend(q, k, v, cu_seqlens, past)
+            inputs = (q, k, v, cu_seqlens)
+            o, _, largest = past.attend(self, *inputs) if past else self.attend(*inputs)
         o = o.flatten(1)
         return self.o_proj(o * gate[0].sigmoid() if gate else o), largest
 
     def attend(
-        self, q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Tensor, past: Unrolled | None
-    ) -> tuple[Tensor, Tensor]:
+        self, q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
         """All that looks across tokens in training."""
-        o, _, largest = (past.attend if past else attention)(q, k, v, cu_seqlens)
-        return o, largest
+        return attention(q, k, v, cu_seqlens)
 
     def _in_latent_space(self, q: Tensor, latents: Tensor, window: Window) -> Tensor:
         """Moves `kv_b_proj` to the query and to the output, so that the cache is never expanded."""
@@ -89,6 +89,6 @@ class MLA(nn.Module):
         up = self.kv_b_proj.matrix().view(c.heads, -1, c.kv_rank)
         own = batched(q[..., : c.key_dim].transpose(0, 1), up[:, : c.key_dim]).transpose(0, 1)
         q = torch.cat([own, q[..., c.key_dim :]], -1)
-        history = window.append(self, latents)
-        o = latent_attention(q, history, c.kv_rank, window.cu_seqlens, window.rows, window.past)
+        history = window.append(self, latents).flatten(0, -2)
+        o = latent_attention(q, history, c.kv_rank, window.cu_seqlens, window.starts, window.past)
         return batched(o.transpose(0, 1), up[:, c.key_dim :].mT).transpose(0, 1)

@@ -17,8 +17,8 @@ def attention(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """q (already scaled): [queries, heads, d_k], k: [keys, heads, d_k], v: [keys, heads, d_v].
 
-    Returns, in fp32, the output [queries, heads, d_v], the logits' log-sum-exp [queries, heads] and,
-    without a gradient, each head's largest logit [heads].
+    Returns, in fp32, the output [queries, heads, d_v], the logits' log-sum-exp [queries, heads]
+    and, without a gradient, each head's largest logit [heads].
 
     With `cu_keys` a sequence has its own number of keys, and if `causal` its last query meets its
     last key. A query that sees no key has the output 0 and the log-sum-exp −∞.
@@ -34,17 +34,17 @@ def attention(
 
 
 def latent_attention(
-    q: Tensor, latents: Tensor, rank: int, cu_seqlens: Tensor, rows: Tensor, past: Tensor
+    q: Tensor, latents: Tensor, rank: int, cu_seqlens: Tensor, starts: Tensor, past: Tensor
 ) -> Tensor:
-    """q (scaled): [tokens, heads, d], latents: [rows, capacity, d] -> [tokens, heads, rank].
+    """q (scaled): [tokens, heads, d], latents: [slots, d] -> [tokens, heads, rank].
 
-    Sequence `i` continues row `rows[i]` after `past[i]` tokens, and its own latents are there too.
+    Sequence `i`'s latents begin at `starts[i]`: those of `past[i]` earlier tokens, then its own.
     A latent is every head's key, and its first `rank` channels the value. For inference only.
     """
     if use_native(q):
-        return cpu.latent_attention(q, latents, rank, cu_seqlens, rows, past)
+        return cpu.latent_attention(q, latents, rank, cu_seqlens, starts, past)
     if use_triton(q):
         from k3.kernels.attention import gpu_latent
 
-        return gpu_latent.latent_attention(q, latents, rank, cu_seqlens, rows, past)
-    return reference.latent_attention(q, latents, rank, cu_seqlens, rows, past)
+        return gpu_latent.latent_attention(q, latents, rank, cu_seqlens, starts, past)
+    return reference.latent_attention(q, latents, rank, cu_seqlens, starts, past)

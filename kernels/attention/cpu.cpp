@@ -94,14 +94,14 @@ extern "C" void attention_backward(i64 sequences, i64 heads, i64 dk, i64 dv, i64
 }
 
 // All heads read the same latents, so a token's heads are just more rows of one product.
-extern "C" void latent_attention(i64 sequences, i64 heads, i64 capacity, i64 d, i64 rank,
-                                 const i64* cu, const i64* rows, const i64* past, const float* q,
+extern "C" void latent_attention(i64 sequences, i64 heads, i64 d, i64 rank,
+                                 const i64* cu, const i64* starts, const i64* past, const float* q,
                                  const float* latents, float* o) {
 #pragma omp parallel for schedule(guided) if (sequences > 1)
   for (i64 s = 0; s < sequences; s++) {
     FlushSubnormals flush;
     const i64 queries = (cu[s + 1] - cu[s]) * heads;
-    const float* keys = latents + rows[s] * capacity * d;
+    const float* keys = latents + starts[s] * d;
     std::vector<float> p(std::min(QUERIES, queries) * (past[s] + cu[s + 1] - cu[s]));
     for (i64 first = 0; first < queries; first += QUERIES) {
       const i64 m = std::min(QUERIES, queries - first), top = cu[s] * heads + first;

@@ -38,9 +38,9 @@ def attention(
 
 
 def latent_attention(
-    q: Tensor, latents: Tensor, rank: int, cu_seqlens: Tensor, rows: Tensor, past: Tensor
+    q: Tensor, latents: Tensor, rank: int, cu_seqlens: Tensor, starts: Tensor, past: Tensor
 ) -> Tensor:
     o = q.new_empty(*q.shape[:2], rank, dtype=torch.float32)
-    sizes = (len(rows), q.shape[1], *latents.shape[1:], rank)
-    call("latent_attention", *sizes, cu_seqlens, rows, past, dense(q), dense(latents), o)
+    sizes = (starts.shape[0], *q.shape[1:], rank)
+    call("latent_attention", *sizes, cu_seqlens, starts, past, dense(q), dense(latents), o)
     return o

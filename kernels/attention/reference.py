@@ -47,11 +47,12 @@ def attention(
 
 
 def latent_attention(
-    q: Tensor, latents: Tensor, rank: int, cu_seqlens: Tensor, rows: Tensor, past: Tensor
+    q: Tensor, latents: Tensor, rank: int, cu_seqlens: Tensor, starts: Tensor, past: Tensor
 ) -> Tensor:
     lengths = cu_seqlens.diff()
     padded = pad_sequence(list(q.split(lengths.tolist())), batch_first=True)
-    keys = latents[rows, : int((past + lengths).max())]
+    places = torch.arange(int((past + lengths).max())).minimum((past + lengths - 1)[:, None])
+    keys = latents[starts[:, None] + places]
     steps = torch.arange(padded.shape[1])
     future = torch.arange(keys.shape[1]) > (past[:, None] + steps)[..., None]
     logits = _fp32("bqhd,bkd->bqhk", padded, keys)
