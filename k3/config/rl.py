@@ -2,7 +2,14 @@
 
 from typing import Literal, Self
 
-from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
+from pydantic import (
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
 
 from k3.config.model import LoRAConfig
 from k3.config.optimizer import OptimizerConfig
@@ -32,6 +39,18 @@ class PolicyConfig(Section):
     """Weight of the squared log-ratio."""
     replay_experts: bool = True
     """Whether the trainer routes each token as the sampler did."""
+
+
+class RolloutsConfig(Section):
+    finish: float = Field(1.0, gt=0, le=1)
+    """The share of the episodes in flight that a round waits for; the rest pause until the next."""
+    max_staleness: PositiveInt | None = None
+    """A round also waits for the groups that started this many rounds before it."""
+    tool_passes: NonNegativeInt | None = 8
+    """Passes that the engine makes while an environment answers, before it waits for the answer.
+
+    Null never waits, and a run is then no longer reproducible.
+    """
 
 
 class SpecialistConfig(Section):
@@ -71,6 +90,8 @@ class RLConfig(Section):
     """Train adapters in place of all weights."""
     policy: PolicyConfig = PolicyConfig()
     """The policy loss."""
+    rollouts: RolloutsConfig = RolloutsConfig()
+    """Partial rollouts."""
     optimizer: OptimizerConfig
     """Per-head Muon and AdamW."""
     general: LadderConfig
@@ -96,5 +117,7 @@ class DistillConfig(Section):
     """Largest size of a token's reward."""
     policy: PolicyConfig = PolicyConfig()
     """The policy loss."""
+    rollouts: RolloutsConfig = RolloutsConfig()
+    """Partial rollouts."""
     optimizer: OptimizerConfig
     """Per-head Muon and AdamW."""
