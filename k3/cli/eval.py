@@ -7,7 +7,6 @@ from pathlib import Path
 from k3.artifacts.store import Store
 from k3.cli.options import add_json, add_model, add_sets, print_json
 from k3.config import load_recipe, load_site
-from k3.config.data import STANDARD_LIBRARY
 from k3.errors import UserError
 from k3.launch.models import find_model, model_folder
 from k3.launch.report import console, findings_table
@@ -30,8 +29,9 @@ def execute(args: Namespace) -> None:
         recipe = load_recipe(args.recipe, args.sets)
     else:
         # Evaluation reads no text, so the run's corpus need not exist any more.
-        sets = [f"data.text={STANDARD_LIBRARY}", *args.sets]
-        recipe = load_recipe(_recipe_of(store, model, args.model), sets)
+        recipe = load_recipe(
+            _recipe_of(store, model, args.model), args.sets, files_must_exist=False
+        )
     from k3.eval.model import evaluate_model
 
     folder = model_folder(store, model)

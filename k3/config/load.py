@@ -6,8 +6,8 @@ from collections.abc import Iterable
 from difflib import get_close_matches
 from pathlib import Path
 
-from k3.config.data import STANDARD_LIBRARY
 from k3.config.document import Node, Origin, parse, read
+from k3.config.inputs import anchor_files
 from k3.config.recipe import Recipe
 from k3.config.site import Site
 from k3.config.validate import suggest, validate
@@ -16,16 +16,11 @@ BUILT_IN = Path(__file__).parents[1] / "configs"
 DEFAULT_SITE = "local"
 
 
-def load_recipe(name_or_path: str | Path, sets: Iterable[str] = ()) -> Recipe:
+def load_recipe(
+    name_or_path: str | Path, sets: Iterable[str] = (), *, files_must_exist: bool = True
+) -> Recipe:
     root = _layers(str(name_or_path), "recipe", sets)
-    text = root.find(("data", "text"))
-    if text and isinstance(text.value, str) and text.value != STANDARD_LIBRARY:
-        path = _relative_to_its_file(text.value, text.origin)
-        if not text.value:
-            raise text.origin.error("`data.text` is empty")
-        if not path.exists():
-            raise text.origin.error(f"`data.text`: there is no file or folder {path}")
-        text.value = str(path)
+    anchor_files(root, validate(root, Recipe), must_exist=files_must_exist)
     return validate(root, Recipe)
 
 
