@@ -19,6 +19,7 @@ COMMANDS = (
     "chat",
     "serve",
     "eval",
+    "sample",
     "export",
     "data",
     "env",

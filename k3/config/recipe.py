@@ -5,6 +5,7 @@ from typing import Literal, Self
 from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
 from k3.config.data import DataConfig
+from k3.config.judge import JudgeConfig
 from k3.config.model import RESERVED_TOKENS, ModelConfig
 from k3.config.optimizer import OptimizerConfig
 from k3.config.rl import BudgetsConfig, DistillConfig, RLConfig
@@ -64,6 +65,8 @@ class Recipe(Section):
     """Pretraining."""
     tasks: TasksConfig
     """The environments of post-training."""
+    judge: JudgeConfig | None = None
+    """What scores the work that no verifier can."""
     sft: SFTConfig
     """Supervised fine-tuning."""
     budgets: BudgetsConfig
