@@ -1,6 +1,8 @@
-"""The built-in engine: batched, cached, and speculative when asked."""
+"""The built-in engine: continuous batching, chunked prefill, a prefix cache and speculation."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from itertools import count
 
 import numpy as np
 import torch
@@ -8,135 +10,207 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from k3.config.compute import Compute
-from k3.infer.engine import Completion, Finish, Request, Sampling
-from k3.infer.prefill import Retained, prefill, prefix_of
+from k3.infer.engine import Completion, Engine, Finish, Request, Sampling
+from k3.infer.prefix import Chain
+from k3.infer.prompt import Prompt
 from k3.infer.sampler import Sampler
+from k3.infer.scheduler import Job, Scheduler
+from k3.infer.scoring import score
 from k3.infer.speculate import Speculator
 from k3.infer.target import Target
-from k3.kernels.head import head_log_probs
-from k3.model import K3, Cache
+from k3.infer.written import Written
+from k3.model import K3
+from k3.model.cache import Ints
 from k3.model.device import autocast
-from k3.records.batch import Batch, Example, micro_batches
+from k3.records.batch import Batch, Example, Images
 
 
-class BuiltinEngine:
-    def __init__(self, model: K3, compute: Compute, draft_tokens: int = 0) -> None:
-        """With `draft_tokens`, the model's MTP layer proposes that many for each pass."""
+class BuiltinEngine(Engine):
+    def __init__(
+        self, model: K3, compute: Compute, draft_tokens: int = 0, *, serving: bool = False
+    ) -> None:
+        """With `draft_tokens`, the model's MTP layer proposes that many for each pass.
+
+        `serving` favours latency over throughput, as the site's `engine.serve` says.
+        """
         if draft_tokens and model.mtp is None:
             raise ValueError("this model has no MTP layer to draft with")
         self.model, self.compute, self.draft_tokens = model, compute, draft_tokens
-        self.batch_size = compute.max_sequences
-        self.version = 0
-        self._target = Target(model, drafting=draft_tokens > 0)
-        self._retained = Retained(Cache(0, model.device))
+        self.serving, self.version = serving, 0
+        self._jobs: dict[int, Job] = {}
+        self._tickets = count()
+        self._frozen: ExitStack | None = None
+        config = model.config
+        shape = (0, config.layers - config.dense_layers, config.moe.chosen)
+        self._no_experts = np.zeros(shape, np.int16)
+        self._empty()
+
+    def _empty(self) -> None:
+        if self._jobs:
+            raise RuntimeError(f"{len(self._jobs)} requests are still open; pause them first")
+        config, rows = self.model.config, self.batch_size
+        self._target = Target(self.model, drafting=self.draft_tokens > 0)
+        self._scheduler = Scheduler(self._target.cache, self.compute, self.serving)
+        self._sampler = Sampler(rows)
+        # Read back as an input, a sampled placeholder would claim a picture that is not there.
+        self._written = Written(rows, config.placeholder if config.vision else -1)
+        self._speculator = Speculator(self._target, self._sampler, self._written, self.draft_tokens)
+
+    @property
+    def batch_size(self) -> int:
+        return self.compute.max_sequences
+
+    @property
+    def pressure(self) -> float:
+        return self._scheduler.claimed / self._scheduler.capacity
 
     def load_weights(self, weights: Mapping[str, Tensor]) -> None:
+        self._empty()
         self.model.load_state_dict(weights)
         self.version += 1
-        self._retained = Retained(Cache(0, self.model.device))
+
+    def sleep(self) -> None:
+        """Frees the caches. The weights stay, since they are the caller's own."""
+        self._empty()
+
+    def wake(self) -> None:
+        """The caches grow back as they are used."""
 
     def score(
         self, examples: Sequence[Example], temperature: float = 1.0
     ) -> list[NDArray[np.float32]]:
-        scores = []
-        with self.model.frozen(), autocast(self.compute):
-            for packed in micro_batches(examples, self.compute.micro_batch_tokens):
-                batch = packed.to(self.model.device)
-                used, values = batch.weights != 0, torch.zeros_like(batch.weights)
-                values[used] = head_log_probs(
-                    self.model(batch).hidden[used],
-                    self.model.lm_head.weight,
-                    batch.targets[used],
-                    temperature,
-                )
-                scores += np.split(values.cpu().numpy(), batch.cu_seqlens[1:-1].numpy())
-        return scores
+        with self._standing_still():
+            return score(self.model, self.compute, examples, temperature)
 
-    def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[Completion]:
-        if any(request.max_tokens < 1 or not request.tokens for request in requests):
-            raise ValueError("a request needs a prompt, and room for at least one token")
-        sampler = Sampler(sampling.temperature, sampling.seed, self.model.device)
-        completions = []
-        with self.model.frozen(), torch.inference_mode(), autocast(self.compute):
-            for first in range(0, len(requests), self.batch_size):
-                completions += self._decode(
-                    requests[first : first + self.batch_size], sampling, sampler
-                )
-        return completions
+    def submit(self, request: Request, sampling: Sampling) -> int:
+        prompt = Prompt.of(request, self.model.config, self._scheduler.capacity)
+        chain = Chain(prompt.ids(), self.compute.engine.block_tokens)
+        seed = sampling.seed if request.seed is None else request.seed
+        ticket = next(self._tickets)
+        job = self._jobs[ticket] = Job(ticket, prompt, chain, request.max_tokens, sampling, seed)
+        self._scheduler.add(job)
+        return ticket
 
-    def _decode(
-        self, requests: Sequence[Request], sampling: Sampling, sampler: Sampler
-    ) -> list[Completion]:
-        target, config = self._target, self.model.config
-        cache, logits = prefill(target, self._retained, requests, self.compute.micro_batch_tokens)
-        speculator = Speculator(target, cache, sampler, self.draft_tokens)
-        # Read back as an input, a sampled placeholder would claim a picture that is not there.
-        stops = [sampling.stop, *([config.placeholder] if config.vision else [])]
-        written = _Written([request.max_tokens for request in requests], stops, self.draft_tokens)
+    def step(self) -> dict[int, Completion]:
+        if not self._jobs:
+            return {}
+        scheduler, written = self._scheduler, self._written
+        with self._standing_still(), torch.inference_mode(), autocast(self.compute):
+            rows = active = written.open.nonzero()[0]
+            ready, chunks = scheduler.admit(), scheduler.chunks()
+            if self._worth_drafting(len(rows)):
+                self._speculator.step(rows)
+                rows = rows[:0]
+            if chunks or len(rows):
+                self._read(rows, chunks)
+            if chunks:
+                ready += scheduler.advance(chunks)
+            if ready:
+                started = self._start(ready)
+                rows, active = np.append(rows, started), np.append(active, started)
+            if len(rows):
+                positions = self._target.cache.lengths.numpy()[rows]
+                logits = self._target.next_logits(rows)
+                written.extend(rows, self._sampler.draw(logits, rows, positions))
+            done = [scheduler.running[row] for row in active[~written.open[active]].tolist()]
+            return self._finish(done) if done else {}
 
-        def sample(logits: Tensor) -> None:
-            tokens = sampler.draw(sampler.distribution(logits))
-            written.extend(tokens[:, None], sampler.log_probs(logits, tokens)[:, None])
+    def peek(self, ticket: int, start: int = 0) -> Completion:
+        return self._completion(self._jobs[ticket], "paused", self._no_experts, start)
 
-        sample(logits)
-        while len(rows := written.open) > len(requests) * (1 - sampling.pause_at):
-            last = written.last().to(cache.device)
-            if self.draft_tokens:
-                tokens, logits, valid = speculator.step(rows, last)
-                cache.commit(written.extend(tokens, sampler.log_probs(logits, tokens), valid))
-            else:
-                batch = Batch(last, torch.arange(len(rows) + 1))
-                sample(target.logits(target.feed(cache, rows, batch)))
+    def pause(self, tickets: Sequence[int]) -> list[Completion]:
+        jobs = [self._jobs[ticket] for ticket in tickets]
+        if not jobs:
+            return []
+        with self._standing_still():
+            experts = self._experts([job for job in jobs if self._writing(job)])
+            paused = [self._completion(j, "paused", experts.get(j, self._no_experts)) for j in jobs]
+            self._close(jobs)
+        return paused
 
-        experts = cache.histories["experts"].cpu().numpy()
-        completions = [
-            written.completion(row, self.version, experts[row, :length].copy())
-            for row, length in enumerate(cache.lengths.tolist())
-        ]
-        pairs = enumerate(zip(requests, completions, strict=True))
-        self._retained = Retained(
-            cache, {prefix_of(r, c.tokens[:-1]): row for row, (r, c) in pairs}
-        )
-        return completions
+    @contextmanager
+    def _standing_still(self) -> Iterator[None]:
+        """Holds the model frozen for as long as a request is open, and no longer."""
+        with torch.no_grad():
+            if self._frozen is None:
+                self._frozen = ExitStack()
+                self._frozen.enter_context(self.model.frozen())
+            try:
+                yield
+            finally:
+                if not self._jobs:
+                    self._frozen.close()
+                    self._frozen = None
 
+    def _worth_drafting(self, rows: int) -> bool:
+        most = self.compute.engine.serve.draft_sequences if self.serving else rows
+        return self.draft_tokens > 0 and 0 < rows <= most
 
-class _Written:
-    """The tokens of a batch so far, and which of its rows are still open."""
+    def _read(self, rows: Ints, chunks: dict[Job, int]) -> None:
+        """One pass over the last token of each of `rows`, and over the chunks of prompts."""
+        tokens, bounds, images = self._written.last(rows), np.arange(len(rows) + 1), None
+        if chunks:
+            parts = [job.prompt.tokens[job.read : end] for job, end in chunks.items()]
+            tokens = np.concatenate([tokens, *parts])
+            bounds = np.append(bounds, len(rows) + np.cumsum([len(part) for part in parts]))
+            rows = np.append(rows, [job.row for job in chunks])
+            images = Images.pack(
+                [p for job, end in chunks.items() for p in job.prompt.pictures_in(job.read, end)]
+            )
+        self._target.read(rows, Batch(torch.from_numpy(tokens), torch.from_numpy(bounds), images))
 
-    def __init__(self, limits: list[int], stops: list[int], spare: int) -> None:
-        self.limits, self.stops = np.array(limits), stops
-        self.tokens = np.zeros((len(limits), max(limits) + spare), np.int64)
-        self.log_probs = np.zeros(self.tokens.shape, np.float32)
-        self.lengths, self.passes = np.zeros_like(self.limits), np.zeros_like(self.limits)
-        self.open = torch.arange(len(limits))
+    def _start(self, jobs: Sequence[Job]) -> Ints:
+        for job in jobs:
+            self._sampler.assign(job.row, job.sampling, job.seed)
+            self._written.start(job.row, job.max_tokens, job.sampling.stop)
+        return np.array([job.row for job in jobs])
 
-    def last(self) -> Tensor:
-        rows = self.open.numpy()
-        return torch.from_numpy(self.tokens[rows, self.lengths[rows] - 1])
+    def _finish(self, jobs: Sequence[Job]) -> dict[int, Completion]:
+        """The end of a turn is where the next one will want a state."""
+        written, done = self._written, {}
+        for job, experts in self._experts(jobs).items():
+            finish: Finish = "stop" if written.stopped(job.row) else "length"
+            done[job.ticket] = self._completion(job, finish, experts)
+            job.chain.extend(written.tokens[job.row, : written.lengths[job.row] - 1].tobytes())
+        self._scheduler.prefixes.save({job.row: job.chain for job in jobs})
+        self._close(jobs)
+        return done
 
-    def extend(self, tokens: Tensor, log_probs: Tensor, valid: Tensor | None = None) -> Tensor:
-        """tokens: [open rows, n]. Returns how many each keeps, up to a stop or its limit."""
-        rows, new = self.open.numpy(), tokens.cpu().numpy()
-        places = self.lengths[rows, None] + np.arange(new.shape[1])
-        self.tokens[rows[:, None], places] = new
-        self.log_probs[rows[:, None], places] = log_probs.cpu().numpy()
-        ends = np.isin(new, self.stops) | (places + 1 >= self.limits[rows, None])
-        until_end = (ends.cumsum(1) == 0).sum(1) + 1
-        kept = np.minimum(until_end, 1 if valid is None else valid.numpy())
-        self.lengths[rows] += kept
-        self.passes[rows] += 1
-        self.open = torch.from_numpy(rows[kept < until_end])
-        return torch.from_numpy(kept)
+    def _close(self, jobs: Sequence[Job]) -> None:
+        rows = np.array([job.row for job in jobs if job.row >= 0], np.int64)
+        self._written.open[rows] = False
+        self._target.cache.release(rows)
+        self._speculator.release(rows)
+        self._scheduler.remove(jobs)
+        for job in jobs:
+            del self._jobs[job.ticket]
 
-    def completion(self, row: int, version: int, experts: NDArray[np.int16]) -> Completion:
-        length = self.lengths[row]
-        tokens = self.tokens[row, :length].tolist()
-        finish: Finish = "length" if length == self.limits[row] else "paused"
+    def _writing(self, job: Job) -> bool:
+        return job.row >= 0 and not job.marks
+
+    def _experts(self, jobs: Sequence[Job]) -> dict[Job, NDArray[np.int16]]:
+        if not jobs:
+            return {}
+        cache, rows = self._target.cache, np.array([job.row for job in jobs])
+        lengths = cache.lengths.numpy()[rows]
+        slots = cache.slots(rows, np.zeros_like(rows), lengths)
+        experts = cache.histories["experts"].index_select(0, slots).numpy(force=True)
+        ends = lengths.cumsum().tolist()
+        return {job: experts[a:b] for job, a, b in zip(jobs, [0, *ends], ends, strict=False)}
+
+    def _completion(
+        self, job: Job, finish: Finish, experts: NDArray[np.int16], start: int = 0
+    ) -> Completion:
+        written, writing = self._written, self._writing(job)
+        span = (job.row, slice(start, written.lengths[job.row] if writing else 0))
         return Completion(
-            tokens,
-            self.log_probs[row, :length],
-            "stop" if tokens[-1] in self.stops else finish,
-            version,
+            written.tokens[span].tolist(),
+            written.log_probs[span].copy(),
+            finish,
+            self.version,
             experts,
-            int(self.passes[row]),
+            int(written.passes[job.row]) if writing else 0,
+            written.entropies[span].copy(),
+            job.cached if job.row >= 0 else 0,
+            written.alternatives[job.row][start:] if writing else [],
         )

@@ -1,30 +1,71 @@
-"""From logits to tokens."""
+"""From logits to tokens, with each row's own settings."""
 
+from dataclasses import dataclass
+
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from k3.kernels.head import log_probs
+from k3.infer.engine import Sampling
+from k3.kernels.sample import sample
+from k3.model.cache import Ints
+
+COLDEST = 1e-5
+"""A lower temperature is greedy."""
+
+
+@dataclass(frozen=True)
+class Draws:
+    tokens: Ints
+    log_probs: NDArray[np.float32]
+    entropies: NDArray[np.float32]
+    alternatives: dict[int, dict[int, float]]
+    """For the draws that asked."""
 
 
 class Sampler:
-    def __init__(self, temperature: float, seed: int, device: torch.device) -> None:
-        self.temperature = temperature
-        self.generator = torch.Generator(device).manual_seed(seed)
+    def __init__(self, rows: int) -> None:
+        self.temperatures, self.top_p = np.zeros((2, rows), np.float32)
+        self.seeds, self.top_k, self.alternatives = np.zeros((3, rows), np.int64)
+        self.ranks = np.zeros(rows, bool)
+        """Whether a row needs its logits sorted."""
 
-    def distribution(self, logits: Tensor) -> Tensor:
-        """[..., vocabulary]; one-hot when greedy, so that speculation needs no second rule."""
-        if self.temperature == 0:
-            return torch.zeros_like(logits).scatter_(-1, logits.argmax(-1, keepdim=True), 1.0)
-        return (logits / self.temperature).softmax(-1)
+    def assign(self, row: int, sampling: Sampling, seed: int) -> None:
+        self.temperatures[row] = sampling.temperature if sampling.temperature >= COLDEST else 0
+        self.seeds[row] = seed % 2**63
+        self.top_p[row], self.top_k[row] = sampling.top_p, sampling.top_k
+        self.alternatives[row] = sampling.alternatives
+        self.ranks[row] = sampling.top_p < 1 or sampling.top_k or sampling.alternatives
 
-    def uniform(self, *shape: int) -> Tensor:
-        return torch.rand(shape, generator=self.generator, device=self.generator.device)
+    def draw(self, logits: Tensor, rows: Ints, positions: Ints) -> Draws:
+        """logits: [draws, vocabulary], for the token at `positions[i]` of row `rows[i]`."""
+        floors, alternatives = np.full(len(rows), -np.inf, np.float32), {}
+        if len(ranked := self.ranks[rows].nonzero()[0]):
+            floors[ranked], likeliest = self._rank(logits[ranked], rows[ranked])
+            alternatives = {i: top for i, top in zip(ranked.tolist(), likeliest, strict=True) if top}
+        settings = (self.temperatures[rows], floors, self.seeds[rows], positions)
+        tokens, log_probs, entropies = sample(logits, *map(torch.from_numpy, settings))
+        return Draws(
+            tokens.numpy(force=True),
+            log_probs.numpy(force=True),
+            entropies.numpy(force=True),
+            alternatives,
+        )
 
-    def draw(self, weights: Tensor) -> Tensor:
-        """[rows, vocabulary] -> [rows]. Inverting the CDF takes one random number for a row."""
-        cdf = weights.cumsum(-1)
-        return torch.searchsorted(cdf, (1 - self.uniform(len(cdf), 1)) * cdf[:, -1:])[:, 0]
-
-    def log_probs(self, logits: Tensor, tokens: Tensor) -> Tensor:
-        flat = log_probs(logits.flatten(0, -2), tokens.flatten(), self.temperature or 1.0)
-        return flat.view(tokens.shape)
+    def _rank(self, logits: Tensor, rows: Ints) -> tuple[NDArray[np.float32], list[dict[int, float]]]:
+        """The lowest logit within `top_k`, and then within `top_p` of those; and the likeliest."""
+        temperatures, top_p, top_k = (
+            torch.from_numpy(x[rows, None]).to(logits.device)
+            for x in (self.temperatures, self.top_p, self.top_k)
+        )
+        logits, order = logits.sort(descending=True)
+        log_probs = (logits / temperatures.masked_fill(temperatures == 0, 1)).log_softmax(1)
+        kept = (torch.arange(logits.shape[1], device=logits.device) < top_k) | (top_k == 0)
+        mass = (log_probs.exp() * kept).cumsum(1)
+        before = (mass < top_p * mass[:, -1:]) | (top_p >= 1)
+        last = torch.minimum(before.sum(1, keepdim=True), kept.sum(1, keepdim=True) - 1)
+        counts = self.alternatives[rows].tolist()
+        tops = zip(*(x[:, : max(counts)].tolist() for x in (order, log_probs)), counts, strict=True)
+        likeliest = [dict(zip(ids[:n], values[:n], strict=True)) for ids, values, n in tops]
+        return logits.gather(1, last)[:, 0].numpy(force=True), likeliest

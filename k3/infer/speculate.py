@@ -1,69 +1,78 @@
-"""Speculative decoding, whose output has exactly the target's distribution."""
+"""Speculative decoding, which writes the very tokens that plain decoding would.
 
+The draft guesses with the noise that the target will sample with, and a guess stands if the target
+draws the same token. So the draft can be switched on and off at any step, and may be any model.
+"""
+
+import numpy as np
 import torch
-from torch import Tensor
 
 from k3.infer.sampler import Sampler
 from k3.infer.target import Target
+from k3.infer.written import Written
 from k3.model import Cache
+from k3.model.cache import Ints
 from k3.records.batch import Batch
+
+CONTEXT = 256
+"""A draft that is further behind, as after a long prompt, reads only so many tokens."""
 
 
 class Speculator:
-    def __init__(self, target: Target, cache: Cache, sampler: Sampler, depth: int) -> None:
-        self.target, self.cache, self.sampler, self.depth = target, cache, sampler, depth
-        self.draft_cache = Cache(len(cache.lengths), cache.device)
+    def __init__(self, target: Target, sampler: Sampler, written: Written, depth: int) -> None:
+        self.target, self.sampler, self.written, self.depth = target, sampler, written, depth
+        self.cache = Cache(len(sampler.seeds), target.cache.device)
+        self._read = np.zeros_like(sampler.seeds)
+        """How far the draft has followed each row."""
 
-    def step(self, rows: Tensor, last: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """One pass of the target over each row's unread token `last` and the draft's guesses.
+    def release(self, rows: Ints) -> None:
+        self.cache.release(rows)
+        self._read[rows] = 0
 
-        Returns tokens [rows, depth + 1], their logits, and how many of each row are valid.
-        The caller commits to the cache as many as it keeps.
-        """
-        guesses, q = self._draft(rows, last)
-        inputs = torch.cat([last[:, None], guesses], 1)
-        batch = Batch(inputs.flatten(), torch.arange(len(rows) + 1) * inputs.shape[1])
-        hidden = self.target.feed(self.cache, rows, batch, tentative=True)
-        logits = self.target.logits(hidden).view(*inputs.shape, -1)
-        p = self.sampler.distribution(logits)
+    def step(self, rows: Ints) -> None:
+        """One pass of the target over each row's unread token and the draft's guesses."""
+        known = self.target.cache.lengths.numpy()[rows]
+        inputs = self._draft(rows, known)
+        width = inputs.shape[1]
+        bounds = np.arange(len(rows) + 1) * width
+        batch = Batch(torch.from_numpy(inputs.ravel()), torch.from_numpy(bounds))
+        hidden = self.target.feed(rows, batch, tentative=True)
+        positions = (known[:, None] + np.arange(1, width + 1)).ravel()
+        draws = self.sampler.draw(self.target.logits(hidden), rows.repeat(width), positions)
+        right = draws.tokens.reshape(inputs.shape)[:, :-1] == inputs[:, 1:]
+        kept = self.written.extend(rows, draws, right.cumprod(1).sum(1) + 1)
+        self.target.commit(rows, hidden, bounds[:-1], kept)
 
-        # A guess stands with probability min(1, p / q); the first to fall is redrawn from (p − q)⁺.
-        p_guess, q_guess = (x.gather(2, guesses[..., None])[..., 0] for x in (p, q))
-        accepted = (self.sampler.uniform(*guesses.shape) * q_guess < p_guess).cumprod(1).sum(1)
-        each = torch.arange(len(rows), device=p.device)
-        q = torch.nn.functional.pad(q, (0, 0, 0, 1))
-        p, q = p[each, accepted], q[each, accepted]
-        residual = (p - q).clamp(min=0)
-        tokens = inputs.roll(-1, 1)
-        tokens[each, accepted] = self.sampler.draw(residual.where(residual.any(1, True), p))
-        return tokens, logits, accepted.cpu() + 1
-
-    def _draft(self, rows: Tensor, last: Tensor) -> tuple[Tensor, Tensor]:
-        """Guesses [rows, depth] and their distributions [rows, depth, vocabulary]."""
-        model, known = self.target.model, self.cache.lengths[rows]
+    def _draft(self, rows: Ints, known: Ints) -> Ints:
+        """[rows, 1 + guesses]: the unread token, and what may follow it."""
+        model, histories, device = self.target.model, self.target.cache.histories, self.cache.device
         assert model.mtp is not None
+        line = [self.written.last(rows)]
 
         # First the draft reads the target's true features for all that was accepted since.
-        behind = known - self.draft_cache.lengths[rows]
-        cu_seqlens = torch.cat([behind.new_zeros(1), behind.cumsum(0)])
-        window = self.draft_cache.extend(cu_seqlens, rows)
-        features = self.cache.histories["features"][window.slots]
-        tokens = self.cache.histories["tokens"][window.slots].roll(-1)
-        ends = cu_seqlens[1:] - 1
-        tokens[ends] = last
+        behind = known - self._read[rows]
+        self.cache.release(rows[behind > CONTEXT])
+        behind = behind.clip(max=CONTEXT)
+        self._read[rows] = known
+        settled = self.cache.lengths.numpy()[rows] + behind
+        slots = self.target.cache.slots(rows, known - behind, behind)
+        bounds = torch.from_numpy(np.append(0, behind.cumsum()))
+        ends = (bounds[1:] - 1).to(device)
+        features = histories["features"].index_select(0, slots)
+        tokens = histories["tokens"].index_select(0, slots).roll(-1)
+        tokens.index_copy_(0, ends, torch.from_numpy(line[0]).to(device))
 
-        guesses: list[Tensor] = []
-        distributions = []
-        for _ in range(self.depth):
-            if guesses:
-                cu_seqlens, ends = torch.arange(len(rows) + 1), torch.arange(len(rows))
-                window = self.draft_cache.extend(cu_seqlens, rows)
+        index, singles = torch.from_numpy(rows), torch.arange(len(rows) + 1)
+        for ahead in range(1, self.depth + 1):
+            window = self.cache.extend(bounds, index)
             hidden, features, _ = model.mtp.predict(
-                features, model.embed_tokens(tokens), cu_seqlens, window
+                features, model.embed_tokens(tokens), bounds, window
             )
-            distributions.append(self.sampler.distribution(self.target.logits(hidden[ends])))
-            features, tokens = features[ends], self.sampler.draw(distributions[-1])
-            guesses.append(tokens)
+            if len(hidden) > len(rows):
+                hidden, features = hidden.index_select(0, ends), features.index_select(0, ends)
+            draws = self.sampler.draw(self.target.logits(hidden), rows, known + ahead)
+            line.append(draws.tokens)
+            tokens, bounds = torch.from_numpy(draws.tokens).to(device), singles
         # The draft has no recurrent state, so forgetting its guesses is only a change of length.
-        self.draft_cache.lengths[rows] = known
-        return torch.stack(guesses, 1), torch.stack(distributions, 1)
+        self.cache.lengths.numpy()[rows] = settled
+        return np.stack(line, 1)

@@ -28,9 +28,9 @@ def fed(monkeypatch):
     """The number of tokens in each forward pass of the target."""
     sizes, feed = [], Target.feed
 
-    def counting(self, cache, rows, batch, **options):
+    def counting(self, rows, batch, **options):
         sizes.append(len(batch.tokens))
-        return feed(self, cache, rows, batch, **options)
+        return feed(self, rows, batch, **options)
 
     monkeypatch.setattr(Target, "feed", counting)
     return sizes
@@ -59,8 +59,10 @@ def test_a_second_turn_reads_only_its_new_tokens_and_gives_the_same(tiny, fed, d
 
 
 def test_a_prompt_and_a_shared_start_are_read_once(tiny, fed):
-    BuiltinEngine(tiny(), Compute()).generate([Request(p, 1) for p in PROMPTS], GREEDY)
-    assert sum(fed) == 2 + 3 + 1 + 30
+    start, tools = list(range(20)), list(range(100, 140))
+    prompts = [[*start, *tools, 1, 2], [*start, 7], [*start, *tools, 3]] * 4
+    BuiltinEngine(tiny(), Compute()).generate([Request(p, 1) for p in prompts], GREEDY)
+    assert fed == [20, 40 + 1, 2 + 1]
 
 
 def test_new_weights_leave_no_cached_prefix(tiny):
@@ -105,7 +107,7 @@ def test_a_completion_ends_at_its_first_stop_with_the_scores_of_its_tokens(tiny,
 
 
 def test_the_slow_half_of_a_batch_is_paused(tiny):
-    requests = [Request([1], limit) for limit in (2, 3, 50, 50)]
+    requests = [Request([limit], limit) for limit in (2, 3, 50, 50)]
     done = BuiltinEngine(tiny(), Compute()).generate(requests, Sampling(NEVER, pause_at=0.5))
     assert [(len(c.tokens), c.finish) for c in done[1:3]] == [(3, "length"), (3, "paused")]
 
