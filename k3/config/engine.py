@@ -6,6 +6,7 @@ from typing import Literal, Self
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, model_validator
 
 from k3.config.section import Section
+from k3.config.vllm import VLLMConfig
 
 
 class SizeClass(Section):
@@ -60,5 +61,7 @@ class EngineConfig(Section):
     """Host memory for what that cache evicts."""
     block_tokens: PositiveInt = 512
     """Tokens in one of its blocks."""
+    vllm: VLLMConfig = VLLMConfig()
+    """Read only when `name` is `vllm`."""
     serve: ServeConfig = ServeConfig()
     """Limits and pacing of `k3 serve`."""

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from k3.config.compute import Compute
-from k3.infer.engine import Completion, Engine, Finish, Request, Sampling
+from k3.infer.engine import Completion, Engine, Finish, Request, Sampling, require_idle
 from k3.infer.prefix import Chain
 from k3.infer.prompt import Prompt
 from k3.infer.sampler import Sampler
@@ -40,14 +40,9 @@ class BuiltinEngine(Engine):
         self._jobs: dict[int, Job] = {}
         self._tickets = count()
         self._frozen: ExitStack | None = None
-        config = model.config
-        shape = (0, config.layers - config.dense_layers, config.moe.chosen)
-        self._no_experts = np.zeros(shape, np.int16)
         self._empty()
 
     def _empty(self) -> None:
-        if self._jobs:
-            raise RuntimeError(f"{len(self._jobs)} requests are still open; pause them first")
         config, rows = self.model.config, self.batch_size
         self._target = Target(self.model, drafting=self.draft_tokens > 0)
         self._scheduler = Scheduler(self._target.cache, self.compute, self.serving)
@@ -65,12 +60,14 @@ class BuiltinEngine(Engine):
         return self._scheduler.claimed / self._scheduler.capacity
 
     def load_weights(self, weights: Mapping[str, Tensor]) -> None:
-        self._empty()
+        require_idle(self._jobs)
+        self._scheduler.prefixes.clear()
         self.model.load_state_dict(weights)
         self.version += 1
 
     def sleep(self) -> None:
         """Frees the caches. The weights stay, since they are the caller's own."""
+        require_idle(self._jobs)
         self._empty()
 
     def wake(self) -> None:
@@ -116,7 +113,7 @@ class BuiltinEngine(Engine):
             return self._finish(done) if done else {}
 
     def peek(self, ticket: int, start: int = 0) -> Completion:
-        return self._completion(self._jobs[ticket], "paused", self._no_experts, start)
+        return self._completion(self._jobs[ticket], "paused", None, start)
 
     def pause(self, tickets: Sequence[int]) -> list[Completion]:
         jobs = [self._jobs[ticket] for ticket in tickets]
@@ -124,7 +121,7 @@ class BuiltinEngine(Engine):
             return []
         with self._standing_still():
             experts = self._experts([job for job in jobs if self._writing(job)])
-            paused = [self._completion(j, "paused", experts.get(j, self._no_experts)) for j in jobs]
+            paused = [self._completion(j, "paused", experts.get(j)) for j in jobs]
             self._close(jobs)
         return paused
 
@@ -199,7 +196,7 @@ class BuiltinEngine(Engine):
         return {job: experts[a:b] for job, a, b in zip(jobs, [0, *ends], ends, strict=False)}
 
     def _completion(
-        self, job: Job, finish: Finish, experts: NDArray[np.int16], start: int = 0
+        self, job: Job, finish: Finish, experts: NDArray[np.int16] | None, start: int = 0
     ) -> Completion:
         written, writing = self._written, self._writing(job)
         span = (job.row, slice(start, written.lengths[job.row] if writing else 0))

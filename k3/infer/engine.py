@@ -1,6 +1,6 @@
 """What rollouts, evaluation and serving ask of an engine: token ids in, token ids out."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Sized
 from dataclasses import dataclass, field, replace
 from typing import Literal, Protocol
 
@@ -48,10 +48,10 @@ class Completion:
     finish: Finish
     version: int
     """How many times the engine's weights had been loaded."""
-    experts: NDArray[np.int16]
+    experts: NDArray[np.int16] | None
     """[tokens, MoE layers, chosen], for the prompt and all the completion but its last token.
 
-    It has no rows if there is no token, and in what `peek` returns.
+    None if there is no token, from `peek`, and from vLLM for a paused request.
     """
     passes: int
     """Forward passes of the target that it took."""
@@ -111,3 +111,8 @@ class Engine(Protocol):
         rest = [ticket for ticket in tickets if ticket not in done]
         done.update(zip(rest, self.pause(rest), strict=True))
         return [done[ticket] for ticket in tickets]
+
+
+def require_idle(requests: Sized) -> None:
+    if len(requests):
+        raise RuntimeError(f"{len(requests)} requests are still open; pause them first")

@@ -124,9 +124,12 @@ def _bytes(name: Name, block: Block) -> int:
 
 class PrefixCache:
     def __init__(self, cache: Cache, config: EngineConfig) -> None:
-        self.cache, self.enabled = cache, config.prefix_cache_mb > 0
-        self.host = Pool(torch.device("cpu"), config.host_pool_mb)
-        self.near = Pool(cache.device, config.prefix_cache_mb, self.host)
+        self.cache, self.config, self.enabled = cache, config, config.prefix_cache_mb > 0
+        self.clear()
+
+    def clear(self) -> None:
+        self.host = Pool(torch.device("cpu"), self.config.host_pool_mb)
+        self.near = Pool(self.cache.device, self.config.prefix_cache_mb, self.host)
 
     def find(self, chain: Chain) -> Entry | None:
         near = self.near.find(chain, 0)
@@ -148,7 +151,9 @@ class PrefixCache:
     def restore(self, rows: Ints, entries: Sequence[Entry]) -> None:
         device = self.cache.device
         blocks = [block for entry in entries for block in entry.blocks.values()]
-        histories = [torch.cat([p.to(device) for p in parts]) for parts in zip(*blocks, strict=True)]
+        histories = [
+            torch.cat([p.to(device) for p in parts]) for parts in zip(*blocks, strict=True)
+        ]
         states = torch.stack([entry.state.to(device) for entry in entries])
         self.cache.restore(rows, np.array([entry.length for entry in entries]), states, histories)
 
@@ -173,4 +178,6 @@ class PrefixCache:
         # Copies, since a view would keep its whole batch alive.
         fresh = zip(*(torch.split_with_sizes_copy(h, sizes) for h in histories), strict=True)
         for state, (end, blocks, new) in zip(torch.unbind_copy(states), layouts, strict=True):
-            near.put(Entry(end, state, blocks | dict(zip(new, islice(fresh, len(new)), strict=True))))
+            near.put(
+                Entry(end, state, blocks | dict(zip(new, islice(fresh, len(new)), strict=True)))
+            )

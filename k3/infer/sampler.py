@@ -43,7 +43,9 @@ class Sampler:
         floors, alternatives = np.full(len(rows), -np.inf, np.float32), {}
         if len(ranked := self.ranks[rows].nonzero()[0]):
             floors[ranked], likeliest = self._rank(logits[ranked], rows[ranked])
-            alternatives = {i: top for i, top in zip(ranked.tolist(), likeliest, strict=True) if top}
+            alternatives = {
+                i: top for i, top in zip(ranked.tolist(), likeliest, strict=True) if top
+            }
         settings = (self.temperatures[rows], floors, self.seeds[rows], positions)
         tokens, log_probs, entropies = sample(logits, *map(torch.from_numpy, settings))
         return Draws(
@@ -53,7 +55,9 @@ class Sampler:
             alternatives,
         )
 
-    def _rank(self, logits: Tensor, rows: Ints) -> tuple[NDArray[np.float32], list[dict[int, float]]]:
+    def _rank(
+        self, logits: Tensor, rows: Ints
+    ) -> tuple[NDArray[np.float32], list[dict[int, float]]]:
         """The lowest logit within `top_k`, and then within `top_p` of those; and the likeliest."""
         temperatures, top_p, top_k = (
             torch.from_numpy(x[rows, None]).to(logits.device)

@@ -14,7 +14,7 @@ from k3.model import Cache
 
 SHARED = 16
 """A request waits for another to read a common start if that saves it so many tokens."""
-ROOM = 256
+ROOM = 64
 """Tokens of a reply for which a row has room at first."""
 
 

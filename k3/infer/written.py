@@ -28,14 +28,17 @@ class Written:
         return int(self.tokens[row, self.lengths[row] - 1]) in (self.stops[row], self.always_stop)
 
     def extend(self, rows: Ints, draws: Draws, valid: Ints | int = 1) -> Ints:
-        """Takes as many draws for each row. Returns how many it keeps, up to a stop or its limit."""
+        """Each row has as many draws. Returns how many it keeps, up to a stop or its limit."""
         tokens = draws.tokens.reshape(len(rows), -1)
         column, width = rows[:, None], tokens.shape[1]
         places = self.lengths[column] + np.arange(width)
         if places.max() >= self.tokens.shape[1]:
             more = [(0, 0), (0, self.tokens.shape[1] + width + 64)]
             self.tokens = np.pad(self.tokens, more)
-            self.log_probs, self.entropies = np.pad(self.log_probs, more), np.pad(self.entropies, more)
+            self.log_probs, self.entropies = (
+                np.pad(self.log_probs, more),
+                np.pad(self.entropies, more),
+            )
         self.tokens[column, places] = tokens
         self.log_probs[column, places] = draws.log_probs.reshape(tokens.shape)
         self.entropies[column, places] = draws.entropies.reshape(tokens.shape)

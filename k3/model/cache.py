@@ -68,7 +68,9 @@ class Cache:
         tentative = self._tentative
         if tentative is None:
             raise RuntimeError("there are no tentative tokens to commit")
-        window = self.extend(torch.from_numpy(np.append(0, counts.numpy().cumsum())), tentative.rows)
+        window = self.extend(
+            torch.from_numpy(np.append(0, counts.numpy().cumsum())), tentative.rows
+        )
         kept = self._on_device(runs(tentative.cu_seqlens.numpy()[:-1], counts.numpy()))
         for replay in tentative.replays:
             replay(window, kept)
@@ -78,21 +80,20 @@ class Cache:
         return self._on_device(runs(self.starts[rows] + firsts, counts))
 
     def reserve(self, rows: Ints, rooms: Ints) -> None:
-        """Moves `rows` to the arena's top, with room for so many tokens; a full arena is rebuilt."""
+        """Moves `rows` to the top, with room for so many tokens. A full arena is repacked."""
         self._rooms[rows] = rooms
-        rebuild = self._top + rooms.sum() > self.capacity
-        if rebuild:
-            rows, rooms = np.arange(len(self._rooms)), self._rooms
-            self._top, self.capacity = 0, int(rooms.sum()) * 3 // 2
+        if self._top + rooms.sum() > self.capacity:
+            rows, rooms, self._top = np.arange(len(self._rooms)), self._rooms, 0
+            if not 5 * rooms.sum() <= 4 * self.capacity <= 32 * rooms.sum():
+                self.capacity = 2 * int(rooms.sum())
         held = self.lengths.numpy()[rows]
         before = self._on_device(runs(self.starts[rows], held))
         self.starts[rows] = self._top + rooms.cumsum() - rooms
         self._top += int(rooms.sum())
-        if rebuild or len(before):
-            after = self._on_device(runs(self.starts[rows], held))
-            for key, old in self.histories.items():
-                new = old.new_zeros(self.capacity, *old.shape[1:]) if rebuild else old
-                self.histories[key] = new.index_copy_(0, after, old.index_select(0, before))
+        after = self._on_device(runs(self.starts[rows], held))
+        for key, old in self.histories.items():
+            new = old if len(old) == self.capacity else old.new_zeros(self.capacity, *old.shape[1:])
+            self.histories[key] = new.index_copy_(0, after, old.index_select(0, before))
 
     def release(self, rows: Ints) -> None:
         """Frees the rows' tokens. `clear` or `restore` must come before a state is used again."""
@@ -117,7 +118,9 @@ class Cache:
         states = [state.index_select(0, index).flatten(1) for state in self.states.values()]
         return torch.cat(states, 1), [h.index_select(0, slots) for h in self.histories.values()]
 
-    def restore(self, rows: Ints, lengths: Ints, states: Tensor, histories: Sequence[Tensor]) -> None:
+    def restore(
+        self, rows: Ints, lengths: Ints, states: Tensor, histories: Sequence[Tensor]
+    ) -> None:
         """Undoes `save`, into rows that have the room."""
         self.lengths.numpy()[rows] = lengths
         index, slots = self._on_device(rows), self._on_device(runs(self.starts[rows], lengths))

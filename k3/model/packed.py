@@ -9,6 +9,7 @@ from torch.utils.checkpoint import checkpoint
 from k3.errors import UserError
 from k3.kernels.matmul import grouped_linear
 from k3.kernels.mx.reference import BLOCK
+from k3.kernels.packed import packed_linear
 from k3.model.moe import StackedLinear
 from k3.quant import pack_mxfp4, unpack_mxfp4
 
@@ -41,7 +42,9 @@ class PackedStack(nn.Module):
         return unpack_mxfp4(self.weight_packed[piece], self.weight_scale[piece])
 
     def forward(self, x: Tensor, offsets: Tensor) -> Tensor:
-        return piecewise_linear(x, offsets, self.shape, self.unpack)
+        if x.requires_grad:
+            return piecewise_linear(x, offsets, self.shape, self.unpack)
+        return packed_linear(x, self.weight_packed, self.weight_scale, offsets)
 
 
 def pack_experts(model: nn.Module) -> None:

@@ -1,0 +1,46 @@
+"""A site's settings for vLLM, and the shapes that vLLM runs. This imports no torch."""
+
+from pydantic import Field, PositiveInt
+
+from k3.config.model import ModelConfig
+from k3.config.section import Section
+
+VERSION = "0.35.0"
+"""The release whose source the adapter and these limits are tested against."""
+MLA_HEADS = ((128, 64, 128), (192, 64, 256), (64, 64, 128), (256, 0, 256))
+"""Each `key_dim`, `shared_key_dim` and `value_dim` that one of its prefill kernels takes."""
+KDA_HEAD = 256
+
+
+class VLLMConfig(Section):
+    gpu_memory: float = Field(0.5, gt=0, le=1)
+    """The share of each GPU that vLLM takes. In RL the trainer's weights need the rest."""
+    tensor_parallel: PositiveInt = 1
+    """GPUs that one engine spans."""
+    context: PositiveInt = 40960
+    """The most tokens in a prompt and its reply."""
+
+
+def objections(model: ModelConfig, vllm: VLLMConfig) -> list[str]:
+    """Why vLLM cannot run this shape: a sentence for each cause, which names the recipe's key."""
+    found, mla, gpus = [], model.mla, vllm.tensor_parallel
+    if (head := (mla.key_dim, mla.shared_key_dim, mla.value_dim)) not in MLA_HEADS:
+        known = ", ".join(str(sizes) for sizes in MLA_HEADS if all(sizes))
+        found.append(
+            f"model.mla's (key_dim, shared_key_dim, value_dim) are {head}; vLLM takes {known}"
+        )
+    if model.kda.head_dim > KDA_HEAD:
+        found.append(f"model.kda.head_dim is {model.kda.head_dim}; vLLM takes at most {KDA_HEAD}")
+    if not model.moe.shared and model.dense_layers < model.layers:
+        found.append("model.moe.shared is 0; vLLM always builds shared experts")
+    split = {
+        "mla.heads": mla.heads,
+        "kda.heads": model.kda.heads,
+        "dense_hidden": model.dense_hidden,
+    }
+    found += [
+        f"model.{key} is {size}; vLLM cannot split that over {gpus} GPUs"
+        for key, size in split.items()
+        if size % gpus
+    ]
+    return found

@@ -1,0 +1,272 @@
+"""vLLM behind the `Engine` interface. Checked against its source; never yet run on a GPU."""
+
+import copy
+import hashlib
+import importlib.util
+import tempfile
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from importlib.metadata import version
+from itertools import count
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from tokenizers.models import BPE
+from torch import Tensor
+
+import k3.local  # noqa: F401
+from k3 import checkpoint
+from k3.chat import Tokenizer
+from k3.chat.byte_level import byte_level_bpe, spell
+from k3.chat.reserved import RESERVED_IDS
+from k3.config.compute import Compute
+from k3.config.model import ModelConfig
+from k3.config.vllm import VERSION, objections
+from k3.errors import UserError
+from k3.infer.engine import Completion, Engine, Finish, Request, Sampling, require_idle
+from k3.infer.prompt import Prompt
+from k3.infer.scoring import score
+from k3.model import K3
+from k3.model.lora import merge_lora
+from k3.records.batch import Example
+
+if TYPE_CHECKING:
+    from vllm.logprobs import Logprob
+    from vllm.outputs import CompletionOutput, RequestOutput
+
+
+@dataclass
+class _Open:
+    prompt_tokens: int
+    claim: int
+    alternatives: int
+    tokens: list[int] = field(default_factory=list)
+    likeliest: list[dict[int, float]] = field(default_factory=list)
+    """At each position, in falling order; the sampled token is always among them."""
+    passes: int = 0
+    cached: int = 0
+
+
+class VLLMEngine(Engine):
+    def __init__(
+        self, source: K3 | Path, compute: Compute, draft_tokens: int = 0, *, serving: bool = False
+    ) -> None:
+        """vLLM reads a folder as it is; a model in memory reaches it through a temporary one."""
+        self.source, self.compute, self.version = source, compute, 0
+        self.config = checkpoint.read_config(source) if isinstance(source, Path) else source.config
+        _require_vllm(self.config, compute)
+        from vllm.engine.arg_utils import EngineArgs
+        from vllm.v1.engine.llm_engine import LLMEngine
+
+        if draft_tokens and self.config.vision is None:
+            warnings.warn("vLLM has no draft for a model without a vision tower", stacklevel=2)
+            draft_tokens = 0
+        draft = {"method": "mtp", "num_speculative_tokens": draft_tokens} if draft_tokens else None
+        self._scratch = tempfile.TemporaryDirectory(prefix="k3-vllm-")
+        settings = compute.engine.vllm
+        arguments = EngineArgs(
+            model=str(source) if isinstance(source, Path) else self._export(),
+            dtype="bfloat16",
+            generation_config="vllm",
+            # Its picture processor wants a tokenizer even though it is handed only ids.
+            skip_tokenizer_init=self.config.vision is None,
+            mm_device_do_normalize=False,
+            max_model_len=settings.context,
+            max_num_seqs=compute.max_sequences,
+            max_num_batched_tokens=compute.micro_batch_tokens,
+            long_prefill_token_threshold=compute.micro_batch_tokens // 4 if serving else 0,
+            gpu_memory_utilization=settings.gpu_memory,
+            tensor_parallel_size=settings.tensor_parallel,
+            enable_prefix_caching=True,
+            enable_sleep_mode=not serving,
+            enable_return_routed_experts=not serving,
+            logprobs_mode="processed_logprobs",
+            speculative_config=draft,
+            disable_log_stats=True,
+        )
+        self._llm: LLMEngine = LLMEngine.from_engine_args(arguments)
+        self._open: dict[int, _Open] = {}
+        self._tickets = count()
+        self._claimed = 0
+
+    @cached_property
+    def model(self) -> K3:
+        if isinstance(self.source, Path):
+            return checkpoint.load_frozen(self.source, torch.device(self.compute.device))
+        return self.source
+
+    @property
+    def batch_size(self) -> int:
+        return self.compute.max_sequences
+
+    @property
+    def pressure(self) -> float:
+        return self._claimed / self.compute.engine.cache_tokens
+
+    def submit(self, request: Request, sampling: Sampling) -> int:
+        from vllm.sampling_params import RequestOutputKind, SamplingParams
+
+        prompt = Prompt.of(request, self.config, self.compute.engine.vllm.context)
+        stops = [sampling.stop, self.config.placeholder if self.config.vision else -1]
+        parameters = SamplingParams(
+            max_tokens=request.max_tokens,
+            temperature=sampling.temperature,
+            top_p=max(sampling.top_p, 1e-9),
+            top_k=sampling.top_k,
+            seed=(sampling.seed if request.seed is None else request.seed) % 2**63,
+            stop_token_ids=[token for token in stops if token >= 0],
+            ignore_eos=True,
+            logprobs=sampling.alternatives,
+            detokenize=False,
+            output_kind=RequestOutputKind.DELTA,
+        )
+        ticket, length = next(self._tickets), len(prompt.tokens)
+        self._llm.add_request(str(ticket), _engine_input(prompt), parameters)
+        self._open[ticket] = _Open(length, length + request.max_tokens, sampling.alternatives)
+        self._claimed += length + request.max_tokens
+        return ticket
+
+    def step(self) -> dict[int, Completion]:
+        done = {}
+        output: RequestOutput
+        # With nothing open, vLLM's step would wait for ever.
+        for output in self._llm.step() if self._open else ():
+            delta: CompletionOutput = output.outputs[0]
+            state = self._open[ticket := int(output.request_id)]
+            state.tokens += delta.token_ids
+            state.likeliest += map(_ranked, delta.logprobs or ())
+            state.passes += 1
+            state.cached = output.num_cached_tokens or 0
+            if delta.finish_reason in ("stop", "length"):
+                done[ticket] = self._completion(state, delta.finish_reason, delta.routed_experts)
+                self._claimed -= self._open.pop(ticket).claim
+            elif output.finished:
+                raise RuntimeError(f"vLLM ended a request with `{delta.finish_reason}`")
+        return done
+
+    def peek(self, ticket: int, start: int = 0) -> Completion:
+        return self._completion(self._open[ticket], "paused", None, start)
+
+    def pause(self, tickets: Sequence[int]) -> list[Completion]:
+        paused = [self.peek(ticket) for ticket in tickets]
+        self._llm.abort_request([str(ticket) for ticket in tickets])
+        self._claimed -= sum(self._open.pop(ticket).claim for ticket in tickets)
+        return paused
+
+    def score(
+        self, examples: Sequence[Example], temperature: float = 1.0
+    ) -> list[NDArray[np.float32]]:
+        """By k3's own model: vLLM's prompt log-probabilities know no temperature and no replay."""
+        with self.model.frozen():
+            return score(self.model, self.compute, examples, temperature)
+
+    def load_weights(self, weights: Mapping[str, Tensor]) -> None:
+        require_idle(self._open)
+        self.model.load_state_dict(weights)
+        self.wake()
+        self._llm.collective_rpc("reload_weights", kwargs={"weights_path": self._export()})
+        self._llm.reset_encoder_cache()
+        if not self._llm.reset_prefix_cache():
+            raise RuntimeError("vLLM kept cached prefixes of the old weights")
+        self.version += 1
+
+    def sleep(self) -> None:
+        require_idle(self._open)
+        if not self._llm.is_sleeping():
+            self._llm.sleep(level=1)
+
+    def wake(self) -> None:
+        if self._llm.is_sleeping():
+            torch.cuda.empty_cache()
+            self._llm.wake_up()
+
+    def _export(self) -> str:
+        model = self.model
+        if any("lora_" in name for name in model.state_dict()):
+            merge_lora(model := copy.deepcopy(model))
+        checkpoint.save(model, self._scratch.name, packed=model.precision.weights)
+        if self.config.vision and not self.version:
+            stand_in_tokenizer(self.config.vocab_size).save(self._scratch.name)
+        return self._scratch.name
+
+    def _completion(
+        self, state: _Open, finish: Finish, routed: NDArray[np.integer] | None, start: int = 0
+    ) -> Completion:
+        tokens, likeliest = state.tokens[start:], state.likeliest[start:]
+        read = state.prompt_tokens + len(state.tokens) - 1
+        wanted = state.alternatives
+        return Completion(
+            tokens,
+            np.array(
+                [top[token] for top, token in zip(likeliest, tokens, strict=True)], np.float32
+            ),
+            finish,
+            self.version,
+            None if routed is None else routed[:read, self.config.dense_layers :].astype(np.int16),
+            state.passes,
+            cached=state.cached,
+            alternatives=[dict(list(top.items())[:wanted]) for top in likeliest if wanted],
+        )
+
+
+def _require_vllm(config: ModelConfig, compute: Compute) -> None:
+    advice = "or set the site's compute.engine.name to builtin"
+    if causes := objections(config, compute.engine.vllm):
+        raise UserError(f"{'; '.join(causes)}. Change the model, {advice}")
+    if not importlib.util.find_spec("vllm"):
+        raise UserError(
+            f"vLLM is not installed. Install vllm=={VERSION} on a GPU machine, {advice}"
+        )
+    if compute.device == "cpu":
+        raise UserError(f"vLLM runs K3 only on a GPU. Set compute.device to cuda, {advice}")
+    if not version("vllm").startswith(VERSION):
+        warnings.warn(f"k3 was checked against vLLM {VERSION}, not {version('vllm')}", stacklevel=3)
+
+
+def _ranked(position: Mapping[int, "Logprob"]) -> dict[int, float]:
+    pairs = [(token, entry.logprob) for token, entry in position.items()]
+    return dict(sorted(pairs, key=lambda pair: -pair[1]))
+
+
+def _engine_input(prompt: Prompt) -> Any:
+    """In the form that follows vLLM's own preprocessing, so that it sees the trainer's patches."""
+    from vllm.inputs.engine import mm_input, tokens_input
+    from vllm.multimodal.inputs import (
+        MultiModalFieldConfig,
+        MultiModalKwargsItems,
+        PlaceholderRange,
+    )
+
+    if not prompt.pictures:
+        return tokens_input(prompt.tokens.tolist())
+    pixels, grids = zip(*prompt.pictures.values(), strict=True)
+    grid_thws = torch.tensor(grids)
+    items = MultiModalKwargsItems.from_hf_inputs(
+        {
+            "pixel_values": torch.from_numpy(np.concatenate(pixels)).bfloat16(),
+            "grid_thws": grid_thws,
+        },
+        {
+            "pixel_values": MultiModalFieldConfig.flat_from_sizes("image", grid_thws.prod(1)),
+            "grid_thws": MultiModalFieldConfig.batched("image", keep_on_cpu=True),
+        },
+    )
+    contents = (
+        repr(grid).encode() + patches.tobytes() for patches, grid in prompt.pictures.values()
+    )
+    hashes = [hashlib.sha256(content).hexdigest() for content in contents]
+    places = [PlaceholderRange(offset=span.start, length=len(span)) for span in prompt.pictures]
+    whole = mm_input(prompt.tokens.tolist(), items, {"image": hashes}, {"image": places})
+    return whole | {"skip_mm_cache": True}
+
+
+def stand_in_tokenizer(vocab_size: int) -> Tokenizer:
+    """Bytes, filler, and the reserved tokens in their true places."""
+    tokens = (i.to_bytes(1 if i < 256 else 4) for i in range(vocab_size - RESERVED_IDS))
+    vocab = {spell(token): index for index, token in enumerate(tokens)}
+    return Tokenizer(byte_level_bpe(BPE(vocab, []), "."))

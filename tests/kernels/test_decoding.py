@@ -1,0 +1,59 @@
+"""The two operations that only the engine uses."""
+
+import pytest
+import torch
+from scipy import stats
+
+from k3.kernels.matmul import reference as dense
+from k3.kernels.packed import packed_linear
+from k3.kernels.sample import reference, sample
+from k3.quant import pack_mxfp4, unpack_mxfp4
+
+
+def draw(operation, logits, temperature, floor=-torch.inf, seeds=None, positions=None):
+    rows = len(logits)
+    seeds = torch.arange(rows) if seeds is None else seeds
+    positions = torch.zeros_like(seeds) if positions is None else positions
+    settings = (torch.full((rows,), float(value)) for value in (temperature, floor))
+    return operation(logits, *settings, seeds, positions)
+
+
+@pytest.mark.parametrize("varied", ["seeds", "positions"])
+def test_draws_follow_the_softmax_above_the_floor(kernels, varied):
+    n, logits = 20000, torch.linspace(-2, 2, 70)
+    streams = {"seeds": torch.full((n,), 2**40), varied: torch.arange(n)}
+    tokens, log_probs, entropies = draw(sample, logits.expand(n, -1), 0.8, logits[10], **streams)
+    counts, chances = tokens.bincount(minlength=70), (logits[10:].double() / 0.8).softmax(0)
+    assert stats.chisquare(counts[10:], chances * n).pvalue > 0.001
+    whole = torch.distributions.Categorical(logits=logits / 0.8)
+    torch.testing.assert_close(log_probs, whole.log_prob(tokens))
+    torch.testing.assert_close(entropies, whole.entropy().expand(n))
+    assert stats.pearsonr(tokens[1:], tokens[:-1]).pvalue > 0.001
+
+
+@pytest.mark.parametrize("size", [1, 3, 64, 1000])
+@pytest.mark.parametrize("temperature", [0, 1e-5, 1, 50])
+def test_both_implementations_draw_the_same_tokens(size, temperature):
+    generator = torch.Generator().manual_seed(size)
+    logits = torch.randn(100, size, generator=generator) * 4
+    streams = {"seeds": torch.randint(2**63 - 1, (100,), generator=generator)}
+    streams["positions"] = torch.arange(100) * 9973
+    got, expected = (draw(f, logits, temperature, **streams) for f in (sample, reference.sample))
+    torch.testing.assert_close(got, expected, atol=1e-4, rtol=1e-4)
+    assert temperature or torch.equal(got[0], logits.argmax(1))
+
+
+@pytest.mark.parametrize("loads", [(3, 0, 1, 20), (0, 0, 0, 0)])
+def test_the_packed_product_equals_the_unpacked_one(kernels, loads):
+    generator = torch.Generator().manual_seed(0)
+    weights = torch.randn(4, 70, 160, generator=generator) * torch.logspace(-3, 1, 160)
+    weights[:, :, :32] = 0
+    codes, scales = pack_mxfp4(weights)
+    x, offsets = (
+        torch.randn(sum(loads), 160, generator=generator),
+        torch.tensor([0, *loads]).cumsum(0),
+    )
+    expected = dense.grouped_linear(x, unpack_mxfp4(codes, scales), offsets)
+    torch.testing.assert_close(
+        packed_linear(x, codes, scales, offsets), expected, atol=1e-4, rtol=1e-5
+    )
