@@ -57,6 +57,7 @@ class Scheduler:
 
     def __init__(self, cache: Cache, compute: Compute, serving: bool) -> None:
         self.cache, self.prefixes = cache, PrefixCache(cache, compute.engine)
+        self.serving = serving
         self.capacity, serve = compute.engine.cache_tokens, compute.engine.serve
         self.budget = serve.prefill_tokens if serving else compute.micro_batch_tokens
         self.long_budget = serve.long_prefill_tokens if serving else self.budget
@@ -170,7 +171,8 @@ class Scheduler:
         """Notes that the chunks were read. Returns the requests whose prompts are now complete."""
         marked = {}
         for job, end in chunks.items():
-            if end == job.next_mark:
+            # A client may ask again, or rewrite the reply; an episode only ever goes on from it.
+            if end == job.next_mark and (self.serving or end < len(job.chain) or end == job.branch):
                 marked[job.row], job.saved = job.chain, end
             if end == job.marks[0]:
                 job.marks.pop(0)

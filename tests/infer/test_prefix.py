@@ -19,7 +19,8 @@ def ask(engine, prompt):
 
 
 def opened(model, **settings):
-    return BuiltinEngine(model, Compute(engine=settings))
+    settings["serve"] = {"prefill_tokens": 4096, "long_prefill_tokens": 4096}
+    return BuiltinEngine(model, Compute(engine=settings), serving=True)
 
 
 def test_of_2800_matching_tokens_the_2560_before_a_state_are_reused(tiny, fed):

@@ -60,14 +60,18 @@ def member(parent, name):
     return found[-1]
 
 
+@functools.cache
+def assignments(root):
+    pairs = [(keyword.arg, keyword.value) for keyword in nodes(root, ast.keyword)]
+    for node in nodes(root, ast.Assign, ast.AnnAssign):
+        targets = node.targets if isinstance(node, ast.Assign) else [node.target]
+        pairs += [(ast.unparse(target), node.value) for target in targets if node.value]
+    return pairs
+
+
 def assigned(root, name):
     """Every value that is given to a variable or a keyword of this name."""
-    values = [k.value for k in nodes(root, ast.keyword) if k.arg == name]
-    for node in nodes(root, ast.Assign, ast.AnnAssign, ast.AugAssign):
-        targets = node.targets if isinstance(node, ast.Assign) else [node.target]
-        if node.value and name in map(ast.unparse, targets):
-            values.append(node.value)
-    return values
+    return [value for target, value in assignments(root) if target == name]
 
 
 def parameters(definition):
@@ -232,7 +236,8 @@ def test_every_tensor_of_the_release_has_a_place_in_vllms_model(release):
     def exists(kind, path):
         name, *rest = path
         if name in hidden:
-            return name in ast.unparse(classes[kind]) and exists(hidden[name], rest)
+            named = any(f"self.{name}" in str(target) for target, _ in assignments(classes[kind]))
+            return named and exists(hidden[name], rest)
         if assigned(classes[kind], "self." + ".".join(path)):
             return True
         values = assigned(classes[kind], f"self.{name}")
