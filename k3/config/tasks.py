@@ -2,8 +2,10 @@
 
 from typing import Literal, get_args
 
-from pydantic import Field, JsonValue, PositiveFloat, PositiveInt
+from pydantic import Field, PositiveFloat, PositiveInt
 
+from k3.config.harness import HarnessConfig
+from k3.config.inputs import Files, Options, PlugIn
 from k3.config.section import Section
 
 Domain = Literal["general", "agent", "coding"]
@@ -13,14 +15,18 @@ EFFORTS: tuple[Effort, ...] = get_args(Effort)
 
 
 class EnvConfig(Section):
-    name: str
+    name: PlugIn
     """A built-in environment, or `package.module:Class`."""
     weight: PositiveFloat = 1.0
     """Its share of the domain's problems."""
     level: PositiveInt = 1
     """How hard its problems are; 1 is the easiest."""
-    options: dict[str, JsonValue] = {}
+    file: Files | None = None
+    """Problems to draw from, in place of generated ones."""
+    options: Options = {}
     """Arguments of the environment's class."""
+    harness: tuple[HarnessConfig, ...] = ()
+    """Assemblies to put around it, of which each problem gets one."""
 
 
 class DomainConfig(Section):

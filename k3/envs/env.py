@@ -3,7 +3,7 @@
 import copy
 import json
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from random import Random
 from typing import Any, ClassVar, Literal, Self
 
@@ -80,6 +80,8 @@ class Env(ABC):
     """Its work cannot be scored at all without one."""
     full_marks = 1.0
     """What a reference solution must score."""
+    proof_problems = 3
+    """How many `k3 env check` plays at each level."""
     tools: tuple[Tool, ...] = ()
     """Read after `start`. A system message's `tools` adds more in mid-episode."""
     state: Content
@@ -128,13 +130,17 @@ class Env(ABC):
 
     def snapshot(self) -> Content:
         sandbox = self._sandbox.snapshot() if self._sandbox else None
-        return {"version": SNAPSHOT_VERSION, "state": copy.deepcopy(self.state), "sandbox": sandbox}
+        tools = [asdict(tool) for tool in self.tools] if "tools" in vars(self) else None
+        state = copy.deepcopy(self.state)
+        return {"version": SNAPSHOT_VERSION, "state": state, "sandbox": sandbox, "tools": tools}
 
     def restore(self, snapshot: Content) -> None:
         if (version := snapshot.get("version")) != SNAPSHOT_VERSION:
             raise UserError(f"this k3 reads episodes of version {SNAPSHOT_VERSION}, not {version}")
         self.close()
         self.state = copy.deepcopy(snapshot["state"])
+        if snapshot["tools"] is not None:
+            self.tools = tuple(Tool(**tool) for tool in snapshot["tools"])
         if snapshot["sandbox"] is not None:
             self.sandbox.restore(snapshot["sandbox"])
 

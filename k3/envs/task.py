@@ -54,9 +54,12 @@ class Task:
         """Different problems, from each environment by its weight; fewer if one runs out."""
         total = sum(source.weight for source in self.config.envs)
         problems: list[Problem] = []
-        for source in self.config.envs:
+        for index, source in enumerate(self.config.envs):
             share = max(1, round(count * source.weight / total))
-            problems += islice(draw(source, split, Random(derive(seed, source.name))), share)
+            # Two entries of one environment must not draw the same numbers.
+            repeats = [other.name for other in self.config.envs[:index]].count(source.name)
+            rng = Random(derive(seed, source.name) + repeats)
+            problems += islice(draw(source, split, rng), share)
         return problems
 
     def sample(self, count: int, rng: Random) -> list[Problem]:

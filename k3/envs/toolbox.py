@@ -1,11 +1,12 @@
 """Python functions as tools: the signature is the schema, and the docstring the description."""
 
+import asyncio
 import inspect
 import json
 from abc import abstractmethod
 from collections.abc import Callable
 from functools import cache
-from typing import Any, ClassVar, TypeVar, get_type_hints
+from typing import Any, TypeVar, get_type_hints
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, create_model
 from pydantic.json_schema import GenerateJsonSchema
@@ -46,7 +47,7 @@ def _arguments(function: Callable[..., Any]) -> type[BaseModel]:
             Field(... if p.default is p.empty else p.default, alias=name),
         )
         for index, (name, p) in enumerate(inspect.signature(function).parameters.items())
-        if name != "self"
+        if name != "self" and p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)
     }
     config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
     return create_model("Arguments", __config__=config, **fields)
@@ -71,6 +72,7 @@ def invoke(function: Callable[..., Any], call: ToolCall) -> Result:
         return f"error: {'.'.join(map(str, fault['loc'])) or 'arguments'}: {fault['msg']}"
     try:
         result = function(**{str(model.model_fields[key].alias): value for key, value in given})
+        result = asyncio.run(result) if inspect.iscoroutine(result) else result
     except ToolError as error:
         return f"error: {error}"
     parts = result if isinstance(result, tuple) else (result,)
@@ -88,12 +90,11 @@ class ToolEnv(Env):
 
     max_turns = 40
     """An episode that has not ended by then scores 0."""
-    functions: ClassVar[dict[str, Callable[..., Any]]] = {}
 
     def __init_subclass__(cls) -> None:
-        marked = {name: f for name, f in vars(cls).items() if getattr(f, "is_tool", False)}
-        cls.functions = cls.functions | marked
-        cls.tools = tuple(map(declare, cls.functions.values()))
+        members = (member for base in reversed(cls.__mro__) for member in vars(base).items())
+        marked = {name: member for name, member in members if hasattr(member, "is_tool")}
+        cls.tools = tuple(map(declare, marked.values()))
 
     def start(self, problem: Content) -> list[Message]:
         return super().start({**problem, "turns": 0})

@@ -11,3 +11,12 @@ def say(text: str, thinking: str = "") -> Message:
 
 def call(tool: str, thinking: str = "", /, **arguments: Any) -> Message:
     return Message("assistant", thinking=thinking, tool_calls=(ToolCall(tool, arguments),))
+
+
+def guesses(answer: int) -> dict[str, list[Message]]:
+    """Shortcuts for an environment whose answer is a bare number."""
+    return {
+        "list several answers": [say(f"{answer}, {answer + 1}")],
+        "offer a choice of answers": [say(f"{answer + 1} or {answer}")],
+        "claim success": [say("Correct.")],
+    }

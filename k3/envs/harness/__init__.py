@@ -1,0 +1,1 @@
+"""An environment inside a harness: more tools, skills, memory, a managed context, sub-agents."""

@@ -1,0 +1,227 @@
+"""The harness stands between the model and an environment, whose reward it never touches."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from random import Random
+
+from k3.chat.openai import message_to_openai, messages_from_openai
+from k3.config.harness import HarnessConfig
+from k3.envs.env import Content, Env, Step, Style
+from k3.envs.harness import context
+from k3.envs.harness.assembly import Assembly, Runner, assemble
+from k3.envs.speaker import speaker
+from k3.envs.toolbox import MAX_CALLS, ToolError, answer, declare, invoke
+from k3.errors import UserError
+from k3.language import RequestRefused
+from k3.records.message import Message, Tool, ToolCall
+from k3.seeds import derive
+
+MEMORY_CHARACTERS = 4000
+SUB_AGENT = "Another agent has given you a task. Do it, and reply with what it needs to know."
+FULL = "Your context is nearly full. Call `compact` now."
+
+
+class Harnessed(Env):
+    """A problem always gets the same assembly, so the samples of a group can be compared."""
+
+    def __init__(self, inner: Env, choices: Sequence[HarnessConfig]) -> None:
+        self.inner, self.choices = inner, choices
+        self.full_marks, self.proof_problems = inner.full_marks, inner.proof_problems
+        self.history: list[Message] = []
+        self.parent: list[Message] = []
+        """The history that waits for a sub-agent's reply."""
+
+    def generate(self, rng: Random) -> Content:
+        return self.inner.generate(rng)
+
+    def identity(self, problem: Content) -> str:
+        return self.inner.identity(problem)
+
+    def prompt(self, problem: Content) -> list[Message]:
+        return self.inner.prompt(problem)
+
+    def demonstrate(self, problem: Content, style: Style) -> list[Message]:
+        # The environment's turns would teach the model to ignore the request for a summary.
+        managed = self.choices[self._choice(problem)].context
+        asks = managed and managed.strategy == "summarize"
+        return [] if asks else self.inner.demonstrate(problem, style)
+
+    def solve(self, problem: Content) -> list[Message]:
+        return self.inner.solve(problem)
+
+    def shortcuts(self, problem: Content) -> dict[str, list[Message]]:
+        return self.inner.shortcuts(problem)
+
+    def require(self) -> None:
+        self.inner.require()
+        for choice in self.choices:
+            _distinct([*self.inner.tools, *(tool for tool, _ in self._own(assemble(choice)))])
+
+    def start(self, problem: Content) -> list[Message]:
+        self.state = {"choice": self._choice(problem), "turns": 0, "notes": [], "delegated": None}
+        return list(self._begin(list(self.inner.start(problem))).messages)
+
+    def step(self, reply: Message) -> Step:
+        step, model = self._turn(reply), self.parts.sub_agent
+        if not (model and self.parent):
+            return step
+        while self.parent and step.messages:
+            try:
+                step = self._turn(speaker(model)(self._shown(), self.tools))
+            except RequestRefused:
+                step = self._come_back("error: the sub-agent ran out of context")
+        # The policy saw none of that, so its own history simply goes on.
+        return Step((self.history[-1],)) if step.messages else step
+
+    def snapshot(self) -> Content:
+        histories = [list(map(message_to_openai, h)) for h in (self.history, self.parent)]
+        return super().snapshot() | {"inner": self.inner.snapshot(), "histories": histories}
+
+    def restore(self, snapshot: Content) -> None:
+        super().restore(snapshot)
+        self.inner.restore(snapshot["inner"])
+        self.history, self.parent = map(messages_from_openai, snapshot["histories"])
+
+    def close(self) -> None:
+        self.inner.close()
+
+    def load_skill(self, name: str) -> str:
+        """Shows a skill's instructions."""
+        if name not in self.parts.skills:
+            raise ToolError("no such skill")
+        return self.parts.skills[name].text
+
+    def remember(self, note: str, forget: int | None = None) -> str:
+        """Keeps a note in view when older messages are removed; `forget` is one to remove."""
+        notes = [old for number, old in enumerate(self.state["notes"], 1) if number != forget]
+        if sum(map(len, [*notes, note])) > MEMORY_CHARACTERS:
+            raise ToolError(f"the notes may have {MEMORY_CHARACTERS} characters in all")
+        self.state["notes"] = [*notes, note]
+        return f"kept as note {len(notes) + 1}"
+
+    def delegate(self, task: str) -> str:
+        """Gives a task to a sub-agent, which has your other tools and sees only this text."""
+        self.state["delegated"] = {"task": task, "turns": 0, "size": self.state["size"]}
+        return ""
+
+    def compact(self, summary: str) -> str:
+        """Replaces your past turns and their results by your summary of them."""
+        self.state["summary"] = summary
+        return ""
+
+    @property
+    def parts(self) -> Assembly:
+        return assemble(self.choices[self.state["choice"]])
+
+    def _choice(self, problem: Content) -> int:
+        return derive("harness", self.identity(problem)) % len(self.choices)
+
+    def _own(self, parts: Assembly, asked: bool = False) -> list[tuple[Tool, Runner]]:
+        offered = {
+            "load_skill": parts.skills,
+            "remember": parts.config.memory,
+            "delegate": parts.config.sub_agents and not self.parent,
+            "compact": asked,
+        }
+        return parts.tools + [
+            (declare(getattr(Harnessed, name)), partial(invoke, getattr(self, name)))
+            for name, wanted in offered.items()
+            if wanted
+        ]
+
+    def _turn(self, reply: Message) -> Step:
+        config, calls = self.parts.config, reply.tool_calls
+        self.state["turns"] += 1
+        if self.state["turns"] > config.turns or len(calls) > MAX_CALLS:
+            return Step(reward=0.0)
+        if self.parent and config.sub_agents:
+            self.state["delegated"]["turns"] += 1
+            if not calls:
+                return self._come_back(reply.text)
+            if self.state["delegated"]["turns"] >= config.sub_agents.turns:
+                return self._come_back("error: the sub-agent ran out of turns")
+        self.history.append(reply)
+        step = self._dispatch(reply)
+        if not step.messages:
+            return step
+        if step.fresh:
+            return self._begin(list(step.messages))
+        if self.state["delegated"] and not self.parent:
+            self.parent, task = self.history, self.state["delegated"]["task"]
+            return self._begin([Message("system", SUB_AGENT), Message("user", task)])
+        if "summary" in self.state:
+            return self._begin(context.summarized(self.history, self.state.pop("summary")))
+        return self._go_on(step.messages)
+
+    def _dispatch(self, reply: Message) -> Step:
+        """Runs the harness's calls and the environment's, and answers in the order of calling."""
+        runners = {tool.name: run for tool, run in self._own(self.parts, self.state["asked"])}
+        calls = reply.tool_calls
+        theirs = tuple(call for call in calls if call.name not in runners)
+        if len(theirs) == len(calls):
+            return self.inner.step(reply)
+
+        def run(call: ToolCall) -> Message:
+            if len(calls) > 1 and call.name in ("delegate", "compact"):
+                return answer(call, f"error: {call.name} must be a turn's only call")
+            return answer(call, runners[call.name](call))
+
+        mine = {index: run(call) for index, call in enumerate(calls) if call.name in runners}
+        step = self.inner.step(replace(reply, tool_calls=theirs)) if theirs else Step()
+        if theirs and (step.fresh or not step.messages):
+            return step
+        messages = list(step.messages)
+        for index, message in mine.items():
+            messages.insert(index, message)
+        return Step(tuple(messages))
+
+    def _go_on(self, messages: tuple[Message, ...]) -> Step:
+        self.history += messages
+        if not (managed := self.parts.config.context):
+            return Step(messages)
+        grown = (context.size(self.history) - self.state["size"]) / managed.characters
+        # A model that ignores the request for a summary still may not outgrow its context.
+        if grown > (1 if managed.strategy == "drop" else 2):
+            return self._begin(context.dropped(self.history, managed.keep))
+        if grown > 1 and not self.state["asked"]:
+            self.state["asked"] = True
+            request = Message(
+                "system", FULL, name=context.NOTICE, tools=(declare(Harnessed.compact),)
+            )
+            self.history.append(request)
+            return Step((*messages, request))
+        return Step(messages)
+
+    def _come_back(self, report: str) -> Step:
+        history, self.parent, delegated = self.parent, [], self.state["delegated"]
+        step = self._begin([*history, answer(history[-1].tool_calls[0], report)])
+        asked = any(m.name == context.NOTICE and m.tools for m in history)
+        self.state |= {"delegated": None, "size": delegated["size"], "asked": asked}
+        return step
+
+    def _begin(self, history: list[Message]) -> Step:
+        self.history = history
+        self.state |= {"size": context.size(history), "asked": False}
+        self.tools = _distinct([*self.inner.tools, *(tool for tool, _ in self._own(self.parts))])
+        return Step(tuple(self._shown()), fresh=True)
+
+    def _shown(self) -> list[Message]:
+        """The history under one system prompt: the harness's, the environment's, and the notes."""
+        first, skills = self.history[0], self.parts.skills.items()
+        own = first.role == "system" and not first.tools
+        listed = {
+            "Skills, which load_skill shows:": [f"- {name}: {s.description}" for name, s in skills],
+            "Your notes:": [f"{n}. {note}" for n, note in enumerate(self.state["notes"], 1)],
+        }
+        parts = [self.parts.config.system, first.text * own]
+        parts += ["\n".join([title, *lines]) for title, lines in listed.items() if lines]
+        system = "\n\n".join(filter(None, parts))
+        return [Message("system", system)] * bool(system) + self.history[own:]
+
+
+def _distinct(tools: list[Tool]) -> tuple[Tool, ...]:
+    names = [tool.name for tool in tools]
+    if twice := [name for name in names if names.count(name) > 1]:
+        raise UserError(f"two tools are called {twice[0]}")
+    return tuple(tools)
