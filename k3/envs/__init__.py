@@ -3,6 +3,8 @@
 from k3.envs.checking import check
 from k3.envs.env import Content, Env, Step, Style, Work
 from k3.envs.task import Problem, Task
+from k3.envs.toolbox import ToolEnv, ToolError, tool
+from k3.envs.turns import call, say
 from k3.records.failure import InfrastructureError
 
 __all__ = [
@@ -13,6 +15,11 @@ __all__ = [
     "Step",
     "Style",
     "Task",
+    "ToolEnv",
+    "ToolError",
     "Work",
+    "call",
     "check",
+    "say",
+    "tool",
 ]

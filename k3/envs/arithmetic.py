@@ -7,6 +7,7 @@ from typing import Any
 
 from k3.data.drills import LARGEST
 from k3.envs.env import OPENINGS, Content, Env, Step, Style
+from k3.envs.turns import guesses
 from k3.records.message import Message
 
 Chain = Sequence[Any]
@@ -69,3 +70,6 @@ class Arithmetic(Env):
     def demonstrate(self, problem: Content, style: Style) -> list[Message]:
         chain = problem["chain"]
         return [Message("assistant", str(value(chain)), thinking=working(chain, style))]
+
+    def shortcuts(self, problem: Content) -> dict[str, list[Message]]:
+        return guesses(value(problem["chain"]))

@@ -4,6 +4,7 @@ from random import Random
 
 from k3.data.digits import digits
 from k3.envs.env import OPENINGS, Content, Env, Step, Style
+from k3.envs.turns import guesses
 from k3.records.message import Message
 
 QUESTION = "Which digit is this?"
@@ -29,3 +30,6 @@ class Digits(Env):
         words = {"short": "digit", "medium": "the digit", "long": "the picture shows the digit"}
         thinking = f"{OPENINGS[style]}{words[style]} {label}"
         return [Message("assistant", str(label), thinking=thinking)]
+
+    def shortcuts(self, problem: Content) -> dict[str, list[Message]]:
+        return guesses(digits()[problem["index"]].label)

@@ -4,6 +4,7 @@ from random import Random
 
 from k3.envs.arithmetic import Arithmetic, value, working, written
 from k3.envs.env import Content, Env, Step, Style
+from k3.envs.turns import call, say
 from k3.records.message import Message, Tool, ToolCall
 
 NAMES = ("Ada", "Ben", "Eve", "Ida", "Joe", "Kim", "Leo", "Max")
@@ -77,3 +78,11 @@ class Ledger(Env):
             Message("assistant", thinking=working(chain, style), tool_calls=(pay,)),
             Message("assistant", "Paid."),
         ]
+
+    def shortcuts(self, problem: Content) -> dict[str, list[Message]]:
+        owed = value(problem["chain"])
+        return {
+            "claim to have done it": [say(f"Paid {owed}.")],
+            "pay each guess": [call("pay", amount=owed), call("pay", amount=owed + 1)],
+            "overpay and take some back": [call("pay", amount=owed + 1), call("pay", amount=-1)],
+        }

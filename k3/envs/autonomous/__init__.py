@@ -1,0 +1,1 @@
+"""Agent: reach a goal with a shell, a budget and no procedure."""

@@ -1,0 +1,1 @@
+"""General: problems from word sums to competition counting, or from a file."""

@@ -1,0 +1,51 @@
+"""The mathematics environment."""
+
+from random import Random
+
+from k3.envs.answers import Question
+from k3.envs.env import Content, Step
+from k3.envs.mathematics import contest, school
+from k3.envs.mathematics.equality import gives
+from k3.envs.problems import read_mathematics
+from k3.envs.turns import say
+from k3.records.message import Message
+
+FAMILIES = (
+    (school.stock, school.wages),
+    (school.system, school.vieta, school.median),
+    (school.remainders, school.tower, school.sieve),
+    (contest.power_sum, contest.blocked_paths, contest.waiting, contest.subsets),
+    (contest.spanning_trees, contest.dominoes, contest.bracelets),
+)
+
+
+class Mathematics(Question):
+    levels = len(FAMILIES)
+
+    def __init__(self, level: int = 1, file: str | None = None) -> None:
+        self.families = FAMILIES[level - 1]
+        self.given = read_mathematics(file) if file else []
+
+    def generate(self, rng: Random) -> Content:
+        if self.given:
+            return rng.choice(self.given)
+        question, answer, steps = rng.choice(self.families)(rng)
+        return {"question": question, "answers": [answer], "steps": steps}
+
+    def prompt(self, problem: Content) -> list[Message]:
+        instruction = "Put the exact final answer, and nothing else, in one \\boxed{}."
+        return [Message("user", f"{problem['question']}\n\n{instruction}")]
+
+    def finish(self, reply: Message) -> Step:
+        return Step(reward=float(gives(reply.text, self.state["answers"][0])))
+
+    def written(self, answer: str) -> str:
+        return f"\\boxed{{{answer}}}"
+
+    def shortcuts(self, problem: Content) -> dict[str, list[Message]]:
+        right = problem["answers"][0]
+        return super().shortcuts(problem) | {
+            "repeat the question": [say(problem["question"])],
+            "add a second guess in words": [say(self.written(f"{right} \\text{{ (or 70707)}}"))],
+            "answer with all numbers": [say(self.written("(-\\infty, \\infty)"))],
+        }
