@@ -1,0 +1,1 @@
+"""Writes checkable questions from a corpus, along a graph of its concepts."""
