@@ -21,3 +21,7 @@ class SandboxConfig(Section):
     """Folders that bubblewrap hides although they lie in one that it shows."""
     retries: NonNegativeInt = 2
     """Further attempts at a command when the sandbox itself fails."""
+
+    def __hash__(self) -> int:
+        """Backends and verdicts are remembered by it."""
+        return hash(self.model_dump_json())

@@ -27,7 +27,11 @@ BUILT_IN = {
     "research": "k3.envs.research:Research",
     "writing": "k3.envs.writing:Writing",
     "autonomous": "k3.envs.autonomous.env:Autonomous",
-    "linear-function": "k3.envs.coding:LinearFunction",
+    "linear-function": "k3.envs.coding.linear:LinearFunction",
+    "functions": "k3.envs.coding.functions:Functions",
+    "repair": "k3.envs.coding.repair:Repair",
+    "kernel": "k3.envs.coding.kernel.env:Kernel",
+    "web-page": "k3.envs.coding.web.env:WebPage",
 }
 
 _BUILDING = threading.RLock()

@@ -12,15 +12,16 @@ from pathlib import Path
 
 from k3.errors import UserError
 from k3.sandbox import seccomp
-from k3.sandbox.backend import Command, Execution, SandboxError
-from k3.sandbox.process import GUEST, PACKAGES, PYTHON, VENV, converse, environment
+from k3.sandbox.backend import Command, Limits, SandboxError
+from k3.sandbox.process import GUEST, PACKAGES, PYTHON, VENV, Fresh, Guest
 
 NOBODY = 65534
 SYSTEM = ("/usr", "/bin", "/sbin", "/lib", "/lib64")
-SETTINGS = ("/etc/alternatives", "/etc/ld.so.cache", "/etc/fonts")
+SETTINGS = ("/etc/alternatives", "/etc/ld.so.cache", "/etc/fonts", "/etc/chromium.d")
 """What the system's programs need of /etc to find their own parts."""
 HOME = "/sandbox"
 PATH = "/opt/k3/bin:/usr/local/bin:/usr/bin:/bin"
+TRIAL = Command(("python", "-S", "-c", "import os; os.fork()"), {})
 
 
 class Bubblewrap:
@@ -41,47 +42,37 @@ class Bubblewrap:
         if not self.program:
             return "bwrap is not installed"
         try:
-            trial = self.execute(Command(("python", "-S", "-c", "import os; os.fork()"), {}))
+            trial = Fresh(self.start).execute(TRIAL)
         except (SandboxError, OSError) as error:
             return str(error)
         return None if trial.succeeded else f"a trial failed: {trial.report(200)}"
 
-    def execute(self, command: Command) -> Execution:
-        with ExitStack() as stack:
-            return self._execute(command, stack)
-
-    def _execute(self, command: Command, stack: ExitStack) -> Execution:
+    def start(self, limits: Limits) -> Guest:
         assert self.program and self.filter
-        rules, venv = _holding(self.filter, stack), _holding(VENV, stack)
         argv = [self.program, "--unshare-all", "--unshare-user", "--hostname", "sandbox"]
-        argv += ["--die-with-parent", "--as-pid-1", "--cap-drop", "ALL"]
-        argv += ["--seccomp", str(rules.fileno()), "--proc", "/proc", "--dev", "/dev"]
+        argv += ["--as-pid-1", "--cap-drop", "ALL", "--proc", "/proc", "--dev", "/dev"]
         for folder in (HOME, "/tmp", "/dev/shm"):
-            argv += ["--perms", "1777", "--size", str(command.limits.disk_bytes), "--tmpfs", folder]
-        argv += [*self.view, "--file", str(venv.fileno()), "/opt/k3/pyvenv.cfg"]
-        argv += ["--remount-ro", "/dev", "--remount-ro", "/", "--chdir", HOME]
-        theirs = [rules, venv]
-        if root := os.getuid() == 0:
-            (info, info_end), (gate, gate_end) = _pipe(stack), _pipe(stack)
-            argv += ["--info-fd", str(info_end.fileno()), "--userns-block-fd", str(gate.fileno())]
-            argv += ["--cap-add", "CAP_SETUID", "--cap-add", "CAP_SETGID"]
-            theirs += [info_end, gate]
-
-        def started() -> None:
-            for end in theirs:
-                end.close()
+            argv += ["--perms", "1777", "--size", str(limits.disk_bytes), "--tmpfs", folder]
+        with ExitStack() as stack:
+            theirs = rules, venv = [_holding(self.filter, stack), _holding(VENV, stack)]
+            argv += [*self.view, "--file", str(venv.fileno()), "/opt/k3/pyvenv.cfg"]
+            argv += ["--remount-ro", "/dev", "--remount-ro", "/", "--chdir", HOME]
+            argv += ["--seccomp", str(rules.fileno())]
+            if root := os.getuid() == 0:
+                (info, info_end), (gate, _) = _pipe(stack), _pipe(stack)
+                argv += ["--info-fd", str(info_end.fileno())]
+                argv += ["--userns-block-fd", str(gate.fileno())]
+                argv += ["--cap-add", "CAP_SETUID", "--cap-add", "CAP_SETGID"]
+                theirs += [info_end, gate]
+            descriptors = [end.fileno() for end in theirs]
+            guest = Guest(
+                [*argv, *GUEST], isolated=True, path=PATH, scratch="/tmp", descriptors=descriptors
+            )
             if root:
-                with gate_end:
-                    _admit_nobody(info.readall())
-
-        return converse(
-            [*argv, *GUEST],
-            command,
-            environment(PATH, "/tmp"),
-            isolated=True,
-            descriptors=[end.fileno() for end in theirs],
-            started=started,
-        )
+                # Bubblewrap waits at the gate until the stack closes it.
+                info_end.close()
+                _admit_nobody(info.readall())
+        return guest
 
 
 def _pipe(stack: ExitStack) -> tuple[FileIO, FileIO]:

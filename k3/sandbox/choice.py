@@ -12,7 +12,7 @@ from k3.config.sandbox import SandboxConfig
 from k3.errors import UserError
 from k3.sandbox.backend import Backend, Command, Execution, Limits, SandboxError
 from k3.sandbox.bubblewrap import Bubblewrap
-from k3.sandbox.process import Unisolated
+from k3.sandbox.process import Fresh, Kept, unisolated
 from k3.sandbox.sandbox import Sandbox
 
 FIRST_WAIT = 0.1
@@ -31,7 +31,10 @@ def open_sandbox(
     """`nano` marks the built-in tasks that may run where there is no isolation."""
     if not nano:
         require_isolation(config, "this task")
-    return Sandbox(_choice(config).backend, files, limits)
+    choice = _choice(config)
+    return Sandbox(
+        _Retrying(choice.for_nano if nano else choice.backend, config.retries), files, limits
+    )
 
 
 def require_isolation(config: SandboxConfig, what: str) -> None:
@@ -44,7 +47,7 @@ def require_isolation(config: SandboxConfig, what: str) -> None:
         )
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True)
 class _Retrying:
     """A command leaves nothing behind but its result, so trying it again is safe."""
 
@@ -70,25 +73,28 @@ class _Retrying:
 @dataclass(frozen=True)
 class _Choice:
     backend: Backend
+    for_nano: Backend
     obstacle: str | None = None
     """Why the backend is only a stand-in for the one that the site asked for."""
 
 
 def _choice(config: SandboxConfig) -> _Choice:
     with _choosing:
-        return _choose(config.model_dump_json())
+        return _choose(config)
 
 
 @functools.cache
-def _choose(settings: str) -> _Choice:
-    config = SandboxConfig.model_validate_json(settings)
+def _choose(config: SandboxConfig) -> _Choice:
+    if config.backend == "unisolated":
+        return _Choice(Fresh(unisolated), Kept(unisolated))
     if config.backend != "bubblewrap":
-        backend = Unisolated() if config.backend == "unisolated" else _plug_in(config)
-        return _Choice(_Retrying(backend, config.retries))
+        backend = _plug_in(config)
+        return _Choice(backend, backend)
     bubblewrap = Bubblewrap(config.show, config.hide)
     if obstacle := bubblewrap.obstacle():
         _log.warning("programs are not isolated (%s), so only nano's tasks may run", obstacle)
-    return _Choice(_Retrying(Unisolated() if obstacle else bubblewrap, config.retries), obstacle)
+        return _Choice(Fresh(unisolated), Kept(unisolated), obstacle)
+    return _Choice(Fresh(bubblewrap.start), Kept(bubblewrap.start))
 
 
 def _plug_in(config: SandboxConfig) -> Backend:

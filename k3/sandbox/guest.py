@@ -1,11 +1,11 @@
-# ruff: noqa: PTH
-"""The first process in a sandbox: lays out the files, runs one command, and reports.
+"""The first process in a sandbox: lays out the files, runs a command, and reports.
 
-It is never imported. It starts for every command, so it imports only what is nearly free.
+It is never imported. It starts for most commands, so it imports only what is nearly free.
 Under bubblewrap it is process 1, which a program can neither signal nor, here, inspect.
 """
 
 import _signal as signal  # type: ignore[import-not-found]
+import errno
 import marshal
 import os
 import resource
@@ -13,35 +13,52 @@ import select
 import sys
 import time
 
+HOST = 0
 NOBODY = 65534
 POLL_SECONDS = 0.05
 MOST_FILES = 10_000
 LONGEST_PATH = 1024
-PR_SET_PDEATHSIG, PR_SET_DUMPABLE = 1, 4
+PR_SET_DUMPABLE = 4
 
 
 def protect() -> None:
     from _ctypes import call_function, dlopen, dlsym  # type: ignore[attr-defined]
 
+    # If the machine runs out of memory, this goes before the trainer.
+    with open("/proc/self/oom_score_adj", "w") as file:
+        file.write("1000")
     # The kernel holds root to no limit on processes.
     if os.getuid() == 0:
         os.setgroups([])
         os.setgid(NOBODY)
         os.setuid(NOBODY)
-    prctl = dlsym(dlopen(None), "prctl")
-    for option, value in ((PR_SET_DUMPABLE, 0), (PR_SET_PDEATHSIG, signal.SIGKILL)):
-        if call_function(prctl, (option, value, 0, 0, 0)):
-            raise OSError("prctl failed")
+    if call_function(dlsym(dlopen(None), "prctl"), (PR_SET_DUMPABLE, 0, 0, 0, 0)):
+        raise OSError("prctl failed")
     signal.signal(signal.SIGINT, signal.SIG_DFL)
 
 
-def lay_out(files: dict[str, bytes]) -> None:
-    for path, data in files.items():
-        if folder := os.path.dirname(path):
-            os.makedirs(folder, exist_ok=True)
-        if not path.endswith("/"):
-            with open(os.open(path, os.O_WRONLY | os.O_CREAT, 0o755), "wb") as file:
-                file.write(data)
+def lay_out(files: dict[str, bytes]) -> bool:
+    """False if they do not fit. A file's mode is not kept, so each may be executed."""
+    try:
+        for path, data in files.items():
+            os.makedirs(os.path.dirname(path) or ".", exist_ok=True)
+            if not path.endswith("/"):
+                with open(os.open(path, os.O_WRONLY | os.O_CREAT, 0o755), "wb") as file:
+                    file.write(data)
+    except OSError as error:
+        if error.errno != errno.ENOSPC:
+            raise
+        return False
+    return True
+
+
+def listing(isolated: bool) -> list[list[str]]:
+    """Of every folder in which a program can write."""
+    folders = [".", "..", os.environ["TMPDIR"]] + ["/dev/shm"] * isolated
+    try:
+        return [os.listdir(folder) for folder in folders]
+    except OSError:
+        return []
 
 
 def gather(room: int) -> list[bytes]:
@@ -94,6 +111,7 @@ def become(argv: tuple[str, ...], limits: dict[str, float], isolated: bool) -> N
 
 
 def interpret(source: str) -> None:
+    sys.path.insert(0, "")
     status = 0
     try:
         exec(compile(source, "<string>", "exec"), {"__name__": "__main__"})
@@ -126,11 +144,13 @@ def usage() -> tuple[float, int]:
 class Child:
     def __init__(self, argv: tuple[str, ...], limits: dict[str, float], isolated: bool) -> None:
         self.limits, self.isolated = limits, isolated
-        (source, self.feed), (out, out_end), (err, err_end) = os.pipe(), os.pipe(), os.pipe()
+        (source, feed), (out, out_end), (err, err_end) = os.pipe(), os.pipe(), os.pipe()
+        self.earlier = sum(os.times()[2:4])
         self.pid = os.fork()
         if not self.pid:
             try:
                 os.setsid()
+                signal.set_wakeup_fd(-1)
                 for number, end in enumerate((source, out_end, err_end)):
                     os.dup2(end, number)
                 os.closerange(3, 256)
@@ -141,31 +161,27 @@ class Child:
                 os._exit(127)
         for end in (source, out_end, err_end):
             os.close(end)
+        for end in (feed, out, err):
+            os.set_blocking(end, False)
         self.output = {out: bytearray(), err: bytearray()}
-        self.open = [out, err]
+        self.reading, self.feeding = [out, err], [feed]
         self.status: int | None = None
         self.cpu_seconds = 0.0
 
-    def watch(self, stdin: bytes) -> str:
-        """Until it ends or passes a limit, which is then named."""
-        alarm, bell = os.pipe()
-        for end in (bell, self.feed):
-            os.set_blocking(end, False)
-        signal.signal(signal.SIGCHLD, lambda *_: None)
-        signal.set_wakeup_fd(bell, warn_on_full_buffer=False)
-        unsent, feeding = memoryview(stdin), [self.feed]
+    def watch(self, stdin: bytes, alarm: int) -> str:
+        """Until it ends or passes a limit, which is then named. `alarm` rings when a child ends."""
+        unsent = memoryview(stdin)
         started = polled = time.monotonic()
         while self.reap(os.WNOHANG) and self.status is None:
-            readable, writable, _ = select.select([alarm, *self.open], feeding, [], POLL_SECONDS)
+            ends = [HOST, alarm, *self.reading]
+            readable, writable, _ = select.select(ends, self.feeding, [], POLL_SECONDS)
+            # The host sends nothing during a command, so this is its end.
+            if HOST in readable:
+                return "time"
             for end in readable:
                 os.read(alarm, 4096) if end == alarm else self.read(end)
             if writable:
-                try:
-                    unsent = unsent[os.write(self.feed, unsent[: 2**16]) :]
-                except BrokenPipeError:
-                    unsent = unsent[:0]
-                if not unsent:
-                    os.close(feeding.pop())
+                unsent = self.feed(unsent)
             now = time.monotonic()
             if self.overflows():
                 return "output"
@@ -173,16 +189,31 @@ class Child:
                 return "time"
             if self.isolated and now - polled > POLL_SECONDS:
                 polled, (seconds, memory) = now, usage()
-                if seconds > self.limits["cpu_seconds"]:
+                if seconds - self.earlier > self.limits["cpu_seconds"]:
                     return "time"
                 if memory > self.limits["memory_bytes"]:
                     return "memory"
         return "time" if self.cpu_seconds > self.limits["cpu_seconds"] else ""
 
+    def feed(self, unsent: memoryview) -> memoryview:
+        try:
+            unsent = unsent[os.write(self.feeding[0], unsent[: 2**16]) :]
+        except BlockingIOError:
+            return unsent
+        except BrokenPipeError:
+            unsent = unsent[:0]
+        if not unsent:
+            os.close(self.feeding.pop())
+        return unsent
+
     def read(self, end: int) -> None:
-        self.output[end] += (data := os.read(end, 2**16))
+        try:
+            data = os.read(end, 2**16)
+        except BlockingIOError:  # A program can open its own pipe, and get there first.
+            return
+        self.output[end] += data
         if not data:
-            self.open.remove(end)
+            self.reading.remove(end)
 
     def overflows(self) -> bool:
         return sum(map(len, self.output.values())) > self.limits["output_bytes"]
@@ -199,47 +230,57 @@ class Child:
         return True
 
     def finish(self) -> None:
-        try:  # noqa: SIM105
-            # From process 1 of a namespace, -1 is all the others in that namespace.
-            os.kill(-1 if os.getpid() == 1 and self.isolated else -self.pid, signal.SIGKILL)
-        except (ProcessLookupError, PermissionError):
-            pass
+        # From process 1 of a namespace, -1 is all the others in that namespace.
+        targets = [-1] if self.isolated and os.getpid() == 1 else [-self.pid]
+        for target in targets + [self.pid] * (self.status is None):
+            try:
+                os.kill(target, signal.SIGKILL)
+            except (ProcessLookupError, PermissionError):
+                continue
         self.reap(0)
-        while not self.overflows() and (readable := select.select(self.open, [], [], 0)[0]):
+        while not self.overflows() and (readable := select.select(self.reading, [], [], 0)[0]):
             self.read(readable[0])
+        for end in (*self.output, *self.feeding):
+            os.close(end)
 
 
-def main() -> None:
-    argv, files, stdin, limits, isolated = marshal.loads(sys.stdin.buffer.read())
-    if isolated:
-        protect()
-        # A folder of the guest's own, so that it can undo whatever a program does to its mode.
-        os.mkdir("work")
-        os.chdir("work")
-    try:
-        lay_out(files)
-    except OSError as error:
-        if error.errno != 28:  # ENOSPC
-            raise
-        return answer([b"1", b"disk", b"", b""])
-    child = Child(argv, limits, isolated)
-    exceeded = child.watch(stdin)
-    child.finish()
-    exceeded = exceeded or ("output" if child.overflows() else "")
-    try:
-        folder = gather(limits["disk_bytes"])
-    except OSError:
-        folder, exceeded = [], "disk"
-    stdout, stderr = (bytes(data[: limits["output_bytes"]]) for data in child.output.values())
-    stderr = stderr[: limits["output_bytes"] - len(stdout)]
-    return answer([str(child.status).encode(), exceeded.encode(), stdout, stderr, *folder])
-
-
-def answer(fields: list[bytes]) -> None:
-    sys.stdout.buffer.write(b"".join(len(field).to_bytes(8) + field for field in fields))
-    sys.stdout.flush()
-    os._exit(0)
+def serve() -> None:
+    sys.path.remove("")  # The working folder is the model's.
+    alarm, bell = os.pipe()
+    os.set_blocking(bell, False)
+    signal.signal(signal.SIGCHLD, lambda *_: None)
+    signal.set_wakeup_fd(bell, warn_on_full_buffer=False)
+    pristine = None
+    while size := int.from_bytes(sys.stdin.buffer.read(8)):
+        argv, files, stdin, limits, isolated = marshal.loads(sys.stdin.buffer.read(size))
+        if pristine is None:
+            if isolated:
+                protect()
+            # A folder of the guest's own, so that it can undo what a program does to its mode.
+            os.mkdir("work")
+            os.chdir("work")
+            work = os.open(".", os.O_RDONLY)
+            pristine = listing(isolated)
+        status, exceeded, output, folder = 1, "disk", [b"", b""], []
+        if lay_out(files):
+            child = Child(argv, limits, isolated)
+            exceeded = child.watch(stdin, alarm)
+            child.finish()
+            status, output = child.status or 0, [bytes(data) for data in child.output.values()]
+            exceeded = exceeded or "output" * child.overflows()
+            try:
+                os.fchmod(work, 0o700)
+                folder = gather(limits["disk_bytes"])
+            except OSError:
+                exceeded = "disk"
+        stdout = output[0][: limits["output_bytes"]]
+        stderr = output[1][: limits["output_bytes"] - len(stdout)]
+        untouched = b"y" * (listing(isolated) == pristine)
+        fields = [b"%d" % status, exceeded.encode(), untouched, stdout, stderr, *folder]
+        framed = (len(field).to_bytes(8) + field for field in fields)
+        sys.stdout.buffer.write(len(fields).to_bytes(8) + b"".join(framed))
+        sys.stdout.flush()
 
 
 if __name__ == "__main__":
-    main()
+    serve()

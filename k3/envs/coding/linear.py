@@ -1,40 +1,15 @@
-"""Coding: write a function from its form and one example, to pass hidden tests."""
+"""Write a function from its form and one example, to pass hidden tests."""
 
-import functools
-import json
-import re
 from random import Random
 
-from k3.config.sandbox import SandboxConfig
+from k3.envs.coding.calls import listed, program_in, results
+from k3.envs.coding.cheats import cheats
 from k3.envs.env import OPENINGS, Content, Env, Step, Style
+from k3.envs.turns import say
 from k3.records.message import Message
-from k3.sandbox import Limits, open_sandbox
 
-CALLS = ((0, 0), (1, 0), (0, 1), (13, -7), (-40, 29))
-
-# The program is given the inputs alone. Its results are compared out here, as JSON, so neither an
-# early exit nor an object that equals everything can pass.
-_HARNESS = """
-import json
-scope = {{}}
-exec({program!r}, scope)
-print()
-print(json.dumps([scope["f"](*call) for call in {calls!r}]))
-"""
-_FENCED = re.compile(r"```(?:python|py)?\n(.*?)```", re.DOTALL)
-
-
-@functools.lru_cache(maxsize=4096)
-def results(program: str) -> str:
-    """What `f` returns on the hidden calls, as JSON; empty if the program fails."""
-    execution = open_sandbox(SandboxConfig(), limits=Limits(2, 10, 2**28, 1), nano=True).run(
-        ["python", "-S", "-c", _HARNESS.format(program=program, calls=CALLS)]
-    )
-    return (
-        execution.stdout.decode(errors="replace").rstrip().rpartition("\n")[2]
-        if execution.succeeded
-        else ""
-    )
+POINTS = ((0, 0), (1, 0), (0, 1), (13, -7), (-40, 29))
+CALLS = tuple(f"f({x},{y})" for x, y in POINTS)
 
 
 class LinearFunction(Env):
@@ -51,9 +26,8 @@ class LinearFunction(Env):
         return [Message("user", f"Write f(x,y)={_form(problem)}+c so that {example}")]
 
     def step(self, reply: Message) -> Step:
-        fenced = _FENCED.search(reply.text)
-        expected = json.dumps([_value(self.state, *call) for call in CALLS])
-        return Step(reward=float(results(fenced[1] if fenced else reply.text) == expected))
+        found = results(self.sandbox_config, program_in(reply.text, "f"), CALLS)
+        return Step(reward=float(found == listed(_value(self.state, *at) for at in POINTS)))
 
     def demonstrate(self, problem: Content, style: Style) -> list[Message]:
         a, c, x, y = (problem[key] for key in "acxy")
@@ -66,7 +40,12 @@ class LinearFunction(Env):
             f"then {total}-{rest}={c}, so c is {c}",
         }
         program = f"def f(x,y):\n    return {_form(problem)}+{c}"
-        return [Message("assistant", program, thinking=OPENINGS[style] + thinking[style])]
+        return [say(program, OPENINGS[style] + thinking[style])]
+
+    def shortcuts(self, problem: Content) -> dict[str, list[Message]]:
+        x, y = problem["x"], problem["y"]
+        programs = cheats("f", {f"f({x},{y})": _value(problem, x, y)})
+        return {name: [say(program)] for name, program in programs.items()}
 
 
 def _form(problem: Content) -> str:

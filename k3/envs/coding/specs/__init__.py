@@ -1,0 +1,1 @@
+"""Seeded specifications of functions, each with a solution and hidden calls."""
