@@ -30,7 +30,7 @@ TREES = {
 def from_rows(tmp_path, drawn):
     def env_of(*rows):
         (file := tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
-        drawn(env := Functions(file=file))
+        drawn(env := Functions(file=str(file)))
         return env
 
     return env_of
@@ -88,7 +88,7 @@ def test_a_bad_row_is_refused_with_its_place(from_rows, row, message):
 
 
 def test_every_canonical_solution_of_humaneval_scores_1(shared, play, drawn):
-    drawn(env := Functions(file=shared / "data" / "HumanEval.jsonl.gz"))
+    drawn(env := Functions(file=f"{shared}/data/HumanEval.jsonl.gz"))
     problems = [{"row": row} for row in range(len(env.rows))]
     assert len(problems) == 164
     assert [p for p in problems if play(env, p, env.solve(p)).reward != 1] == []
