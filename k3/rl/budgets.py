@@ -1,6 +1,7 @@
-"""Each problem's base budget b₀, measured on the SFT model."""
+"""What the SFT model needs for each problem: its base budget b₀, and its output's length ℓ₀."""
 
 import json
+import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,38 +9,65 @@ from pathlib import Path
 import numpy as np
 
 from k3.config.rl import BudgetsConfig
-from k3.config.tasks import Domain, EnvConfig
-from k3.envs import Problem, Task
+from k3.config.tasks import Domain, TasksConfig
+from k3.envs import InfrastructureError, Problem, Task
+from k3.errors import UserError
 from k3.rl.rollout import Assignment, Player
 
 FILE = "budgets.json"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 @dataclass(frozen=True)
 class Budgeted:
     problem: Problem
     base: float
+    length: float | None = None
+    """Characters of what a judge would read, if any sample ended with that."""
 
 
 def measure_budgets(
     player: Player, task: Task, problems: Sequence[Problem], config: BudgetsConfig, seed: int
 ) -> list[Budgeted]:
-    """A malformed sample says little of what a problem needs, so it counts only if all are."""
+    """A malformed sample says little of what a problem needs, so it counts only if all are.
+
+    A problem whose samples are all masked takes the median of its domain.
+    """
     k = config.samples
-    played = player.play([Assignment(task, p, "max") for p in problems for _ in range(k)], seed)
-    budgeted = []
-    for index, problem in enumerate(problems):
-        group = played[index * k : (index + 1) * k]
-        lengths = [t.spent for t in group if all(t.parsed)] or [t.spent for t in group]
-        budgeted.append(Budgeted(problem, max(1.0, float(np.quantile(lengths, config.quantile)))))
-    return budgeted
+    played = player.episodes([Assignment(task, p, "max") for p in problems for _ in range(k)], seed)
+
+    def quantile(values: Sequence[int]) -> float | None:
+        return max(1.0, float(np.quantile(values, config.quantile))) if values else None
+
+    bases, lengths = [], []
+    for first in range(0, len(played), k):
+        group = [e for e in played[first : first + k] if not e.trajectory.failure]
+        parsed = [e for e in group if all(e.trajectory.parsed)] or group
+        bases.append(quantile([e.trajectory.spent for e in parsed]))
+        lengths.append(quantile([len(e.work.text) for e in group if e.work]))
+    known = [base for base in bases if base]
+    if failure := next(filter(None, (e.trajectory.failure for e in played)), None):
+        if not known:
+            raise InfrastructureError(f"every episode of {task.domain} failed: {failure}")
+        logging.getLogger(__name__).warning("some budgets rest on fewer samples: %s", failure)
+    return [
+        Budgeted(problem, base or float(np.median(known)), length)
+        for problem, base, length in zip(problems, bases, lengths, strict=True)
+    ]
 
 
-def write_budgets(folder: Path, pools: Mapping[Domain, Sequence[Budgeted]]) -> None:
+def write_budgets(
+    folder: Path, pools: Mapping[Domain, Sequence[Budgeted]], tasks: TasksConfig
+) -> None:
+    """An environment is stored as its place in the recipe, since its files may move."""
     rows = {
         domain: [
-            {"env": b.problem.source.model_dump(), "problem": b.problem.content, "base": b.base}
+            {
+                "env": tasks.of(domain).envs.index(b.problem.source),
+                "problem": b.problem.content,
+                "base": b.base,
+                "length": b.length,
+            }
             for b in pool
         ]
         for domain, pool in pools.items()
@@ -47,6 +75,11 @@ def write_budgets(folder: Path, pools: Mapping[Domain, Sequence[Budgeted]]) -> N
     (folder / FILE).write_text(json.dumps({"version": FORMAT_VERSION, "domains": rows}))
 
 
-def read_budgets(folder: Path, domain: Domain) -> list[Budgeted]:
-    rows = json.loads((folder / FILE).read_text())["domains"][domain]
-    return [Budgeted(Problem(EnvConfig(**r["env"]), r["problem"]), r["base"]) for r in rows]
+def read_budgets(folder: Path, task: Task) -> list[Budgeted]:
+    document = json.loads((folder / FILE).read_text())
+    if (version := document.get("version")) != FORMAT_VERSION:
+        raise UserError(f"{folder / FILE}: version: this k3 reads {FORMAT_VERSION}, got {version}")
+    return [
+        Budgeted(Problem(task.config.envs[row["env"]], row["problem"]), row["base"], row["length"])
+        for row in document["domains"][task.domain]
+    ]

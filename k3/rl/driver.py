@@ -1,51 +1,82 @@
-"""The on-policy round: sample under the current weights, judge, update."""
+"""The on-policy round: sample under the current weights, grade, update."""
 
-from collections.abc import Callable, Sequence
-from statistics import fmean
+import logging
+from collections.abc import Sequence
 
 from k3.chat import ChatFormat
-from k3.config.compute import Compute
-from k3.config.optimizer import OptimizerConfig
-from k3.config.rl import PolicyConfig
-from k3.infer import BuiltinEngine
-from k3.model import K3
-from k3.records.batch import Example
-from k3.records.trajectory import Trajectory
+from k3.config.rl import PolicyConfig, RolloutsConfig
+from k3.envs import InfrastructureError
+from k3.infer import BuiltinEngine, open_engine
+from k3.rl.curricula import Curriculum
+from k3.rl.diagnostics import Tally, means, tally
+from k3.rl.hosts import Hosts
+from k3.rl.partial import Group, Rollouts
 from k3.rl.policy import PolicyLoss
-from k3.rl.rollout import Assignment, Player
+from k3.rl.scheduler import Scheduler
 from k3.train import Learner
 
-Groups = list[list[Example]]
-Judge = Callable[[list[Trajectory]], tuple[Groups, dict[str, float]]]
-"""Gives trajectories their advantages, in groups that must share an update; and metrics."""
+LOST_ROUNDS = 3
+"""Rounds in a row with every episode masked, after which the stage stops."""
 
 
 class OnPolicy:
+    """Each rank samples its share of the problems, and all learn from all of them."""
+
     def __init__(
         self,
-        model: K3,
+        learner: Learner,
         chat: ChatFormat,
+        hosts: Hosts,
+        curriculum: Curriculum,
         policy: PolicyConfig,
-        optimizer: OptimizerConfig,
-        rounds: int,
-        compute: Compute,
+        config: RolloutsConfig,
     ) -> None:
-        self.policy = policy
-        self.learner = Learner(model, optimizer, rounds * policy.updates, compute)
-        self.player = Player(BuiltinEngine(model, compute), chat)
+        self.learner, self.curriculum, self.policy = learner, curriculum, policy
+        self.engine = open_engine(learner.replica(), learner.compute)
+        scheduler = Scheduler(self.engine, chat, hosts, policy.temperature, config.tool_passes)
+        world = learner.mesh.world
+        self.rollouts = Rollouts(scheduler, curriculum.workload, config, world.rank, world.size)
+        self.latest: list[Group] = []
+        """This rank's groups of the last round."""
+        self._lost = 0
 
-    def step(self, assignments: Sequence[Assignment], judge: Judge, seed: int) -> dict[str, float]:
-        """The learner's metrics are those of the last update that had anything to learn."""
-        self.player.engine.load_weights(self.learner.model.state_dict())
-        trajectories = self.player.play(assignments, seed, self.policy.temperature)
-        groups, judged = judge(trajectories)
-        metrics = {
-            "success": fmean(t.reward for t in trajectories),
-            "tokens": fmean(t.spent for t in trajectories),
-            **judged,
-        }
-        useful, updates = [group for group in groups if group], self.policy.updates
+    def step(self, index: int) -> dict[str, float]:
+        """The learner's metrics are the last update's, but the gap is the first's."""
+        model = self.learner.replica()
+        self.engine.load_weights(model.state_dict())
+        groups = self.latest = self.rollouts.collect(index)
+        self.engine.sleep()
+        stale = any(group.first_round < index for group in groups)
+        moved = BuiltinEngine(model, self.learner.compute) if stale else None
+        lessons = self.curriculum.grade(groups, moved)
+
+        own = [
+            (group.number, lesson.examples, tally(group, index, lesson.measured))
+            for group, lesson in zip(groups, lessons, strict=True)
+        ]
+        world = self.learner.mesh.world
+        shares, paused = zip(*world.gather((own, self.rollouts.unfinished)), strict=True)
+        graded = sorted((entry for share in shares for entry in share), key=lambda entry: entry[0])
+        tallies = [entry[2] for entry in graded]
+        useful = [examples for _, examples, _ in graded if examples]
+        trained = (e.weights.sum() for examples in useful for e in examples)
+        metrics = means(tallies) | {"paused": sum(paused), "trained_tokens": float(sum(trained))}
+        self._watch(tallies, metrics["masked"])
+
+        gaps, updates = [], self.policy.updates
         for update in range(updates):
             examples = [example for group in useful[update::updates] for example in group]
-            metrics |= self.learner.step(PolicyLoss(self.policy), examples)
-        return metrics
+            learned = self.learner.step(PolicyLoss(self.policy), examples)
+            gaps += [learned.pop("log_prob_gap")] if "log_prob_gap" in learned else []
+            metrics |= learned
+        return metrics | ({"log_prob_gap": gaps[0], "last_log_prob_gap": gaps[-1]} if gaps else {})
+
+    def _watch(self, tallies: Sequence[Tally], masked: float) -> None:
+        failure = next(filter(None, (own.failure for own in tallies)), None)
+        self._lost = self._lost + 1 if masked == 1 else 0
+        if self._lost == LOST_ROUNDS:
+            raise InfrastructureError(f"every episode of {LOST_ROUNDS} rounds failed: {failure}")
+        if failure and self.learner.mesh.world.rank == 0:
+            logging.getLogger(__name__).warning(
+                "masked %.0f%% of a round's episodes: %s", 100 * masked, failure
+            )

@@ -1,80 +1,75 @@
-"""Plays episodes: the engine writes a turn, the environment answers."""
+"""Plays episodes to their end under one model, for measuring it or for learning from it later."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import groupby
 
-from k3.chat import ChatFormat, Rendered
-from k3.chat.pictures import patchify
-from k3.config.tasks import Effort
-from k3.envs import Problem, Task
-from k3.infer import Completion, Engine, Request, Sampling
+from k3.chat import ChatFormat
+from k3.config.rl import RolloutsConfig
+from k3.config.sandbox import SandboxConfig
+from k3.envs import InfrastructureError
+from k3.infer import Engine
 from k3.records.trajectory import Trajectory
+from k3.rl.episode import Assignment, Episode
+from k3.rl.hosts import open_hosts
+from k3.rl.judges import Judge, score
+from k3.rl.scheduler import Scheduler
 from k3.seeds import derive
 
+__all__ = ["Assignment", "Player"]
 
-@dataclass(frozen=True)
-class Assignment:
-    task: Task
-    problem: Problem
-    effort: Effort
+ATTEMPTS = 3
 
 
 @dataclass(frozen=True)
 class Player:
     engine: Engine
     chat: ChatFormat
+    sandbox: SandboxConfig | None = None
+    judge: Judge | None = None
+    """Without one, a verifier's part counts for the whole, and what has none scores 0."""
 
     def play(
         self, assignments: Sequence[Assignment], seed: int, temperature: float = 1.0
     ) -> list[Trajectory]:
-        """A batch plays to its end before the next starts, so that its turns find their cache."""
-        trajectories = []
-        for first in range(0, len(assignments), self.engine.batch_size):
-            batch = assignments[first : first + self.engine.batch_size]
-            episodes = [_Episode(assignment, self.chat) for assignment in batch]
-            trajectories += [episode.trajectory for episode in episodes]
-            turn = 0
-            while episodes:
-                stop = self.chat.tokenizer.end_of_msg
-                sampling = Sampling(stop, temperature, derive(seed, first, turn))
-                completions = self.engine.generate([e.request() for e in episodes], sampling)
-                episodes = [e for e, c in zip(episodes, completions, strict=True) if e.take(c)]
-                turn += 1
+        """Each has a true reward: if an episode fails however often it is played, this raises."""
+        trajectories = [e.trajectory for e in self.episodes(assignments, seed, temperature)]
+        for assignment, trajectory in zip(assignments, trajectories, strict=True):
+            if trajectory.failure:
+                raise InfrastructureError(
+                    f"an episode of {assignment.problem.source.name} failed {ATTEMPTS} times: "
+                    f"{trajectory.failure}"
+                )
         return trajectories
 
+    def episodes(
+        self, assignments: Sequence[Assignment], seed: int, temperature: float = 1.0
+    ) -> list[Episode]:
+        """An episode that fails is played again, and stays masked if it keeps failing."""
+        episodes = [Episode(a, derive(seed, index)) for index, a in enumerate(assignments)]
+        self._finish(episodes, temperature)
+        for _ in range(ATTEMPTS - 1):
+            # On the same seed, so that a failure does not change what is sampled.
+            again = {e: Episode(e.assignment, e.seed) for e in episodes if e.trajectory.failure}
+            self._finish(list(again.values()), temperature)
+            episodes = [again.get(episode, episode) for episode in episodes]
+        return episodes
 
-class _Episode:
-    def __init__(self, assignment: Assignment, chat: ChatFormat) -> None:
-        self.chat = chat
-        self.env, messages = assignment.problem.start()
-        self.counts_all_output = assignment.task.domain != "general"
-        self.allowance = assignment.task.config.max_tokens
-        self.trajectory = Trajectory()
-        self._show(chat.render(messages, tools=self.env.tools, effort=assignment.effort))
-
-    def request(self) -> Request:
-        return Request(self.trajectory.tokens, self.allowance, self.trajectory.pictures)
-
-    def take(self, completion: Completion) -> bool:
-        """Records a turn, and says whether the episode goes on. A malformed reply ends it."""
-        trajectory, tokens = self.trajectory, completion.tokens
-        reply = self.chat.parse(tokens)
-        trajectory.add_sampled(tokens, completion.log_probs.tolist(), completion.version)
-        trajectory.experts = completion.experts
-        trajectory.parsed.append(reply.well_formed)
-        trajectory.spent += len(tokens) if self.counts_all_output else reply.thinking_tokens
-        trajectory.passes += completion.passes
-        self.allowance -= len(tokens)
-        if not reply.well_formed:
-            return False
-        step = self.env.step(reply.message)
-        if not step.messages:
-            trajectory.reward = step.reward
-        elif self.allowance:
-            self._show(self.chat.continuation(reply.message, step.messages))
-            return True
-        return False
-
-    def _show(self, rendered: Rendered) -> None:
-        self.trajectory.add_given(rendered.tokens)
-        self.trajectory.pictures += map(patchify, rendered.pictures)
+    def _finish(self, episodes: list[Episode], temperature: float) -> None:
+        if not episodes:
+            return
+        groups = [list(group) for _, group in groupby(episodes, lambda e: id(e.assignment.problem))]
+        with open_hosts(self.sandbox) as hosts:
+            passes = RolloutsConfig().tool_passes
+            scheduler = Scheduler(self.engine, self.chat, hosts, temperature, passes)
+            for _ in scheduler.play(groups):
+                pass
+        judged = [episode for episode in episodes if episode.work]
+        if self.judge:
+            marks = score(self.judge, [episode.work for episode in judged if episode.work])
+            for episode, mark in zip(judged, marks, strict=True):
+                episode.credit(mark)
+        else:
+            for episode in judged:
+                if episode.work and episode.work.share < 1:
+                    episode.credit_unjudged()

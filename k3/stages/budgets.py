@@ -16,5 +16,5 @@ def run(job: Job, config: BudgetsConfig, tasks: TasksConfig) -> Metrics:
         problems = task.distinct("train", config.problems, job.seed)
         pools[task.domain] = measure_budgets(player, task, problems, config, job.seed)
         job.report(len(pools), len(DOMAINS), {})
-    write_budgets(job.out, pools)
+    write_budgets(job.out, pools, tasks)
     return {f"budget_{domain}": fmean(b.base for b in pool) for domain, pool in pools.items()}

@@ -5,9 +5,19 @@ from k3.config.tasks import DOMAINS, EFFORTS, Domain, Effort
 from k3.stages.names import SPECIALISTS, specialist_name
 from k3.stages.stage import Stage
 
+REWARD_MODEL = "reward-model"
+
+
+def judging(recipe: Recipe) -> dict[str, str]:
+    """The parent that a stage needs in order to open the recipe's judge, if it needs any."""
+    return {"judge": REWARD_MODEL} if recipe.judge and recipe.judge.reward_model else {}
+
 
 def teaching(recipe: Recipe) -> list[Stage]:
+    config = recipe.judge.reward_model if recipe.judge else None
+    reward_model = Stage(REWARD_MODEL, "reward_model", {"model": "sft"}, {"config": config})
     return [
+        *([reward_model] if config else []),
         Stage(
             "budgets",
             "budgets",
@@ -32,7 +42,7 @@ def _specialist(recipe: Recipe, domain: Domain, effort: Effort) -> Stage:
     return Stage(
         specialist_name(domain, effort),
         "specialist",
-        {"model": start, "budgets": "budgets"},
+        {"model": start, "budgets": "budgets", **judging(recipe)},
         {
             "domain": domain,
             "effort": effort,
@@ -44,6 +54,8 @@ def _specialist(recipe: Recipe, domain: Domain, effort: Effort) -> Stage:
             "qat": recipe.sft.qat,
             "lora": rl.lora,
             "policy": rl.policy,
+            "rollouts": rl.rollouts,
+            "judge": recipe.judge,
             "optimizer": rl.optimizer.model_copy(update={"lr": own.lr or rl.optimizer.lr}),
         },
     )

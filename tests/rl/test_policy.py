@@ -10,7 +10,7 @@ from k3.config.rl import PolicyConfig
 from k3.infer import BuiltinEngine, Request, Sampling
 from k3.model import Quantization
 from k3.records.batch import Batch
-from k3.records.trajectory import Trajectory
+from k3.records.trajectory import Segment, Trajectory
 from k3.rl.advantages import against_group, against_teacher, budgeted_reward
 from k3.rl.policy import PolicyLoss
 from k3.train import Learner
@@ -19,14 +19,19 @@ from k3.train import Learner
 def sample(model, count=4, temperature=1.0, seed=0, length=12):
     engine, trajectories = BuiltinEngine(model, Compute()), []
     for c in engine.generate([Request([1, 2, 3], length)] * count, Sampling(-1, temperature, seed)):
-        trajectories.append(Trajectory(experts=c.experts))
-        trajectories[-1].add_given([1, 2, 3])
-        trajectories[-1].add_sampled(c.tokens, c.log_probs.tolist(), c.version)
+        segment = Segment(experts=c.experts)
+        segment.add_given([1, 2, 3])
+        segment.add_sampled(c.tokens, c.log_probs.tolist(), c.version)
+        trajectories.append(Trajectory([segment]))
     return trajectories
 
 
+def examples_of(trajectories):
+    return [example for t in trajectories for example in t.examples()]
+
+
 def batch_of(trajectories, advantage=1.0):
-    batch = Batch.pack([t.example() for t in trajectories])
+    batch = Batch.pack(examples_of(trajectories))
     return replace(batch, advantages=batch.weights * advantage)
 
 
@@ -82,12 +87,20 @@ def test_a_success_over_budget_scores_minus_one():
 def test_a_teachers_reward_is_the_clipped_log_ratio(tiny):
     student, teacher = tiny(), tiny(seed=1)
     (t,) = sample(student, 1)
-    (example,) = against_teacher([t], BuiltinEngine(teacher, Compute()), 1.0, 0.5)
+    (example,) = against_teacher(t.examples(), BuiltinEngine(teacher, Compute()), 1.0, 0.5)
     tokens = torch.tensor([t.tokens])
     ours, theirs = (m.logits(tokens)[0, 2:-1].log_softmax(-1) for m in (student, teacher))
     expected = (theirs - ours)[range(12), t.tokens[3:]].detach()
     assert expected.abs().max() > 0.5
     np.testing.assert_allclose(example.advantages[2:], expected.clamp(-0.5, 0.5), atol=1e-5)
+
+
+def test_a_stale_token_is_rewarded_against_the_student_of_today(tiny):
+    examples, teacher = examples_of(sample(tiny(), 1)), BuiltinEngine(tiny(seed=1), Compute())
+    examples = [replace(example, experts=None) for example in examples]
+    (caught_up,) = against_teacher(examples, teacher, 1.0, 5.0, student=teacher)
+    assert not caught_up.advantages.any()
+    assert np.array_equal(caught_up.log_probs, examples[0].log_probs)
 
 
 def test_reinforcement_learning_raises_the_reward(tiny):
@@ -105,7 +118,8 @@ def test_distillation_moves_the_student_to_its_teacher(tiny):
     student, teacher = tiny(vocab_size=8), BuiltinEngine(tiny(1, vocab_size=8), Compute())
     learner, divergences = Learner(student, OptimizerConfig(lr=3e-3), 25, Compute()), []
     for step in range(25):
-        examples = against_teacher(sample(student, 64, seed=step, length=2), teacher, 1.0, 5.0)
+        played = examples_of(sample(student, 64, seed=step, length=2))
+        examples = against_teacher(played, teacher, 1.0, 5.0)
         divergences.append(-np.mean([e.advantages.sum() for e in examples]))
         learner.step(PolicyLoss(PolicyConfig()), examples)
     assert np.mean(divergences[-5:]) < 0.3 * divergences[0]

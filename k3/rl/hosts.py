@@ -1,0 +1,146 @@
+"""Where environments run: on threads of this process, or on Ray actors."""
+
+import os
+import sys
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from k3.config.compute import RayConfig
+from k3.config.sandbox import SandboxConfig
+from k3.envs import Content, Env, InfrastructureError, Problem, Step
+from k3.records.message import Message, Tool
+from k3.workers import ray_session
+
+ACTOR_THREADS = 4
+"""So that one slow tool does not hold up an actor's other episodes."""
+
+
+@dataclass(frozen=True)
+class Answer:
+    step: Step
+    tools: tuple[Tool, ...] = ()
+
+
+class Host:
+    """Holds the environments of open episodes, by key. One that ends or fails is closed."""
+
+    def __init__(self, sandbox: SandboxConfig | None) -> None:
+        self._sandbox = sandbox
+        self._envs: dict[int, Env] = {}
+
+    def start(self, key: int, problem: Problem) -> Answer:
+        env, messages = problem.start(self._sandbox)
+        self._envs[key] = env
+        return Answer(Step(tuple(messages), fresh=True), env.tools)
+
+    def step(self, key: int, reply: Message, last: bool) -> Answer:
+        env, goes_on = self._env(key), False
+        try:
+            step = env.step(reply)
+            goes_on = bool(step.messages) and not last
+            return Answer(step, env.tools if step.fresh else ())
+        finally:
+            if not goes_on:
+                self.end(key)
+
+    def end(self, key: int) -> Answer:
+        if env := self._envs.pop(key, None):
+            env.close()
+        return Answer(Step())
+
+    def snapshot(self, key: int) -> Content:
+        return self._env(key).snapshot()
+
+    def resume(self, key: int, problem: Problem, snapshot: Content) -> None:
+        self._envs[key] = problem.resume(snapshot, self._sandbox)
+
+    def close(self) -> None:
+        for key in list(self._envs):
+            self.end(key)
+
+    def _env(self, key: int) -> Env:
+        if key not in self._envs:
+            raise InfrastructureError("the episode was lost when its worker restarted")
+        return self._envs[key]
+
+
+class Hosts(Protocol):
+    def __call__(self, method: Callable[..., Any], key: int, /, *arguments: Any) -> Future[Any]:
+        """Calls a method of the `Host` that has the episode `key`, and does not wait."""
+
+
+@contextmanager
+def open_hosts(sandbox: SandboxConfig | None, ray: RayConfig | None = None) -> Iterator[Hosts]:
+    workers = ray.rollout_workers if ray else None
+    with _actors(sandbox, ray.address, workers) if ray and workers else _threads(sandbox) as hosts:
+        yield hosts
+
+
+@contextmanager
+def _threads(sandbox: SandboxConfig | None) -> Iterator[Hosts]:
+    # No more than there are cores: programs that crowd each other would pass their time limits.
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    host, pool = Host(sandbox), ThreadPoolExecutor(max(2, cores), "k3-env")
+    try:
+        yield lambda method, key, *arguments: pool.submit(method, host, key, *arguments)
+    finally:
+        pool.shutdown(cancel_futures=True)
+        host.close()
+
+
+class _Actor:
+    def __init__(self, sandbox: SandboxConfig | None, paths: list[str]) -> None:
+        # A user's environment is found where the trainer found it.
+        sys.path += [path for path in paths if path not in sys.path]
+        self._host = Host(sandbox)
+
+    def call(self, method: str, *arguments: Any) -> Any:
+        return getattr(self._host, method)(*arguments)
+
+
+@contextmanager
+def _actors(sandbox: SandboxConfig | None, address: str | None, workers: int) -> Iterator[Hosts]:
+    import ray
+    from ray.exceptions import RayError, RayTaskError
+
+    def call(method: Callable[..., Any], key: int, /, *arguments: Any) -> Future[Any]:
+        result: Future[Any] = Future()
+
+        def relay(done: Future[Any]) -> None:
+            error = done.exception()
+            if error is None:
+                result.set_result(done.result())
+            elif isinstance(error, RayTaskError):
+                error.cause.add_note(str(error))  # The traceback on the actor.
+                result.set_exception(error.cause)
+            else:
+                result.set_exception(InfrastructureError(f"a rollout worker died: {error}"))
+
+        sent = actors[key % workers].call.remote(method.__name__, key, *arguments)
+        sent.future().add_done_callback(relay)
+        return result
+
+    with ray_session(address, workers):
+        # An actor reserves no core, so a small cluster runs slowly where it would wait for ever.
+        declared: Any = ray.remote(
+            num_cpus=0,
+            max_concurrency=ACTOR_THREADS,
+            max_restarts=-1,
+            # A call waits for a restart. The episode is gone by then, so no step runs twice.
+            max_task_retries=1,
+            scheduling_strategy="SPREAD",
+        )(_Actor)
+        actors = [declared.remote(sandbox, sys.path) for _ in range(workers)]
+        try:
+            ray.get([actor.call.remote("close") for actor in actors])
+        except RayError as error:
+            raise InfrastructureError(f"a rollout worker did not start: {error}") from error
+        try:
+            yield call
+        finally:
+            ray.wait([a.call.remote("close") for a in actors], num_returns=workers, timeout=30)
+            for actor in actors:
+                ray.kill(actor)

@@ -1,0 +1,148 @@
+"""Rounds of sampling that need not wait for their longest episodes."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any
+
+from k3.config.rl import RolloutsConfig
+from k3.envs import InfrastructureError
+from k3.rl import stored
+from k3.rl.episode import Assignment, Episode
+from k3.rl.hosts import Host
+from k3.rl.scheduler import Scheduler
+from k3.seeds import derive
+
+
+@dataclass(frozen=True)
+class Workload:
+    """An endless series of problems, each of which is answered `samples` times."""
+
+    assignment: Callable[[int], Assignment]
+    """Depends on the problem's number alone."""
+    problems: int
+    """In flight at once."""
+    samples: int
+    seed: int
+
+
+@dataclass(frozen=True)
+class Group:
+    number: int
+    first_round: int
+    episodes: list[Episode]
+
+    @property
+    def unfinished(self) -> int:
+        return sum(not episode.done for episode in self.episodes)
+
+    @property
+    def kept(self) -> list[Episode]:
+        """Those that are not masked."""
+        return [episode for episode in self.episodes if not episode.trajectory.failure]
+
+
+class Rollouts:
+    """One rank's share of a workload. With `finish` at 1, each round plays all of it to its end."""
+
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        workload: Workload,
+        config: RolloutsConfig,
+        rank: int = 0,
+        ranks: int = 1,
+    ) -> None:
+        self.scheduler, self.workload, self.config = scheduler, workload, config
+        self.groups: list[Group] = []
+        self._places = range(rank, workload.problems, ranks)
+        self._name = f"rollouts-{rank}-of-{ranks}.json"
+        self._drawn = 0
+
+    @property
+    def unfinished(self) -> int:
+        return sum(group.unfinished for group in self.groups)
+
+    def collect(self, index: int) -> list[Group]:
+        """Samples round `index` under the engine's weights, and returns the complete groups."""
+        if self.config.tool_passes is not None:
+            self.scheduler.settle()
+        in_flight = self._top_up(index)
+        wanted, limit = math.ceil(self.config.finish * in_flight), self.config.max_staleness
+        overdue = [g for g in self.groups if limit is not None and index - g.first_round >= limit]
+        ending = self.scheduler.play([group.episodes for group in self.groups], index)
+        for ended, _ in enumerate(ending, 1):
+            if (
+                ended >= wanted
+                and not any(group.unfinished for group in overdue)
+                and not all(group.unfinished for group in self.groups)
+            ):
+                break
+        self.scheduler.pause()
+        complete = [group for group in self.groups if not group.unfinished]
+        self.groups = [group for group in self.groups if group.unfinished]
+        return complete
+
+    def _top_up(self, index: int) -> int:
+        work, share = self.workload, len(self._places)
+        in_flight = self.unfinished
+        while in_flight + work.samples <= share * work.samples:
+            block, place = divmod(self._drawn, share)
+            number = block * work.problems + self._places[place]
+            assignment = work.assignment(number)
+            seeds = (derive(work.seed, number, sample) for sample in range(work.samples))
+            self.groups.append(Group(number, index, [Episode(assignment, s) for s in seeds]))
+            self._drawn += 1
+            in_flight += work.samples
+        return in_flight
+
+    def save(self, folder: Path) -> None:
+        """The paused episodes with their environments, and the ended ones of their groups."""
+        self.scheduler.settle()
+        paused = [e for group in self.groups for e in group.episodes if e.started and not e.done]
+        asked = {e: self.scheduler.hosts(Host.snapshot, e.seed) for e in paused}
+        snapshots = {}
+        for episode, snapshot in asked.items():
+            try:
+                snapshots[episode] = snapshot.result()
+            except InfrastructureError as error:
+                episode.mask(str(error))
+                self.scheduler.hosts(Host.end, episode.seed)
+        groups = [
+            [g.number, g.first_round, [[_progress(e), snapshots.get(e)] for e in g.episodes]]
+            for g in self.groups
+        ]
+        state = {"drawn": self._drawn, "share": len(self._places), "groups": groups}
+        stored.write(folder / self._name, state)
+
+    def restore(self, folder: Path) -> None:
+        """Another number of ranks deals the groups out again, and starts on a new block."""
+        rank, ranks = self._places.start, self._places.step
+        if (own := folder / self._name).exists():
+            state = stored.read(own)
+            self._drawn, groups = state["drawn"], state["groups"]
+        else:
+            states = [stored.read(path) for path in folder.glob("rollouts-*.json")]
+            blocks = max(math.ceil(s["drawn"] / s["share"]) for s in states if s["share"])
+            self._drawn = blocks * len(self._places)
+            groups = sorted(group for s in states for group in s["groups"])[rank::ranks]
+        resuming = {}
+        for number, first_round, saved in groups:
+            assignment = self.workload.assignment(number)
+            episodes = [Episode(assignment, **progress) for progress, _ in saved]
+            self.groups.append(Group(number, first_round, episodes))
+            for e, (_, snapshot) in zip(episodes, saved, strict=True):
+                if snapshot:
+                    problem = assignment.problem
+                    resuming[e] = self.scheduler.hosts(Host.resume, e.seed, problem, snapshot)
+        for episode, resumed in resuming.items():
+            try:
+                resumed.result()
+            except InfrastructureError as error:
+                episode.mask(str(error))
+
+
+def _progress(episode: Episode) -> dict[str, Any]:
+    """Its assignment follows from its number."""
+    return {f.name: getattr(episode, f.name) for f in fields(episode) if f.name != "assignment"}
