@@ -34,7 +34,7 @@ from k3.stages.graph import stages
 from k3.stages.job import Job
 from k3.stages.names import SPECIALISTS
 
-OPTIMIZER = OptimizerConfig(lr=2e-3, momentum=0.5, final_lr=1, weight_decay=0)
+OPTIMIZER = OptimizerConfig(lr=1e-3, momentum=0.5, final_lr=1, weight_decay=0)
 ESSAYS = Task("agent", DomainConfig(envs=[{"name": "toy_envs:Essay"}], max_tokens=32))
 
 
@@ -170,7 +170,7 @@ def test_a_reward_model_learns_the_preference_and_teaches_it(sft, tmp_path):
     assert low < 0.3 and high > 0.7
 
     bench = Bench(tmp_path / "rl", model=sft, judge=trainer.folder / "out")
-    specialise(bench, bench.job(), ESSAYS, steps=12, finish=1, judge=config)
+    specialise(bench, bench.job(), ESSAYS, steps=16, finish=1, judge=config)
     assert mean_digit(bench.folder / "out") > mean_digit(sft) + 1.5
 
 
@@ -203,7 +203,7 @@ def test_a_generative_judge_behind_an_endpoint_teaches_its_taste(sft, tmp_path):
         bench = Bench(tmp_path, model=sft)
         config = JudgeConfig(generative=model | {"concurrency": 2}, opponents=1)
         try:
-            specialise(bench, bench.job(), ESSAYS, steps=12, finish=1, judge=config)
+            specialise(bench, bench.job(), ESSAYS, steps=16, finish=1, judge=config)
         finally:
             server.shutdown()
     assert mean_digit(tmp_path / "out") > mean_digit(sft) + 1.5
