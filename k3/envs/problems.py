@@ -42,7 +42,7 @@ def _row(record: Record) -> Row:
 def _question(record: Record) -> Content:
     if (version := record.text("k3_version")) not in ("", str(VERSION)):
         raise UserError(f"k3_version: this k3 reads {VERSION}, not {version}")
-    accepted = record.nested("answers", *ANSWER)
+    accepted = record.nested("answers") or record.get(*ANSWER)
     listed = list(map(str, accepted)) if isinstance(accepted, list) else []
     if first := listed[0] if listed else record.text("answers"):
         record = Record(record.place, record.fields | dict.fromkeys(ANSWER, first))

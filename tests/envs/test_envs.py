@@ -9,7 +9,7 @@ from k3.data.splits import SPLITS
 from k3.envs import Step, Task, check
 from k3.envs.arithmetic import Arithmetic
 from k3.envs.coding import LinearFunction, results
-from k3.envs.demonstrations import STYLES, demonstrate
+from k3.envs.demonstrations import STYLES, demonstration
 from k3.envs.ledger import Ledger
 from k3.envs.registry import env_class
 from k3.errors import UserError
@@ -137,7 +137,7 @@ def test_a_program_is_judged_by_running_it_even_off_the_main_thread(program, rew
 def test_a_wrong_demonstration_is_refused(monkeypatch):
     monkeypatch.setattr(Arithmetic, "step", lambda *_: Step(reward=0))
     with pytest.raises(UserError, match=r"arithmetic gives its own .* a reward of 0"):
-        demonstrate(task("arithmetic").distinct("train", 1)[0], Random(0))
+        demonstration(task("arithmetic").distinct("train", 1)[0], Random(0))
 
 
 @pytest.mark.parametrize(
