@@ -97,30 +97,39 @@ def _admit_nobody(info: bytes) -> None:
 
 def _view(show: Sequence[str], hide: Sequence[str]) -> Iterator[str]:
     """Read-only: the system's programs, Python and its packages. Never k3, which knows answers."""
+    prefix = Path(sys.base_prefix).resolve()
+    wanted = [*SYSTEM, *SETTINGS, prefix / "lib", prefix / "lib64", PYTHON, *PACKAGES, *show]
     shown: list[Path] = []
-    python = (PYTHON.parents[1], Path(sys.base_prefix), *map(Path, PACKAGES))
-    for path in (*map(Path, SYSTEM + SETTINGS), *python, *map(Path, show)):
-        if not path.exists() or path == path.parent or any(map(path.is_relative_to, shown)):
+    mounts: dict[Path, Path] = {}
+    for path in map(Path, wanted):
+        if not path.exists() or any(map(path.is_relative_to, shown)):
             continue
         shown.append(path)
         if str(path) in SYSTEM and path.is_symlink():
             yield from ("--symlink", str(path.readlink()), str(path))
         else:
+            mounts[path] = path.resolve()
             # Left to bubblewrap, the folders above a mount would be closed to the guest's user.
             yield from ("--dir", str(path.parent), "--ro-bind", str(path), str(path))
-    hidden: list[Path] = []
-    own = [Path(__file__).parents[1], Path.cwd(), Path(os.environ.get("K3_HOME", "k3-home"))]
-    for folder in sorted({path.resolve() for path in (*own, *map(Path, hide)) if path.is_dir()}):
-        needed = any(path.resolve().is_relative_to(folder) for path in (*shown, *python))
-        if needed or any(map(folder.is_relative_to, hidden)):
-            continue
-        hidden.append(folder)
-        for path in shown:
-            if folder.is_relative_to(path.resolve()) and not (
-                str(path) in SYSTEM and path.is_symlink()
-            ):
-                inside = str(path / folder.relative_to(path.resolve()))
+    for folder in _hidden(hide, needed=[Path(path).resolve() for path in wanted]):
+        for mount, source in mounts.items():
+            if folder.is_relative_to(source):
+                inside = str(mount / folder.relative_to(source))
                 yield from ("--tmpfs", inside, "--remount-ro", inside)
     yield from ("--dir", "/opt/k3/bin")
     for name in ("python", "python3"):
         yield from ("--symlink", str(PYTHON), f"/opt/k3/bin/{name}")
+
+
+def _hidden(hide: Sequence[str], needed: Sequence[Path]) -> list[Path]:
+    """An image often keeps its project under /usr, so the folders of this run are among them."""
+    asked = {Path(path).resolve() for path in hide}
+    own = (Path(__file__).parents[1], Path.cwd(), Path(os.environ.get("K3_HOME", ".")))
+    hidden: list[Path] = []
+    for folder in sorted(asked | {path.resolve() for path in own if path.is_dir()}):
+        inside = next((path for path in needed if path.is_relative_to(folder)), None)
+        if inside and folder in asked:
+            raise UserError(f"compute.sandbox.hide: {folder} holds {inside}, which must be shown")
+        if not inside and not any(map(folder.is_relative_to, hidden)):
+            hidden.append(folder)
+    return hidden

@@ -19,7 +19,7 @@ from typing import cast
 
 from k3.sandbox.backend import Command, Execution, Limit, Limits, SandboxError
 
-PYTHON = Path(sys.executable).resolve()
+PYTHON = Path(getattr(sys, "_base_executable", sys.executable)).resolve()
 PACKAGES = sorted({sysconfig.get_path("purelib"), sysconfig.get_path("platlib")})
 VENV = f"home = {PYTHON.parent}\ninclude-system-site-packages = false\n".encode()
 """A program's `python` is a virtual environment, so that it runs none of the host's .pth files."""

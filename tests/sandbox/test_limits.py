@@ -131,6 +131,11 @@ def test_the_hosts_files_and_k3_itself_are_out_of_sight(isolated, tmp_path):
     assert b"ModuleNotFoundError" in sandbox.python("import k3.envs").stderr
 
 
+def test_k3_is_hidden_inside_a_folder_that_is_shown(isolated, checkout):
+    sandbox = open_sandbox(SandboxConfig(show=[str(checkout)]))
+    assert sandbox.shell(f"cd {checkout}; ls Makefile; ls k3").report() == "Makefile"
+
+
 def test_a_site_shows_a_folder_read_only_and_hides_part_of_it(isolated, tmp_path):
     (tmp_path / "answers").mkdir()
     (tmp_path / "answers" / "key").write_text("42")

@@ -96,6 +96,7 @@ def test_a_lasting_failure_is_an_exception_and_loses_no_file(service):
         ({"backend": "no_such_module:Service"}, r"compute\.sandbox\.backend.*No module"),
         ({"backend": "json:JSONDecoder"}, "no method `execute`"),
         ({"backend": "json:JSONDecoder", "options": {"pool": 1}}, "pool"),
+        ({"hide": ["/usr"]}, r"compute\.sandbox\.hide.*must be shown"),
         ({"show": ["/no/such/folder"]}, r"compute\.sandbox\.show.*/no/such/folder"),
     ],
 )

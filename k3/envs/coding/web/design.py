@@ -1,7 +1,7 @@
 """A page to build: its brief, a reference, and hidden scenarios."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from random import Random
 
@@ -15,7 +15,7 @@ LEVELS: tuple[tuple[int, tuple[Callable[[Random], Widget], ...]], ...] = (
     (1, (cart, queue)),
     (3, (table, cart, queue)),
 )
-SCENARIOS = {1: (2, 4, 6, 9), 3: (3, 8)}
+SCENARIOS = {1: (3, 6, 9), 3: (3, 8)}
 """The moves in each of a widget's scenarios, by the number of widgets."""
 
 _HTML = """\
@@ -86,13 +86,18 @@ def design_of(level: int, seed: int) -> Design:
     )
     statements = "\n".join(f"- {widget.statement}" for widget in widgets)
     brief = _BRIEF.format(page=PAGE, width=WIDTH, height=HEIGHT, widgets=statements, **look)
-    scenarios = (_scenario(widget, moves, rng) for widget in widgets for moves in SCENARIOS[count])
+    scenarios = (found for widget in widgets for found in _scenarios(widget, SCENARIOS[count], rng))
     return Design(brief, reference, tuple(scenarios))
 
 
-def _scenario(widget: Widget, moves: int, rng: Random) -> Scenario:
-    """One that changes what is shown, so that a page that does nothing fails it."""
-    while True:
-        actions = tuple(action for move in rng.choices(widget.moves, k=moves) for action in move)
-        if (shown := widget.model(actions)) != widget.model(()):
-            return Scenario(actions, tuple(shown.items()))
+def _scenarios(widget: Widget, lengths: tuple[int, ...], rng: Random) -> Iterator[Scenario]:
+    """Each ends in a view of its own, so a page that does nothing fails them all."""
+    views = [widget.model(())]
+    for length in lengths:
+        while True:
+            moves = rng.choices(widget.moves, k=length)
+            actions = tuple(action for move in moves for action in move)
+            if (view := widget.model(actions)) not in views:
+                break
+        views.append(view)
+        yield Scenario(actions, tuple(view.items()))

@@ -27,8 +27,6 @@ class WebPage(Workspace):
         self.level = level
 
     def require(self) -> None:
-        library = "python -c 'import playwright'"
-        self.require_in_sandbox("web-page", library, "Playwright (the extra `web`)")
         browser = " || ".join(f"command -v {name}" for name in BROWSERS)
         self.require_in_sandbox("web-page", browser, "Chromium")
 

@@ -15,7 +15,7 @@ from k3.envs.coding.web.design import HEIGHT, PAGE, WIDTH, Design, Scenario
 from k3.records.message import Picture
 from k3.sandbox import Limits, SandboxError, open_sandbox
 
-BROWSERS = ("chromium", "chromium-browser", "google-chrome")
+BROWSERS = ("chromium-headless-shell", "chromium", "chromium-browser", "google-chrome")
 LIMITS = Limits(40, 180, memory_bytes=2**32, processes=512, output_bytes=2**24, disk_bytes=2**28)
 LOOKS = 0.4
 """The share of the score that rests on pixels."""

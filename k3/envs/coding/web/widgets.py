@@ -36,7 +36,7 @@ def _clicks(*names: str) -> list[list[Action]]:
 
 def counter(rng: Random) -> Widget:
     start, step = rng.randint(3, 40), rng.randint(2, 9)
-    low, high = start - rng.randint(1, 2 * step), start + rng.randint(step + 1, 3 * step)
+    low, high = start - rng.randint(step + 1, 2 * step), start + rng.randint(step + 1, 3 * step)
 
     def model(actions: Sequence[Action]) -> dict[str, str]:
         count = start
@@ -156,7 +156,7 @@ def table(rng: Random) -> Widget:
         kept = rows
         for name, text in actions:
             if text is not None:
-                page, wanted = (page if text == wanted else 1), text
+                page, wanted = 1, text
             elif name.startswith("by-"):
                 falling, column, page = name[3:] == column and not falling, name[3:], 1
             else:
@@ -173,7 +173,7 @@ def table(rng: Random) -> Widget:
         "by rising name. #by-name and #by-score sort by their column, rising, or reverse the order "
         "if that column is the sorted one; equal scores always stay in rising order of name. The "
         "field #filter keeps, as one types, the names that contain its text in any letter case. "
-        "Sorting, or a change of the filter, returns to page 1. #previous and #next stop at the "
+        "Sorting, or typing in the filter, returns to page 1. #previous and #next stop at the "
         'ends, and #page reads like "2 of 3", or "1 of 1" with no rows.',
         f'<h2>Scores</h2><input id="filter"><p>{_buttons(by_name="Name", by_score="Score")}</p>'
         '<table><tbody id="rows"></tbody></table>'
