@@ -53,7 +53,7 @@ class ServeConfig(Section):
 class EngineConfig(Section):
     name: Literal["builtin", "vllm"] = "builtin"
     """`vllm` needs a GPU, and vLLM installed."""
-    cache_tokens: PositiveInt = 2**19
+    cache_tokens: PositiveInt = 2**20
     """Tokens that running requests may claim together: their prompts and `max_tokens`."""
     prefix_cache_mb: NonNegativeFloat = 256
     """The built-in engine's prefix cache, on the device; 0 turns it off."""

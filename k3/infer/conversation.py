@@ -3,19 +3,14 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from k3 import checkpoint
 from k3.chat import ChatFormat, Reply
 from k3.chat.pictures import patchify
 from k3.config.compute import Compute
 from k3.config.tasks import Effort
-from k3.errors import UserError
-from k3.infer.builtin import BuiltinEngine
 from k3.infer.engine import Request, Sampling
-from k3.model.device import prepare
+from k3.infer.site import open_served
 from k3.records.message import Message, Picture
 from k3.seeds import derive
-
-DRAFT_TOKENS = 7
 
 
 class Conversation:
@@ -32,16 +27,12 @@ class Conversation:
     ) -> None:
         """Speculates if `draft` is set and the model has a trained draft."""
         self.chat = ChatFormat.load(folder)
-        model = checkpoint.load_frozen(folder, prepare(compute))
-        drafting = draft and model.mtp is not None and model.mtp.fuse is not None
-        self.engine = BuiltinEngine(model, compute, DRAFT_TOKENS if drafting else 0)
+        self.engine = open_served(folder, compute, draft=draft)
         self.effort, self.temperature = effort, temperature
         self.max_tokens, self.seed = max_tokens, seed
         self.messages: list[Message] = []
 
     def say(self, text: str, pictures: Sequence[Picture] = ()) -> Reply:
-        if pictures and self.engine.model.config.vision is None:
-            raise UserError("this model has no vision tower, so it cannot take a picture")
         self.messages.append(Message("user", (*pictures, text) if pictures else text))
         prompt = self.chat.render(self.messages, effort=self.effort)
         request = Request(prompt.tokens, self.max_tokens, [patchify(p) for p in prompt.pictures])

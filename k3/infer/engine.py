@@ -22,6 +22,11 @@ class Request:
     seed: int | None = None
     """Takes the place of `Sampling.seed`."""
 
+    @property
+    def claim(self) -> int:
+        """The most tokens of cache that it can come to hold."""
+        return len(self.tokens) + self.max_tokens
+
 
 @dataclass(frozen=True)
 class Sampling:

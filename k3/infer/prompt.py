@@ -23,7 +23,7 @@ class Prompt:
         """Refuses here what would otherwise fail in a pass, and take other requests with it."""
         if request.max_tokens < 1 or not len(request.tokens):
             raise UserError("a request needs a prompt, and room for at least one token")
-        if len(request.tokens) + request.max_tokens > longest:
+        if request.claim > longest:
             raise UserError(
                 f"a prompt of {len(request.tokens)} tokens and a reply of up to "
                 f"{request.max_tokens} exceed the engine's limit of {longest} tokens"

@@ -127,8 +127,8 @@ class VLLMEngine(Engine):
         )
         ticket, length = next(self._tickets), len(prompt.tokens)
         self._llm.add_request(str(ticket), _engine_input(prompt), parameters)
-        self._open[ticket] = _Open(length, length + request.max_tokens, sampling.alternatives)
-        self._claimed += length + request.max_tokens
+        self._open[ticket] = _Open(length, request.claim, sampling.alternatives)
+        self._claimed += request.claim
         return ticket
 
     def step(self) -> dict[int, Completion]:

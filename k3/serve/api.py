@@ -1,0 +1,245 @@
+"""The HTTP routes."""
+
+import asyncio
+import json
+import logging
+import secrets
+import time
+from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import aclosing
+from dataclasses import dataclass
+from functools import partial
+from importlib.resources import files
+from ipaddress import ip_address
+
+from aiohttp import web
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+
+from k3.chat import ReplyParser
+from k3.errors import UserError
+from k3.serve import pictures
+from k3.serve.choices import Choice, merged
+from k3.serve.errors import ApiError
+from k3.serve.metrics import Metrics
+from k3.serve.plans import Plan, Planner
+from k3.serve.readers import Piece, Reader
+from k3.serve.responses import Json, Responses, usage_of
+from k3.serve.router import Router
+from k3.serve.schema import Body, ChatBody, TextBody
+
+PAGE = {"/": "index.html", "/chat.js": "chat.js", "/chat.css": "chat.css"}
+MEDIA = {"html": "text/html", "js": "text/javascript", "css": "text/css"}
+POLICY = "default-src 'self'; img-src data:; frame-ancestors 'none'; form-action 'none'"
+SMALL_BYTES = 4096
+"""A larger body, or one with a picture, is tokenised off the event loop."""
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Access:
+    name: str
+    """The model's, in requests and responses."""
+    key: str | None = None
+    local: bool = True
+    """Whether only this machine can connect."""
+    picture_hosts: Sequence[str] = ()
+
+
+class Api:
+    def __init__(self, router: Router, planner: Planner, access: Access) -> None:
+        self.router, self.planner, self.access = router, planner, access
+        self.metrics, self.tokenizer = Metrics(router), planner.chat.tokenizer
+        self._most_bytes = planner.config.body_mb * 2**20
+        self._planning = ThreadPoolExecutor(2, "k3-planning")
+        self._created = int(time.time())
+
+    def application(self) -> web.Application:
+        app = web.Application(middlewares=[self._guard], client_max_size=self._most_bytes)
+        app.router.add_post("/v1/chat/completions", self._chat)
+        app.router.add_post("/v1/completions", self._text)
+        app.router.add_get("/v1/models", self._models)
+        app.router.add_get("/v1/models/{name:.+}", self._models)
+        app.router.add_get("/health", self._health)
+        app.router.add_get("/metrics", self._metrics)
+        for path in PAGE:
+            app.router.add_get(path, _page)
+        return app
+
+    @web.middleware
+    async def _guard(
+        self, request: web.Request, handler: Callable[[web.Request], Awaitable[web.StreamResponse]]
+    ) -> web.StreamResponse:
+        status = 499
+        try:
+            if request.path.startswith("/v1/"):
+                self._authorise(request)
+            response = await handler(request)
+            status = getattr(response, "outcome", response.status)
+        except Exception as error:
+            refusal = self._refusal(error, request)
+            response = web.json_response(refusal.body, status=(status := refusal.status))
+        finally:
+            resource = request.match_info.route.resource
+            self.metrics.requests.labels(resource.canonical if resource else "other", status).inc()
+        return response
+
+    def _refusal(self, error: Exception, request: web.Request) -> ApiError:
+        match error:
+            case ApiError():
+                return error
+            case UserError():
+                return ApiError(400, str(error))
+            case RecursionError():
+                return ApiError(400, "the request is nested too deeply")
+            case web.HTTPRequestEntityTooLarge():
+                return ApiError(413, f"the body exceeds {self.planner.config.body_mb} MiB")
+            case web.HTTPException():
+                return ApiError(error.status, f"{request.method} {request.path}: {error.reason}")
+            case web.RequestPayloadError():
+                return ApiError(400, "the body is damaged")
+            case ConnectionError():
+                return ApiError(499, "the client left")
+        log.error("a request failed", exc_info=error)
+        return ApiError(500, "the server failed; its log says why")
+
+    def _authorise(self, request: web.Request) -> None:
+        """Without a key, a web page from elsewhere must not use the browser that shows it."""
+        if key := self.access.key:
+            scheme, _, given = request.headers.get("Authorization", "").partition(" ")
+            pair = (text.encode(errors="surrogateescape") for text in (given, key))
+            if not secrets.compare_digest(*pair) or scheme.lower() != "bearer":
+                raise ApiError(401, "the API key is missing or wrong", code="invalid_api_key")
+            return
+        foreign = request.headers.get("Origin", f"//{request.host}").partition("//")[2]
+        if foreign != request.host or (self.access.local and not _is_literal(request.host)):
+            raise ApiError(403, "to be reached from another site or name, the server needs a key")
+
+    async def _chat(self, request: web.Request) -> web.StreamResponse:
+        started, body = time.monotonic(), ChatBody.read(raw := await request.read())
+        self._require_model(body.model)
+        await pictures.inline(body.messages, self.access.picture_hosts, self._most_bytes)
+        small = len(raw) <= SMALL_BYTES and not pictures.sources(body.messages)
+        plans = await self._plan(partial(self.planner.for_chat, body), small)
+        most = 0 if body.tool_choice == "none" else None if body.parallel_tool_calls else 1
+        if isinstance(body.tool_choice, dict):
+            most = 1
+        parsers = (ReplyParser(self.tokenizer, plan.thinking) for plan in plans)
+        readers = [Reader(self.tokenizer, p, body.stops, body.logprobs, most) for p in parsers]
+        return await self._answer(request, body, plans, readers, started)
+
+    async def _text(self, request: web.Request) -> web.StreamResponse:
+        started, body = time.monotonic(), TextBody.read(raw := await request.read())
+        self._require_model(body.model)
+        plans = await self._plan(partial(self.planner.for_text, body), len(raw) <= SMALL_BYTES)
+        readers = [
+            Reader(self.tokenizer, None, body.stops, body.logprobs is not None) for _ in plans
+        ]
+        return await self._answer(request, body, plans, readers, started)
+
+    async def _plan(self, work: Callable[[], list[Plan]], small: bool) -> list[Plan]:
+        return work() if small else await asyncio.wrap_future(self._planning.submit(work))
+
+    async def _answer(
+        self,
+        request: web.Request,
+        body: Body,
+        plans: list[Plan],
+        readers: list[Reader],
+        started: float,
+    ) -> web.StreamResponse:
+        live = body.stream or bool(body.stops) or bool(readers[0].most_calls)
+        choices = [Choice(*pair, live) for pair in zip(plans, readers, strict=True)]
+        chat, scores = isinstance(body, ChatBody), readers[0].scores
+        responses = Responses(self.access.name, self.tokenizer, chat=chat, scores=scores)
+        async with aclosing(merged(choices, self.router, self.metrics, started)) as pieces:
+            if not body.stream:
+                wholes = [Piece() for _ in choices]
+                async for index, piece in pieces:
+                    wholes[index].add(piece)
+                return web.json_response(responses.whole(wholes, usage_of(choices, body.n)))
+
+            async def chunks() -> AsyncGenerator[Json, None]:
+                async for numbered in pieces:
+                    if chunk := responses.chunk(*numbered):
+                        yield chunk
+                if body.stream_options.include_usage:
+                    yield responses.last_chunk(usage_of(choices, body.n))
+
+            async with aclosing(chunks()) as events:
+                return await self._stream(request, events)
+
+    async def _stream(
+        self, request: web.Request, chunks: AsyncGenerator[Json, None]
+    ) -> web.StreamResponse:
+        """The headers wait for the first chunk, so that a refusal still gets its status."""
+        first = await anext(chunks)
+        response = _Events(
+            headers={"Content-Type": "text/event-stream", "Cache-Control": "no-cache"}
+        )
+        try:
+            await response.prepare(request)
+            await response.send(first)
+            async for chunk in chunks:
+                await response.send(chunk)
+            await response.write(b"data: [DONE]\n\n")
+        except ConnectionError:
+            response.outcome = 499
+        except Exception as error:
+            refusal = self._refusal(error, request)
+            response.outcome = refusal.status
+            await response.send(refusal.body)
+        return response
+
+    def _require_model(self, name: str | None) -> None:
+        if name not in (None, self.access.name):
+            message = f"model: this server has only `{self.access.name}`"
+            raise ApiError(404, message, param="model", code="model_not_found")
+
+    async def _models(self, request: web.Request) -> web.Response:
+        self._require_model(name := request.match_info.get("name"))
+        model = {
+            "id": self.access.name,
+            "object": "model",
+            "created": self._created,
+            "owned_by": "k3",
+        }
+        return web.json_response(model if name else {"object": "list", "data": [model]})
+
+    async def _health(self, request: web.Request) -> web.Response:
+        up = [replica.up.is_set() for replica in self.router.replicas.values()]
+        state = "ok" if all(up) else "degraded" if any(up) else "down"
+        document = {"status": state, "replicas": len(up), "up": sum(up)}
+        return web.json_response(document, status=200 if any(up) else 503)
+
+    async def _metrics(self, request: web.Request) -> web.Response:
+        text = generate_latest(self.metrics.registry)
+        return web.Response(body=text, headers={"Content-Type": CONTENT_TYPE_LATEST})
+
+
+class _Events(web.StreamResponse):
+    outcome = 200
+    """For the metrics: the status that it would have had, had the headers not gone out."""
+
+    async def send(self, document: Json) -> None:
+        await self.write(f"data: {json.dumps(document)}\n\n".encode())
+
+
+async def _page(request: web.Request) -> web.Response:
+    name = PAGE[request.path]
+    return web.Response(
+        text=(files("k3.serve") / "page" / name).read_text(encoding="utf-8"),
+        content_type=MEDIA[name.rpartition(".")[2]],
+        headers={"Content-Security-Policy": POLICY, "X-Content-Type-Options": "nosniff"},
+    )
+
+
+def _is_literal(authority: str) -> bool:
+    """Whether a Host header is a name that no outside DNS record can stand behind."""
+    host = authority[1:].partition("]")[0] if authority[:1] == "[" else authority.partition(":")[0]
+    try:
+        ip_address(host)
+    except ValueError:
+        return host.lower() == "localhost"
+    return True

@@ -1,0 +1,98 @@
+"""Starts the replicas and the HTTP server, and stops them."""
+
+import asyncio
+import os
+import signal
+import socket
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import asynccontextmanager, nullcontext
+from pathlib import Path
+
+from aiohttp import web
+
+from k3.chat import ChatFormat
+from k3.config.compute import Compute
+from k3.errors import UserError
+from k3.serve.api import Access, Api
+from k3.serve.hosts import Host, RayHost, ThreadHost
+from k3.serve.plans import Planner
+from k3.serve.replica import Replica
+from k3.serve.router import Router
+from k3.workers import ray_session
+
+GRACE_SECONDS = 10.0
+"""How long open requests may go on once the server is told to stop."""
+
+
+@asynccontextmanager
+async def serving(
+    hosts: Sequence[Host],
+    chat: ChatFormat,
+    compute: Compute,
+    access: Access,
+    listener: socket.socket,
+) -> AsyncIterator[Router]:
+    replicas = [Replica(str(index), host, compute) for index, host in enumerate(hosts)]
+    router = Router(replicas, compute.engine.serve)
+    api = Api(router, Planner(chat, compute.engine.serve), access)
+    runner = web.AppRunner(
+        api.application(),
+        handler_cancellation=True,
+        access_log=None,
+        shutdown_timeout=GRACE_SECONDS,
+    )
+    await runner.setup()
+    supervisors = []
+    try:
+        await asyncio.gather(*(replica.start() for replica in replicas))
+        supervisors = [asyncio.create_task(replica.supervise()) for replica in replicas]
+        await web.SockSite(runner, listener, backlog=1024).start()
+        yield router
+    finally:
+        await runner.cleanup()
+        for supervisor in supervisors:
+            supervisor.cancel()
+        await asyncio.gather(*supervisors, return_exceptions=True)
+        for host in hosts:
+            host.stop()
+
+
+def serve(
+    folder: Path,
+    compute: Compute,
+    access: Access,
+    listener: socket.socket,
+    *,
+    replicas: int,
+    draft: bool,
+    ready: Callable[[], None],
+) -> None:
+    """Until SIGINT or SIGTERM. One replica is a thread of this process, and several are actors."""
+    chat, on_ray = ChatFormat.load(folder), replicas > 1 or compute.ray.address is not None
+
+    async def run(hosts: Sequence[Host]) -> None:
+        async with serving(hosts, chat, compute, access, listener):
+            stopped = asyncio.Event()
+            for number in (signal.SIGINT, signal.SIGTERM):
+                asyncio.get_running_loop().add_signal_handler(number, stopped.set)
+            ready()
+            await stopped.wait()
+
+    with ray_session(compute.ray.address) if on_ray else nullcontext():
+        hosts = _actors(folder, compute, draft, replicas) if on_ray else None
+        asyncio.run(run(hosts or [ThreadHost(folder, compute, draft)]))
+
+
+def _actors(folder: Path, compute: Compute, draft: bool, count: int) -> Sequence[Host]:
+    import ray
+
+    threads = compute.threads or max(1, (os.cpu_count() or 1) // count)
+    # Ray shows each actor its own GPUs, numbered from zero.
+    own = compute.model_copy(
+        update={"threads": threads, "device": compute.device.partition(":")[0]}
+    )
+    hosts = [RayHost(folder, own, draft) for _ in range(count)]
+    wanted, found = count * hosts[0].gpus, ray.cluster_resources().get("GPU", 0)
+    if wanted > found:
+        raise UserError(f"--replicas {count} needs {wanted} GPUs, and Ray has {found:g}")
+    return hosts

@@ -1,0 +1,92 @@
+"""An engine that is driven by messages, so that it can sit in a thread or in another process."""
+
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from k3.config.compute import Compute
+from k3.errors import UserError
+from k3.infer import Completion, Request, Sampling
+from k3.infer.site import open_served
+
+SLICE_SECONDS = 0.004
+"""The worker looks for new orders so often, or after each pass if that takes longer."""
+STREAM_SECONDS = 0.04
+"""A stream's tokens go out in bunches: a message for each would cost as much as making it."""
+
+
+@dataclass(frozen=True)
+class Order:
+    request: Request
+    sampling: Sampling
+    live: bool
+    """Whether its tokens are wanted as they come. The first always is."""
+
+
+Report = dict[int, Completion | UserError]
+"""By order, its new tokens, which are `paused` unless they are its last."""
+
+
+@dataclass
+class _Progress:
+    order: int
+    live: bool
+    sent: int = 0
+
+
+class Worker:
+    def __init__(self, folder: Path, compute: Compute, draft: bool) -> None:
+        self.engine = open_served(folder, compute, draft=draft)
+        self._tickets: dict[int, int] = {}
+        self._progress: dict[int, _Progress] = {}
+        self._streamed = 0.0
+
+    def advance(self, orders: Mapping[int, Order], cancelled: Sequence[int]) -> Report:
+        """Works until there is something to tell, or for a slice of time."""
+        report: Report = {}
+        if tickets := [self._tickets[order] for order in cancelled if order in self._tickets]:
+            self.engine.pause(tickets)
+            for ticket in tickets:
+                self._close(ticket)
+        for number, order in orders.items():
+            try:
+                ticket = self._tickets[number] = self.engine.submit(order.request, order.sampling)
+                self._progress[ticket] = _Progress(number, order.live)
+            except UserError as refusal:
+                report[number] = refusal
+        deadline = time.monotonic() + SLICE_SECONDS
+        while self._progress and not report and time.monotonic() < deadline:
+            for ticket, whole in self.engine.step().items():
+                progress = self._close(ticket)
+                report[progress.order] = _from(whole, progress.sent)
+            report |= self._news()
+        return report
+
+    def _news(self) -> Report:
+        report: Report = {}
+        if due := time.monotonic() > self._streamed + STREAM_SECONDS:
+            self._streamed = time.monotonic()
+        for ticket, progress in self._progress.items():
+            if not progress.sent or (due and progress.live):
+                piece = self.engine.peek(ticket, progress.sent)
+                if piece.tokens:
+                    report[progress.order] = piece
+                    progress.sent += len(piece.tokens)
+        return report
+
+    def _close(self, ticket: int) -> _Progress:
+        progress = self._progress.pop(ticket)
+        del self._tickets[progress.order]
+        return progress
+
+
+def _from(whole: Completion, start: int) -> Completion:
+    return replace(
+        whole,
+        tokens=whole.tokens[start:],
+        log_probs=whole.log_probs[start:],
+        alternatives=whole.alternatives[start:],
+        experts=None,
+        entropies=None,
+    )
