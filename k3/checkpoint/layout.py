@@ -28,6 +28,10 @@ class Part(NamedTuple):
     def of(self, state: dict[str, Tensor]) -> Tensor:
         return state[self.name] if self.expert is None else state[self.name][self.expert]
 
+    def moved(self, experts: int) -> "Part":
+        """Between a rank's count of the experts and the model's."""
+        return self if self.expert is None else Part(self.name, self.expert + experts)
+
     def with_suffix(self, suffix: str) -> "Part":
         return Part(f"{self.name.rpartition('.')[0]}.{suffix}", self.expert)
 

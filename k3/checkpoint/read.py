@@ -1,6 +1,6 @@
 """From a folder to a model."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from pathlib import Path
 
 import torch
@@ -12,7 +12,9 @@ from k3.checkpoint.layout import FUSION_FILE, Part, Stream, parts, recode, skele
 from k3.checkpoint.shards import Stored
 from k3.errors import UserError
 from k3.model import K3, Quantization
+from k3.model.initialize import allocate
 from k3.model.size import measure
+from k3.parallel.share import own_experts
 
 UNPACKED_BYTES = 8 * 2**30
 
@@ -25,27 +27,51 @@ def load(
     With `keep_packed` the routed experts are frozen and held as MXFP4; those that are not stored
     so are packed one by one as they are read.
     """
-    folder = Path(folder)
+    model = outline(Path(folder), keep_packed=keep_packed)
+    allocate(model, device)
+    fill(model, Path(folder))
+    return model
+
+
+def load_frozen(folder: Path, device: torch.device) -> K3:
+    """For inference."""
+    return load(folder, device, keep_packed=stays_packed(folder))
+
+
+def stays_packed(folder: Path) -> bool:
+    """Frozen experts that are stored packed stay so, unless unpacking them costs little."""
     description = read_description(folder)
-    stream = read_weights(folder, description)
+    return description.packed and 4 * measure(description.model).total > UNPACKED_BYTES
+
+
+def outline(folder: Path, *, keep_packed: bool = False) -> K3:
+    """The model on the meta device, once the folder is known to hold it."""
+    description = read_description(folder)
+    read_weights(folder, description)
     model = skeleton(description, packed=keep_packed)
-    state = {name: torch.empty_like(t, device=device) for name, t in model.state_dict().items()}
-    for part, tensor in recode(stream, packed=keep_packed):
-        part.of(state).copy_(tensor)
-    model.load_state_dict(state, assign=True)
     settings = description.settings
     model.quantize(Quantization(settings.mxfp4_weights, settings.mxfp8_activations))
     return model.eval()
 
 
-def load_frozen(folder: Path, device: torch.device) -> K3:
-    """For inference. Experts that are stored packed stay so, unless unpacking them costs little."""
-    description = read_description(folder)
-    large = 4 * measure(description.model).total > UNPACKED_BYTES
-    return load(folder, device, keep_packed=description.packed and large)
+def fill(model: K3, folder: Path) -> None:
+    """Reads what the model holds, be it a rank's share. What the folder lacks stays as it is."""
+    # An adapter of packed experts moves them one level down.
+    state = {name.replace(".base.", "."): t for name, t in model.state_dict().items()}
+    modules, own = {name.rpartition(".")[0] for name in state}, own_experts(model)
+
+    def held(part: Part) -> bool:
+        here = part.expert is None or part.expert in own
+        return here and part.name.rpartition(".")[0] in modules
+
+    stream = read_weights(folder, read_description(folder), held)
+    for part, tensor in recode(stream, packed=any(n.endswith("weight_packed") for n in state)):
+        part.moved(-own.start).of(state).copy_(tensor)
 
 
-def read_weights(folder: Path, description: Description) -> Stream:
+def read_weights(
+    folder: Path, description: Description, wanted: Callable[[Part], bool] = lambda part: True
+) -> Stream:
     """Checks every name, shape, type and length now; the stream then reads one tensor at a time."""
     stored = shards.scan(folder)
     if description.settings.draft_fusion:
@@ -61,7 +87,7 @@ def read_weights(folder: Path, description: Description) -> Stream:
         raise UserError(f"{folder}: the tensors do not match {CONFIG}: {'; '.join(faults)}")
     for part, name in names.items():
         _check(name, stored[name], part, state[part.name])
-    return ((part, _read(name, stored[name], state[part.name])) for part, name in names.items())
+    return ((p, _read(n, stored[n], state[p.name])) for p, n in names.items() if wanted(p))
 
 
 def _find(name: str, stored: Collection[str]) -> str:

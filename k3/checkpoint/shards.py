@@ -2,17 +2,22 @@
 
 import json
 import math
+import os
+import re
+from collections import ChainMap
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
 from pydantic import BaseModel, NonNegativeInt
+from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
 from k3.checkpoint import documents
 from k3.errors import UserError
+from k3.parallel.mesh import Group
 
 SINGLE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
@@ -33,6 +38,10 @@ class Stored:
     @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
+
+    def rows(self, first: int, count: int) -> "Stored":
+        offset = self.offset + first * (self.nbytes // self.shape[0])
+        return replace(self, offset=offset, shape=(count, *self.shape[1:]))
 
     def read(self) -> Tensor:
         # A copy, not a memory map: mapped pages would stay resident, and follow a rewritten file.
@@ -112,17 +121,18 @@ def scan_file(path: Path) -> dict[str, Stored]:
     return tensors
 
 
-def write(tensors: Iterable[tuple[str, Tensor]], folder: Path, shard_bytes: float) -> None:
+def write(tensors: Iterable[tuple[str, Tensor]], folder: Path, shard_bytes: float, ranks: Group) -> None:
     """Replaces a folder's weights. Only a file with a single tensor can exceed `shard_bytes`."""
     for stale in (folder / SINGLE, folder / INDEX, *folder.glob("model-*.safetensors")):
         stale.unlink(missing_ok=True)
+    ranks.wait()
 
     written: dict[Path, list[str]] = {}
     shard: dict[str, Tensor] = {}
     used = total = 0
 
     def flush() -> None:
-        path = folder / f"model-{len(written) + 1:05}.safetensors"
+        path = folder / f"model-{ranks.rank}.{len(written)}.safetensors"
         write_file(shard, path)
         written[path] = list(shard)
         shard.clear()
@@ -135,17 +145,19 @@ def write(tensors: Iterable[tuple[str, Tensor]], folder: Path, shard_bytes: floa
         shard[name] = tensor
         used += size
         total += tensor.nbytes
-    flush()
+    if shard:
+        flush()
 
-    if len(written) == 1:
-        next(iter(written)).rename(folder / SINGLE)
-        return
+    counts = ranks.gather(len(written))
     homes: dict[str, str] = {}
-    for path, names in written.items():
-        home = path.rename(path.with_stem(f"{path.stem}-of-{len(written):06}"))
-        homes |= dict.fromkeys(names, home.name)
-    index = {"metadata": {"total_size": total}, "weight_map": homes}
-    (folder / INDEX).write_text(json.dumps(index, indent=1, sort_keys=True) + "\n")
+    for number, (path, names) in enumerate(written.items(), 1 + sum(counts[: ranks.rank])):
+        home = f"model-{number:05}-of-{sum(counts):06}.safetensors" if sum(counts) > 1 else SINGLE
+        path.rename(folder / home)
+        homes |= dict.fromkeys(names, home)
+    totals, maps = zip(*ranks.gather((total, homes)), strict=True)
+    if ranks.rank == 0 and sum(counts) > 1:
+        index = {"metadata": {"total_size": sum(totals)}, "weight_map": dict(ChainMap(*maps))}
+        (folder / INDEX).write_text(json.dumps(index, indent=1, sort_keys=True) + "\n")
 
 
 def write_file(tensors: dict[str, Tensor], path: Path) -> None:
@@ -153,5 +165,11 @@ def write_file(tensors: dict[str, Tensor], path: Path) -> None:
     # The library leaves a file that only its owner can read, whatever the umask.
     path.touch()
     mode = path.stat().st_mode
-    save_file({n: t.cpu().contiguous() for n, t in tensors.items()}, path, {"format": "pt"})
+    try:
+        save_file({n: t.cpu().contiguous() for n, t in tensors.items()}, path, {"format": "pt"})
+    except SafetensorError as error:
+        # A full disk is known by its number, which the library gives only as text.
+        if number := re.search(r"os error (\d+)", str(error)):
+            raise OSError(int(number[1]), os.strerror(int(number[1])), str(path)) from None
+        raise
     path.chmod(mode)

@@ -14,6 +14,8 @@ from k3.checkpoint.read import read_weights
 from k3.checkpoint.schema import Settings, Usage
 from k3.errors import UserError
 from k3.model import K3
+from k3.parallel.mesh import Group
+from k3.parallel.share import holders, mesh_of, outline_of, own_experts
 
 COMPANIONS = (
     *("tokenizer*.json", "tiktoken.model", "tokenization_*.py", "encoding_*.py"),
@@ -24,13 +26,16 @@ COMPANIONS = (
 
 
 def save(model: K3, folder: str | Path, *, packed: bool = False, shard_bytes: float = 5e9) -> None:
-    """Loses nothing, unless `packed` stores the routed experts as MXFP4."""
-    state = model.state_dict()
+    """Loses nothing, unless `packed` stores the routed experts as MXFP4.
+
+    Ranks that share a model call this together, and each writes files of its own.
+    """
+    state = {n: t for n, t in model.state_dict().items() if holders(model, n).rank == 0}
     if any("lora_" in name for name in state):
         raise ValueError("the official layout has no place for adapters: call merge_lora first")
-    description = describe(model, packed=packed)
-    stream = ((part, part.of(state)) for part in parts(state))
-    _write(description, recode(stream, packed=packed), Path(folder), shard_bytes)
+    description, first = describe(outline_of(model), packed=packed), own_experts(model).start
+    stream = recode(((part.moved(first), part.of(state)) for part in parts(state)), packed=packed)
+    _write(description, stream, Path(folder), shard_bytes, mesh_of(model).world)
 
 
 def convert(source: str | Path, destination: str | Path, *, shard_bytes: float = 5e9) -> None:
@@ -39,7 +44,7 @@ def convert(source: str | Path, destination: str | Path, *, shard_bytes: float =
     if destination.exists() and (not destination.is_dir() or any(destination.iterdir())):
         raise UserError(f"{destination}: exists, and is not an empty folder")
     description = read_description(source)
-    _write(description, read_weights(source, description), destination, shard_bytes)
+    _write(description, read_weights(source, description), destination, shard_bytes, Group())
     copy_companions(source, destination)
 
 
@@ -63,7 +68,7 @@ def describe(model: K3, *, packed: bool) -> Description:
     return Description(model.config, packed, settings, usage)
 
 
-def _write(description: Description, stream: Stream, folder: Path, shard_bytes: float) -> None:
+def _write(description: Description, stream: Stream, folder: Path, shard_bytes: float, ranks: Group) -> None:
     def official() -> Iterator[tuple[str, Tensor]]:
         for part, tensor in stream:
             if part.name == FUSION:
@@ -80,5 +85,6 @@ def _write(description: Description, stream: Stream, folder: Path, shard_bytes: 
             (folder / stale).unlink(missing_ok=True)
     except OSError as error:
         raise UserError(f"{folder}: cannot be written: {error.strerror}") from None
-    shards.write(official(), folder, shard_bytes)
-    write_description(description, folder)
+    shards.write(official(), folder, shard_bytes, ranks)
+    if ranks.rank == 0:
+        write_description(description, folder)

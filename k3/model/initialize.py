@@ -8,11 +8,25 @@ from torch import Tensor, nn
 from k3.seeds import derive
 
 
+def allocate(module: nn.Module, device: str | torch.device) -> None:
+    """Gives a module on the meta device its memory. Its buffers are zero, its weights unset."""
+    state = {name: torch.empty_like(t, device=device) for name, t in module.named_parameters()}
+    state |= {name: torch.zeros_like(t, device=device) for name, t in module.named_buffers()}
+    module.load_state_dict(state, assign=True)
+
+
 @torch.no_grad()
-def initialize(module: nn.Module, seed: int) -> None:
+def initialize(module: nn.Module, seed: int, first_expert: int = 0) -> None:
+    """`first_expert` is where the module's run of the routed experts starts."""
     for name, parameter in module.named_parameters():
         generator = torch.Generator().manual_seed(derive(seed, name))
-        parameter.copy_(_initial(name, parameter.shape, generator))
+        if ".experts." not in name:
+            parameter.copy_(_initial(name, parameter.shape, generator))
+            continue
+        for expert in range(-first_expert, len(parameter)):
+            drawn = _initial(name, parameter.shape[1:], generator)
+            if expert >= 0:
+                parameter[expert] = drawn
 
 
 def _initial(name: str, shape: torch.Size, generator: torch.Generator) -> Tensor:

@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import islice
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -32,6 +34,14 @@ class Output:
         return (torch.stack(chosen, 1) if chosen else self.hidden[:, :0, None]).short()
 
 
+class Passage(NamedTuple):
+    """A forward pass between two layers."""
+
+    depth: Depth
+    taps: tuple[Tensor, ...]
+    signals: Signals
+
+
 class K3(nn.Module):
     def __init__(self, config: ModelConfig) -> None:
         """Leaves the weights unset: initialise them or load them."""
@@ -58,19 +68,35 @@ class K3(nn.Module):
         ]
 
     def forward(self, batch: Batch, window: Window | None = None) -> Output:
-        depth, signals = Depth((), self._embed(batch)), Signals()
-        tapped = {}
-        for index, layer in enumerate(self.layers):
+        layers = range(self.config.layers)
+        return self.finish(self.advance(self.start(batch), layers, batch, window))
+
+    def start(self, batch: Batch) -> Passage:
+        return Passage(Depth((), self._embed(batch)), (), Signals())
+
+    def advance(
+        self, passage: Passage, layers: range, batch: Batch, window: Window | None = None
+    ) -> Passage:
+        depth, taps, signals = passage
+        for index, layer in zip(layers, islice(self.layers, layers.start, None), strict=False):
             replay = None
             if batch.experts is not None and layer.sparse:
                 replay = batch.experts[:, index - self.config.dense_layers]
             depth, emitted = layer(depth, batch.cu_seqlens, window, replay)
             signals |= emitted
-            if index in self._tapped:
-                tapped[index] = depth.running
-        final = depth.mix(self.output_attn_res_norm, self.output_attn_res_proj)
-        low, middle = (tapped[index] for index in self._tapped)
-        return Output(self.norm(final), (low, middle, final), signals)
+            taps += (depth.running,) * self._tapped.count(index)
+        return Passage(depth, taps, signals)
+
+    def finish(self, passage: Passage) -> Output:
+        final = passage.depth.mix(self.output_attn_res_norm, self.output_attn_res_proj)
+        low, middle = passage.taps
+        return Output(self.norm(final), (low, middle, final), passage.signals)
+
+    def blocks_before(self, layer: int) -> int:
+        return -(-layer // self.config.block_size) if self.config.block_size else 0
+
+    def taps_before(self, layer: int) -> int:
+        return sum(index < layer for index in self._tapped)
 
     def logits(
         self, input_ids: Tensor, pixel_values: Tensor | None = None, grid_thws: Tensor | None = None
@@ -107,6 +133,7 @@ class K3(nn.Module):
             raise UserError("this model has no vision tower, so it cannot take a picture")
         images = batch.images
         features = self.mm_projector(self.vision_tower(images.pixel_values, images.grid_thws))
+        features = features[slice(*images.kept)]
         places = (batch.tokens == self.config.placeholder).nonzero()[:, 0]
         if len(places) != len(features):
             raise UserError(

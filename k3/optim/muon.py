@@ -1,18 +1,17 @@
 """Muon for matrices, head by head where they have heads; AdamW for all the rest."""
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from k3.config.optimizer import OptimizerConfig
-from k3.kernels.matmul import batched
+from k3.kernels.newton_schulz import orthogonalize
 from k3.model import K3
 from k3.model.kda import KDA
 from k3.model.mla import MLA
 
-NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
 ADAM_BETAS = (0.9, 0.95)
 STACK_ELEMENTS = 2**26
 """Blocks of one shape are orthogonalised together, up to this many elements at once."""
@@ -23,17 +22,8 @@ Blocks = Callable[[Tensor], tuple[Tensor, ...]]
 """Views a parameter as stacks [blocks, rows, columns] of the matrices to orthogonalise."""
 
 
-def orthogonalize(x: Tensor) -> Tensor:
-    """x: [blocks, rows, columns] -> the same singular vectors, with singular values near 1."""
-    if x.shape[1] > x.shape[2]:
-        return orthogonalize(x.mT).mT
-    a, b, c = NEWTON_SCHULZ
-    x = (x / x.norm(dim=(1, 2), keepdim=True).clamp(min=1e-20)).contiguous()
-    for _ in range(5):
-        gram = batched(x, x.mT)
-        polynomial = batched(gram, gram).mul_(c).add_(gram, alpha=b)
-        x = batched(polynomial, x).add_(x, alpha=a)
-    return x
+def is_matrix(name: str, weight: Tensor) -> bool:
+    return weight.dim() > 1 and not any(part in name for part in _NOT_MATRICES)
 
 
 def _whole(x: Tensor) -> tuple[Tensor, ...]:
@@ -62,15 +52,18 @@ def _head_blocks(model: K3) -> dict[str, Blocks]:
 class Muon:
     """A parameter without a gradient is left alone: it neither moves nor decays."""
 
-    def __init__(self, model: K3, config: OptimizerConfig) -> None:
+    def __init__(
+        self, model: K3, config: OptimizerConfig, pieces: Mapping[str, Tensor] | None = None
+    ) -> None:
+        """`pieces`: the rows to update of each weight, by its name. By default, all that train."""
         self.config = config
-        self.parameters = {n: p for n, p in model.named_parameters() if p.requires_grad}
+        trained = {n: p for n, p in model.named_parameters() if p.requires_grad}
+        self.parameters: Mapping[str, Tensor] = trained if pieces is None else pieces
         heads = _head_blocks(model)
         self.blocks = {
-            name: heads.get(name, _whole)
-            for name, parameter in self.parameters.items()
-            if parameter.dim() > 1 and not any(part in name for part in _NOT_MATRICES)
+            n: heads.get(n, _whole) for n, p in self.parameters.items() if is_matrix(n, p)
         }
+        self.targets = {n: view(self.parameters[n].detach()) for n, view in self.blocks.items()}
         self.momentum = {name: torch.zeros_like(self.parameters[name]) for name in self.blocks}
         self.others = {n: p for n, p in self.parameters.items() if n not in self.blocks}
         tables = [p for p in self.others.values() if p.dim() > 1]
@@ -90,15 +83,20 @@ class Muon:
             group["lr"] = lr
         self.adamw.step()
 
+        gradients = {n: g for n in self.blocks if (g := self.parameters[n].grad) is not None}
+        if not gradients:
+            return
+        updates, momenta = list(gradients.values()), [self.momentum[name] for name in gradients]
+        torch._foreach_mul_(momenta, self.config.momentum)
+        torch._foreach_add_(momenta, updates)
+        torch._foreach_add_(updates, momenta, alpha=self.config.momentum)
+        decay = 1 - lr * self.config.weight_decay
+        torch._foreach_mul_([self.parameters[name] for name in gradients], decay)
+
         by_shape: dict[torch.Size, list[tuple[Tensor, Tensor]]] = defaultdict(list)
-        for name, blocks in self.blocks.items():
-            parameter = self.parameters[name]
-            if parameter.grad is None:
-                continue
-            momentum = self.momentum[name].mul_(self.config.momentum).add_(parameter.grad)
-            nesterov = parameter.grad.add_(momentum, alpha=self.config.momentum).contiguous()
-            parameter.mul_(1 - lr * self.config.weight_decay)
-            for weights, update in zip(blocks(parameter), blocks(nesterov), strict=True):
+        for name, nesterov in gradients.items():
+            blocks = self.blocks[name](nesterov.contiguous())
+            for weights, update in zip(self.targets[name], blocks, strict=True):
                 pending = by_shape[update.shape[1:]]
                 pending.append((weights, update))
                 if len(pending) * update.numel() >= STACK_ELEMENTS:
@@ -110,20 +108,21 @@ class Muon:
     def has_moved(self) -> bool:
         return any(momentum.any() for momentum in self.momentum.values())
 
-    def state_dict(self) -> dict[str, Tensor]:
-        state = {f"momentum/{name}": value for name, value in self.momentum.items()}
+    def state(self) -> Iterator[tuple[str, str, Tensor]]:
+        """Each weight's name, with a key and a tensor that has a row for each of the weight's."""
+        for name, momentum in self.momentum.items():
+            yield name, "momentum", momentum
         for name, parameter in self.others.items():
             for key, value in self.adamw.state.get(parameter, {}).items():
-                state[f"{key}/{name}"] = value
-        return state
+                yield name, key, value if value.dim() else value.expand(len(parameter))
 
-    def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
-        for entry, value in state.items():
-            key, name = entry.split("/")
-            parameter: nn.Parameter = self.parameters[name]
+    def load_state(self, state: Iterable[tuple[str, str, Tensor]]) -> None:
+        for name, key, value in state:
+            parameter = self.parameters[name]
             if key == "momentum":
                 self.momentum[name].copy_(value)
             else:
+                value = value[0] if key == "step" else value
                 self.adamw.state[parameter][key] = value.to(parameter.device, copy=True)
 
 
@@ -132,5 +131,5 @@ def _apply(pending: list[tuple[Tensor, Tensor]], lr: float) -> None:
     orthogonal = orthogonalize(torch.cat(updates))
     # This scale gives the update AdamW's size, so that one learning rate serves both.
     scale = 0.2 * max(orthogonal.shape[1:]) ** 0.5
-    for target, update in zip(weights, orthogonal.split([len(w) for w in weights]), strict=True):
-        target.sub_(update, alpha=lr * scale)
+    parts = orthogonal.split_with_sizes([block.shape[0] for block in weights])
+    torch._foreach_sub_(weights, parts, alpha=lr * scale)

@@ -12,7 +12,7 @@ from k3.model import K3
 from k3.model.layer import Depth, Layer, Signals
 from k3.optim.muon import Muon, is_matrix
 from k3.parallel.mesh import Group
-from k3.parallel.share import Share, is_routed, mesh_of
+from k3.parallel.share import Share, holders, is_routed, mesh_of
 
 if TYPE_CHECKING:
     from k3.parallel.zero import Zero
@@ -26,7 +26,7 @@ class ShardedMuon:
         held: dict[Group, dict[str, nn.Parameter]] = defaultdict(dict)
         for name, weight in model.named_parameters():
             if weight.requires_grad:
-                held[model.holders(name) if isinstance(model, Share) else Group()][name] = weight
+                held[holders(model, name)][name] = weight
         self.alone = {n: w for g, ws in held.items() if g.size == 1 for n, w in ws.items()}
         # In one order on all ranks, since a rank waits for the others of each group in turn.
         groups = sorted((group for group in held if group.size > 1), key=lambda g: -g.size)

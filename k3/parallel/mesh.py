@@ -51,6 +51,10 @@ class Group:
         distributed.all_gather(list(every.unbind()), x.contiguous(), self.handle)
         return every
 
+    def wait(self) -> None:
+        """Returns once all ranks have come this far."""
+        self.gather(None)
+
     def gather(self, value: T) -> list[T]:
         """Every rank's value, by rank."""
         values = [value] * self.size

@@ -1,6 +1,7 @@
 """The part of a model that one rank holds."""
 
 import copy
+import functools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -11,10 +12,13 @@ from k3.config.parallel import ParallelConfig
 from k3.errors import UserError
 from k3.model import K3, Output
 from k3.model.cache import Window
-from k3.model.moe import LatentMoE
-from k3.parallel.context import split_context
+from k3.model.kda import KDA
+from k3.model.mla import MLA
+from k3.model.moe import LatentMoE, Quantization
 from k3.parallel.experts import SpreadExperts
+from k3.parallel.kcp import SplitKDA
 from k3.parallel.mesh import Group, Mesh
+from k3.parallel.ring import SplitMLA
 from k3.records.batch import Batch
 
 _FIRST_STAGE = ("embed_tokens", "vision_tower", "mm_projector")
@@ -51,6 +55,10 @@ class Share(K3):
     def device(self) -> torch.device:
         return next(self.parameters()).device
 
+    def quantize(self, precision: Quantization) -> None:
+        super().quantize(precision)
+        self.outline.quantize(precision)
+
     def layers_of(self, stage: int) -> range:
         return self.mesh.config.layers_of(stage, self.config.layers)
 
@@ -66,13 +74,7 @@ class Share(K3):
         """The MTP layer reads embeddings, so the last stage has the table as well as the first."""
         return name.startswith("embed_tokens") and self.config.mtp and self.mesh.pipeline.size > 1
 
-    def holders(self, name: str) -> Group:
-        """The ranks that hold the same values as this rank does, under this name."""
-        if is_routed(name):
-            return self.mesh.expert_replicas
-        return self.mesh.ends if self.is_tied(name) else self.mesh.replicas
-
-    @property
+    @functools.cached_property
     def trained_from(self) -> int:
         """The first stage with anything to train."""
         names = (name for name, p in self.outline.named_parameters() if p.requires_grad)
@@ -86,6 +88,20 @@ def is_routed(name: str) -> bool:
 
 def mesh_of(model: K3) -> Mesh:
     return model.mesh if isinstance(model, Share) else Mesh.of(ParallelConfig())
+
+
+def outline_of(model: K3) -> K3:
+    """The whole model, for its structure alone."""
+    return model.outline if isinstance(model, Share) else model
+
+
+def holders(model: K3, name: str) -> Group:
+    """The ranks that hold the same values as this rank does, under this name."""
+    if not isinstance(model, Share):
+        return Group()
+    if is_routed(name):
+        return model.mesh.expert_replicas
+    return model.mesh.ends if model.is_tied(name) else model.mesh.replicas
 
 
 def own_experts(model: K3) -> range:
@@ -114,4 +130,7 @@ def cut(model: K3, mesh: Mesh) -> None:
         for moe in [module for module in model.modules() if isinstance(module, LatentMoE)]:
             moe.experts = SpreadExperts.of(moe.experts, mesh.expert, own_experts(model))
     if mesh.context.size > 1:
-        split_context(model, mesh.context)
+        for module in model.modules():
+            if isinstance(module, KDA | MLA):
+                module.__class__ = SplitKDA if isinstance(module, KDA) else SplitMLA
+                vars(module)["group"] = mesh.context

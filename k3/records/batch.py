@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -94,7 +94,12 @@ class Batch:
 
     def to(self, device: torch.device) -> Self:
         values = {f.name: getattr(self, f.name) for f in fields(self) if f.name != "cu_seqlens"}
-        return replace(self, **{k: v.to(device) for k, v in values.items() if v is not None})
+        moved: dict[str, Any] = {
+            name: value.to(device)
+            for name, value in values.items()
+            if isinstance(value, Tensor | Images)
+        }
+        return replace(self, **moved)
 
     def ahead(self, values: Tensor, steps: int) -> Tensor:
         """`values[t + steps]` at each position `t`, and zero past the end of its sequence."""

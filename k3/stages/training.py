@@ -1,55 +1,55 @@
-"""What every training stage shares: opening its model, the resumable loop, and saving."""
+"""What every training stage shares: opening its model, the resumable loop, and saving.
+
+A stage that calls `fit` runs on all of the site's ranks, and each of them calls these together.
+"""
 
 import time
 from collections.abc import Callable
-from functools import partial
-from pathlib import Path
-from typing import Protocol
 
 from k3 import checkpoint
 from k3.chat import ChatFormat
 from k3.checkpoint.write import copy_companions
-from k3.config.model import LoRAConfig
-from k3.model import K3, Quantization
-from k3.model.device import prepare
-from k3.model.lora import add_lora, merge_lora
+from k3.config.model import LoRAConfig, ModelConfig
+from k3.model import K3
+from k3.model.lora import merge_lora
 from k3.model.packed import PackedStack
-from k3.stages.job import Job, Metrics
-from k3.train import Learner
+from k3.parallel.share import mesh_of
+from k3.stages.job import Job, Metrics, Stopped
+from k3.stages.resume import Resumable as Resumable
+from k3.stages.resume import resume, save_checkpoint
+from k3.train import Learner, opening
 
-NEXT_STEP = "next-step.txt"
+
+def new_model(job: Job, shape: ModelConfig) -> K3:
+    return opening.fresh(shape, job.compute, job.seed)
 
 
 def open_model(
     job: Job, *, qat: bool = False, lora: LoRAConfig | None = None
 ) -> tuple[K3, ChatFormat]:
-    """The parent model, ready to train. One that was trained with QAT keeps it."""
-    folder, packed = job.parents["model"], lora is not None and lora.quantize_base
+    """This rank's share of the parent model, ready to train."""
+    folder = job.parents["model"]
     chat = ChatFormat.load(folder)
-    model = checkpoint.load(folder, prepare(job.compute), keep_packed=packed)
-    if lora:
-        add_lora(model, lora, job.seed)
-    if qat:
-        model.quantize(Quantization(weights=True, activations=True))
-    return model, chat
+    return opening.stored(folder, job.compute, job.seed, qat=qat, lora=lora), chat
+
+
+def open_draft(job: Job) -> tuple[K3, ChatFormat]:
+    """This rank's share of the parent model, in which only the draft trains."""
+    folder = job.parents["model"]
+    chat = ChatFormat.load(folder)
+    return opening.drafting(folder, job.compute, job.seed), chat
 
 
 def save_model(job: Job, model: K3, chat: ChatFormat, *, packed: bool = False) -> None:
     """Experts that are packed in memory stay packed. An imported licence stays with the weights."""
     merge_lora(model)
-    packed |= any(isinstance(module, PackedStack) for module in model.modules())
+    world = mesh_of(model).world
+    packed |= any(world.gather(any(isinstance(m, PackedStack) for m in model.modules())))
     checkpoint.save(model, job.out, packed=packed)
-    if "model" in job.parents:
-        copy_companions(job.parents["model"], job.out)
-    chat.save(job.out)
-
-
-class Resumable(Protocol):
-    """State besides the learner's. Each rank saves files of its own names, and restores from all."""
-
-    def save(self, folder: Path) -> None: ...
-
-    def restore(self, folder: Path) -> None: ...
+    if world.rank == 0:
+        if "model" in job.parents:
+            copy_companions(job.parents["model"], job.out)
+        chat.save(job.out)
 
 
 def fit(
@@ -59,29 +59,21 @@ def fit(
     step: Callable[[int], Metrics],
     extra: Resumable | None = None,
 ) -> Metrics:
-    """Runs `step(0)` to `step(steps − 1)`, from the last checkpoint if there is one.
+    """Runs `step(0)` to `step(steps − 1)`, from the last sound checkpoint if there is one.
 
     A step's data and samples depend on its number alone, so a resumed run equals an unbroken one.
     Returns the last step's metrics; no checkpoint follows it, so it always runs.
     """
-    first = 0
-    if folder := job.checkpoints.latest():
-        learner.restore(folder)
-        if extra:
-            extra.restore(folder)
-        first = int((folder / NEXT_STEP).read_text())
-
-    def save(next_step: int, folder: Path) -> None:
-        learner.save(folder)
-        if extra:
-            extra.save(folder)
-        (folder / NEXT_STEP).write_text(str(next_step))
-
+    first = resume(job, learner, extra)
     metrics, saved = {}, time.monotonic()
     for index in range(first, steps):
         metrics = step(index)
         job.report(index + 1, steps, metrics)
-        if index + 1 < steps and time.monotonic() - saved >= job.compute.checkpoint_seconds:
-            job.checkpoints.save(partial(save, index + 1))
+        wishes = (job.stopping(), time.monotonic() - saved >= job.compute.checkpoint_seconds)
+        stopping, due = map(any, zip(*learner.mesh.world.gather(wishes), strict=True))
+        if index + 1 < steps and (stopping or due):
+            save_checkpoint(job, learner, extra, index + 1)
+            if stopping:
+                raise Stopped
             saved = time.monotonic()
     return metrics

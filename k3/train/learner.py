@@ -1,48 +1,36 @@
-"""One optimiser step, whatever the objective."""
+"""One optimiser step, whatever the objective and the number of ranks."""
 
 import math
-from collections import defaultdict
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+import time
+import zlib
+from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from pathlib import Path
 
 import torch
-from safetensors.torch import load_file, save_file
 from torch import Tensor
 
+from k3.checkpoint import state
 from k3.config.compute import Compute
 from k3.config.optimizer import OptimizerConfig
-from k3.config.parallel import ParallelConfig
 from k3.errors import UserError
 from k3.model import K3
 from k3.model.device import autocast
-from k3.model.layer import Signals
-from k3.model.mla import MLA
+from k3.model.peak import Meter
 from k3.model.router import Router
-from k3.optim import Muon, QuantileBalancer, learning_rate, qk_clip
-from k3.parallel.mesh import Mesh
-from k3.records.batch import Batch, Example, micro_batches
-
-OPTIMIZER_FILE = "optimizer.safetensors"
-WEIGHTS_FILE = "trained.safetensors"
-FORMAT_VERSION = "1"
-
-
-@dataclass(frozen=True)
-class Loss:
-    """Sums over a batch. Only the learner divides, by the count of the whole step."""
-
-    total: Tensor
-    count: Tensor
-    signals: Signals
-    sums: dict[str, Tensor] = field(default_factory=dict)
-    """Further sums to report as means."""
-
-
-Objective = Callable[[K3, Batch], Loss]
+from k3.optim import QuantileBalancer, ShardedMuon, learning_rate, qk_clip
+from k3.parallel.memory import save_memory
+from k3.parallel.replica import Replica
+from k3.parallel.share import Share, holders, is_routed, mesh_of, outline_of, own_experts
+from k3.records.batch import Example
+from k3.train.passes import Loss as Loss
+from k3.train.passes import Objective as Objective
+from k3.train.passes import Tally, run_passes
 
 
 class Learner:
+    """Ranks that share a model call each method together, with the same arguments."""
+
     def __init__(
         self,
         model: K3,
@@ -53,52 +41,48 @@ class Learner:
     ) -> None:
         """`steps` is the schedule's length. Without a balancer the routers' biases stay frozen."""
         self.model, self.config, self.steps, self.compute = model, config, steps, compute
-        self.balancer, self.mesh = balancer, Mesh.of(ParallelConfig())
-        self.optimizer = Muon(model, config)
+        self.balancer, self.mesh = balancer, mesh_of(model)
+        self.optimizer = ShardedMuon(model, config)
+        self.meter = Meter(outline_of(model), compute, self.mesh.world.size)
         self.done = 0
+        self._replica: Replica | None = None
+        save_memory(model, compute.parallel)
         for module in model.modules():
             if isinstance(module, Router):
                 module.balancing = balancer is not None
 
     def step(self, objective: Objective, examples: Sequence[Example]) -> dict[str, float]:
         """Without any weighted token the schedule moves on and the weights do not."""
-        lr = learning_rate(self.config, self.done, self.steps)
+        started, lr = time.perf_counter(), learning_rate(self.config, self.done, self.steps)
         self.done += 1
-        tally = _Tally()
-        for batch in micro_batches(examples, self.compute.micro_batch_tokens):
-            with autocast(self.compute):
-                loss = objective(self.model, batch.to(self.model.device))
-            loss.total.backward()
-            tally.add(loss)
-        tally.reduce(self.mesh)
-        count = float(tally.sums.pop("count", 0))
-        metrics = {"lr": lr}
-        if count:
+        optimizer, metrics = self.optimizer, {"lr": lr}
+        try:
+            tally = run_passes(self.model, objective, examples, self.compute, optimizer.after_backward)
+            if not (count := float(tally.sums.pop("count", 0))):
+                return metrics
             metrics |= {name: float(value) / count for name, value in tally.sums.items()}
-            metrics["grad_norm"] = self._prepare_gradients(count)
-            self.optimizer.step(lr)
-            metrics |= self._after_update(tally)
-        self.model.zero_grad()
-        return metrics
+            metrics["grad_norm"] = optimizer.gather_gradients(count)
+            self._require_finite(gradient=metrics["grad_norm"], loss=metrics["loss"])
+            with nullcontext() if self.model.device.type == "cpu" else autocast(self.compute):
+                optimizer.step(lr)
+        finally:
+            optimizer.zero_grad()
+        metrics |= self._after_update(tally)
+        lengths = [len(example.tokens) - 1 for example in examples]
+        return metrics | self.meter.read(lengths, time.perf_counter() - started)
 
-    def _prepare_gradients(self, count: float) -> float:
-        parameters = [p for p in self.optimizer.parameters.values() if p.grad is not None]
-        for parameter in parameters:
-            assert parameter.grad is not None
-            self.mesh.world.sum(parameter.grad).div_(count)
-        norm = float(torch.nn.utils.clip_grad_norm_(parameters, self.config.clip, foreach=True))
-        if not math.isfinite(norm):
-            raise UserError(
-                f"step {self.done}: the gradient is {norm}, so training has diverged; "
-                "lower this stage's optimizer.lr"
-            )
-        return norm
+    def _require_finite(self, **values: float) -> None:
+        for name, value in values.items():
+            if not math.isfinite(value):
+                raise UserError(
+                    f"step {self.done}: the {name} is {value}, so training has diverged; "
+                    "lower this stage's optimizer.lr"
+                )
 
-    def _after_update(self, tally: "_Tally") -> dict[str, float]:
-        metrics: dict[str, float] = {}
+    def _after_update(self, tally: Tally) -> dict[str, float]:
+        tops = []
         for mla, largest in tally.largest_logits.items():
-            top = float(largest.max())
-            metrics["largest_logit"] = max(top, metrics.get("largest_logit", top))
+            tops.append(("largest_logit", top := float(largest.max())))
             if top > self.config.qk_clip and any(p.requires_grad for p in mla.parameters()):
                 qk_clip(mla, largest, self.config.qk_clip)
         if self.balancer:
@@ -106,53 +90,69 @@ class Learner:
                 self.balancer.update(router, histogram)
         if tally.loads:
             loads = torch.stack(list(tally.loads.values())).float()
-            metrics["busiest_expert"] = float((loads.amax(1) / loads.mean(1)).max())
-        return metrics
+            tops.append(("busiest_expert", float((loads.amax(1) / loads.mean(1)).max())))
+        # Of pairs with one name, a dictionary keeps the last: the largest.
+        return dict(sorted(top for stage in self.mesh.pipeline.gather(tops) for top in stage))
 
     def replica(self) -> K3:
-        """The whole model as it is now, to sample from."""
-        return self.model
+        """The whole model as it is now, to sample from: one object, and no copy if it can be."""
+        if not isinstance(self.model, Share) or self.mesh.pipeline.size == self.mesh.expert.size == 1:
+            return self.model
+        self._replica = self._replica or Replica(self.model)
+        return self._replica.refresh()
 
     def save_optimizer(self, folder: Path) -> None:
-        state = self.optimizer.state_dict() | {"done": torch.tensor(self.done)}
-        save_file(state, folder / OPTIMIZER_FILE, {"version": FORMAT_VERSION})
+        entries = (
+            (name, key, self._in_model(name, self.optimizer.rows[name]).start, values)
+            for name, key, values in self.optimizer.muon.state()
+        )
+        state.write(folder, "optimizer", entries, self.done, self.mesh.world)
 
     def load_optimizer(self, folder: Path) -> None:
-        state = load_file(folder / OPTIMIZER_FILE)
-        self.done = int(state.pop("done"))
-        self.optimizer.load_state_dict(state)
+        reader = self._reader(folder, "optimizer")
+        self.done = reader.steps
+        self.optimizer.muon.load_state(reader)
 
     def save(self, folder: Path) -> None:
-        """All that training changes, for `restore` on a learner that was built the same way."""
+        """This rank's part of all that training changes."""
         self.save_optimizer(folder)
-        save_file(self.model.state_dict(), folder / WEIGHTS_FILE, {"version": FORMAT_VERSION})
+        state.write(folder, "weights", self._own_weights(), self.done, self.mesh.world)
+
+    def files(self, folder: Path) -> set[str]:
+        """What `restore` will read besides the indexes, which are in the folder."""
+        return {file for kind in state.KINDS for file in self._reader(folder, kind).files}
 
     def restore(self, folder: Path) -> None:
+        """For a learner of the same model, on any number of ranks."""
         self.load_optimizer(folder)
-        self.model.load_state_dict(load_file(folder / WEIGHTS_FILE))
+        weights = self._changing()
+        for name, _, values in self._reader(folder, "weights"):
+            weights[name].detach().copy_(values)
 
+    def _changing(self) -> dict[str, Tensor]:
+        """Frozen experts never change. Other frozen weights may, by QK-clip."""
+        weights: dict[str, Tensor] = self.model.state_dict(keep_vars=True)
+        return {n: w for n, w in weights.items() if w.requires_grad or not is_routed(n)}
 
-class _Tally:
-    """What a step's micro-batches and ranks add up to."""
+    def _own_weights(self) -> Iterator[tuple[str, str, int, Tensor]]:
+        for name, weight in self._changing().items():
+            group = holders(self.model, name)
+            if weight.requires_grad:
+                rows = self.optimizer.rows.get(name)
+            else:
+                mine = zlib.crc32(name.encode()) % group.size == group.rank
+                rows = range(len(weight)) if mine else None
+            if rows:
+                first = self._in_model(name, rows).start
+                yield name, "weight", first, weight.detach()[rows.start : rows.stop]
 
-    def __init__(self) -> None:
-        self.sums: dict[str, Tensor] = defaultdict(lambda: torch.tensor(0.0))
-        self.loads: dict[Router, Tensor] = defaultdict(lambda: torch.tensor(0))
-        self.histograms: dict[Router, Tensor] = defaultdict(lambda: torch.tensor(0))
-        self.largest_logits: dict[MLA, Tensor] = {}
+    def _reader(self, folder: Path, kind: state.Kind) -> state.Reader:
+        rows = self.optimizer.rows
+        if kind == "weights":
+            rows = {name: range(len(weight)) for name, weight in self._changing().items()}
+        return state.Reader(folder, kind, {n: self._in_model(n, r) for n, r in rows.items()})
 
-    def add(self, loss: Loss) -> None:
-        for name, value in {"loss": loss.total, "count": loss.count, **loss.sums}.items():
-            self.sums[name] = self.sums[name] + value.detach()
-        for router, routing in loss.signals.routings.items():
-            self.loads[router] = self.loads[router] + routing.loads
-            if routing.histogram is not None:
-                self.histograms[router] = self.histograms[router] + routing.histogram
-        for mla, largest in loss.signals.largest_logits.items():
-            self.largest_logits[mla] = largest.maximum(self.largest_logits.get(mla, largest))
-
-    def reduce(self, mesh: Mesh) -> None:
-        for value in (*self.sums.values(), *self.loads.values(), *self.histograms.values()):
-            mesh.world.sum(value)
-        for value in self.largest_logits.values():
-            mesh.world.max(value)
+    def _in_model(self, name: str, rows: range) -> range:
+        """Rows of this rank's tensor, as rows of the whole model's."""
+        first = own_experts(self.model).start if is_routed(name) else 0
+        return range(first + rows.start, first + rows.stop)

@@ -8,9 +8,11 @@ from torch import Tensor
 
 from k3.config.compute import Compute
 from k3.model import K3
-from k3.model.device import autocast
-from k3.records.batch import Example, micro_batches
+from k3.model.layer import Layer
+from k3.parallel.share import mesh_of
+from k3.records.batch import Example
 from k3.train.next_token import NextToken
+from k3.train.passes import run_passes
 
 
 @dataclass(frozen=True)
@@ -22,12 +24,13 @@ class Reading:
 
 
 def read(model: K3, examples: Sequence[Example], compute: Compute) -> Reading:
-    nats = tokens = 0.0
-    loads = torch.zeros(model.config.layers - model.config.dense_layers, model.config.moe.experts)
-    with model.frozen(), autocast(compute):
-        for batch in micro_batches(examples, compute.micro_batch_tokens):
-            loss = NextToken()(model, batch.to(model.device))
-            nats, tokens = nats + float(loss.total), tokens + float(loss.count)
-            for layer, routing in enumerate(loss.signals.routings.values()):
-                loads[layer] += routing.loads.cpu()
-    return Reading(nats, tokens, loads)
+    """Ranks that share the model call this together, with the same examples."""
+    with model.frozen():
+        tally = run_passes(model, NextToken(), examples, compute)
+    config = model.config
+    loads = torch.zeros(config.layers - config.dense_layers, config.moe.experts)
+    for own, layer in zip(loads, list(model.layers)[config.dense_layers :], strict=True):
+        if isinstance(layer, Layer):
+            own += tally.loads[layer.block_sparse_moe.gate].cpu()
+    mesh_of(model).pipeline.sum(loads)
+    return Reading(float(tally.sums["loss"]), float(tally.sums["count"]), loads)

@@ -5,9 +5,9 @@ import torch
 
 from k3.config.model import MoEConfig
 from k3.config.optimizer import OptimizerConfig
+from k3.kernels.newton_schulz import orthogonalize
 from k3.model.router import BINS, Router
 from k3.optim import Muon, QuantileBalancer, learning_rate, qk_clip
-from k3.optim.muon import orthogonalize
 from k3.records.batch import offsets
 
 

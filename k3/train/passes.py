@@ -1,0 +1,112 @@
+"""An objective's forward and backward passes over a step's examples, on any number of ranks."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from k3.config.compute import Compute
+from k3.model import K3
+from k3.model.device import autocast
+from k3.model.layer import Signals
+from k3.model.mla import MLA
+from k3.model.router import Router
+from k3.parallel.mesh import Group
+from k3.parallel.pipeline import Pipeline
+from k3.parallel.portions import portions
+from k3.parallel.share import Share, mesh_of
+from k3.records.batch import Batch, Example
+
+
+@dataclass(frozen=True)
+class Loss:
+    """Sums over a batch. Only the learner divides, by the count of the whole step."""
+
+    total: Tensor
+    count: Tensor
+    signals: Signals
+    sums: dict[str, Tensor] = field(default_factory=dict)
+    """Further sums to report as means."""
+
+
+Objective = Callable[[K3, Batch], Loss]
+"""It calls the model once, before it uses any of its parts, and its total depends on the output."""
+
+
+class Tally:
+    """What a step's micro-batches and ranks add up to, for the layers that this rank holds."""
+
+    def __init__(self) -> None:
+        self.sums: dict[str, Tensor] = defaultdict(lambda: torch.tensor(0.0))
+        self.loads: dict[Router, Tensor] = defaultdict(lambda: torch.tensor(0))
+        self.histograms: dict[Router, Tensor] = defaultdict(lambda: torch.tensor(0))
+        self.largest_logits: dict[MLA, Tensor] = {}
+
+    def add(self, loss: Loss) -> None:
+        for name, value in {"loss": loss.total, "count": loss.count, **loss.sums}.items():
+            self.sums[name] = self.sums[name] + value.detach()
+
+    def observe(self, signals: Signals, counts: bool) -> None:
+        """Signals that do not count still give this rank the entries that the others have."""
+        for router, routing in signals.routings.items():
+            self.loads[router] = self.loads[router].add(routing.loads, alpha=int(counts))
+            if (histogram := routing.histogram) is not None:
+                self.histograms[router] = self.histograms[router].add(histogram, alpha=int(counts))
+        for mla, largest in signals.largest_logits.items():
+            if not counts:
+                largest = torch.full_like(largest, -torch.inf)
+            self.largest_logits[mla] = largest.maximum(self.largest_logits.get(mla, largest))
+
+    def merge(self, world: Group, replicas: Group) -> None:
+        every = world.gather({name: value.cpu() for name, value in self.sums.items()})
+        self.sums.clear()
+        for sums in every:
+            for name, value in sums.items():
+                self.sums[name] = self.sums[name] + value
+        _reduce([*self.loads.values(), *self.histograms.values()], replicas.sum)
+        _reduce(list(self.largest_logits.values()), replicas.max)
+
+
+def _reduce(tensors: list[Tensor], reduction: Callable[[Tensor], Tensor]) -> None:
+    if tensors:
+        flat = reduction(torch.cat([tensor.flatten() for tensor in tensors]))
+        for tensor, part in zip(tensors, flat.split([t.numel() for t in tensors]), strict=True):
+            tensor.copy_(part.view_as(tensor))
+
+
+def run_passes(
+    model: K3,
+    objective: Objective,
+    examples: Sequence[Example],
+    compute: Compute,
+    after_backward: Callable[[int], None] = lambda stage: None,
+) -> Tally:
+    """All ranks call this with the same examples. Under `no_grad` there is no backward pass."""
+    mesh, tally = mesh_of(model), Tally()
+    own = portions(model, examples, compute.micro_batch_tokens)
+
+    def observe(index: int, signals: Signals) -> None:
+        tally.observe(signals, own[index].counts)
+
+    def total(index: int) -> Tensor:
+        with autocast(compute):
+            loss = objective(model, own[index].batch.to(model.device))
+        observe(index, loss.signals)
+        if not own[index].counts:
+            return loss.total * 0
+        tally.add(loss)
+        return loss.total
+
+    if isinstance(model, Share) and mesh.pipeline.size > 1:
+        Pipeline(model, [len(p.batch.tokens) for p in own], total, observe, after_backward).run()
+    else:
+        for index in range(len(own)):
+            value = total(index)
+            if torch.is_grad_enabled():
+                value.backward()
+                after_backward(0)
+    if mesh.world.size > 1:
+        tally.merge(mesh.world, mesh.replicas)
+    return tally
