@@ -121,7 +121,9 @@ def scan_file(path: Path) -> dict[str, Stored]:
     return tensors
 
 
-def write(tensors: Iterable[tuple[str, Tensor]], folder: Path, shard_bytes: float, ranks: Group) -> None:
+def write(
+    tensors: Iterable[tuple[str, Tensor]], folder: Path, shard_bytes: float, ranks: Group
+) -> None:
     """Replaces a folder's weights. Only a file with a single tensor can exceed `shard_bytes`."""
     for stale in (folder / SINGLE, folder / INDEX, *folder.glob("model-*.safetensors")):
         stale.unlink(missing_ok=True)

@@ -42,7 +42,11 @@ def is_shard(file: str) -> bool:
 
 
 def write(
-    folder: Path, kind: Kind, entries: Iterable[tuple[str, str, int, Tensor]], steps: int, world: Group
+    folder: Path,
+    kind: Kind,
+    entries: Iterable[tuple[str, str, int, Tensor]],
+    steps: int,
+    world: Group,
 ) -> None:
     """All ranks together. An entry is a weight's name, a key, its first row, and its values."""
     tensors, rows = {}, {}

@@ -68,7 +68,9 @@ def describe(model: K3, *, packed: bool) -> Description:
     return Description(model.config, packed, settings, usage)
 
 
-def _write(description: Description, stream: Stream, folder: Path, shard_bytes: float, ranks: Group) -> None:
+def _write(
+    description: Description, stream: Stream, folder: Path, shard_bytes: float, ranks: Group
+) -> None:
     def official() -> Iterator[tuple[str, Tensor]]:
         for part, tensor in stream:
             if part.name == FUSION:

@@ -43,7 +43,9 @@ class _Exchange(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *dys: Tensor) -> tuple[Tensor | None, ...]:
         each = zip(dys, ctx.splits, ctx.needs_input_grad[2:], strict=True)
-        dxs = [all_to_all(ctx.group, d, split.back) if needed else None for d, split, needed in each]
+        dxs = [
+            all_to_all(ctx.group, d, split.back) if needed else None for d, split, needed in each
+        ]
         return None, None, *dxs
 
 

@@ -38,7 +38,9 @@ class SplitKDA(KDA):
         start = torch.cat([state[None], state.new_zeros(len(cuts.cu_seqlens) - 2, *state.shape)])
         return kda_with_state(q, k, v, z, beta, self.gate, cuts.cu_seqlens, start)[0]
 
-    def _effect(self, q: Tensor, k: Tensor, v: Tensor, z: Tensor, beta: Tensor, cuts: Cuts) -> Tensor:
+    def _effect(
+        self, q: Tensor, k: Tensor, v: Tensor, z: Tensor, beta: Tensor, cuts: Cuts
+    ) -> Tensor:
         """[heads, d, 2 d]: S̃ beside M, of the piece that goes on in the next rank."""
         rank, (_, heads, size) = self.group.rank, z.shape
         length = cuts.seen(rank, by=rank + 1)

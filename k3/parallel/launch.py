@@ -82,8 +82,9 @@ def launch(
         finally:
             for pipe, child in ranks.items():
                 pipe.close()
+                assert child.pid
                 with suppress(ProcessLookupError):
-                    os.killpg(child.pid or os.getpid(), signal.SIGKILL)
+                    os.killpg(child.pid, signal.SIGKILL)
                 child.kill()
             for child in ranks.values():
                 child.join()

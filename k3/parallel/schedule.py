@@ -29,7 +29,11 @@ def programs(ranks: int, virtual: int, batches: int, trained_from: int) -> list[
     stages = ranks * virtual
     timed: list[list[tuple[tuple[int, bool, Pass], Action]]] = [[] for _ in range(ranks)]
     orders = [
-        [p for p in _order(rank, ranks, virtual, batches) if not p.backward or p.stage >= trained_from]
+        [
+            p
+            for p in _order(rank, ranks, virtual, batches)
+            if not p.backward or p.stage >= trained_from
+        ]
         for rank in range(ranks)
     ]
     for work, (start, end) in simulate(orders, stages).items():

@@ -29,7 +29,7 @@ class Elsewhere(nn.Module):
 
 
 class Share(K3):
-    """Its pipeline stages' layers, with its run of each layer's experts, under their usual names."""
+    """The layers of its stages, with its run of each layer's experts, under the usual names."""
 
     mesh: Mesh
     outline: K3

@@ -103,11 +103,15 @@ class Zero:
         rank, parts = self.group.rank, self.engine.averaged_gradients[0]
         shard, span = self.shards[rank], self.spans[rank]
         gradient = parts[0].new_empty(len(span))
-        before, own, after = gradient.tensor_split([shard.start - span.start, shard.stop - span.start])
+        before, own, after = gradient.tensor_split(
+            [shard.start - span.start, shard.stop - span.start]
+        )
         torch.cat([part.flatten() for part in parts], out=own)
 
         others = [r != rank for r in range(self.group.size)]
-        sent = [_overlap(shard, s) if o else range(0) for s, o in zip(self.spans, others, strict=True)]
+        sent = [
+            _overlap(shard, s) if o else range(0) for s, o in zip(self.spans, others, strict=True)
+        ]
         received = [len(_overlap(s, span)) * o for s, o in zip(self.shards, others, strict=True)]
         wanted = torch.cat([own[r.start - shard.start :][: len(r)] for r in sent])
         fetched = all_to_all(self.group, wanted, Split([len(r) for r in sent], received))

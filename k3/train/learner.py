@@ -57,7 +57,9 @@ class Learner:
         self.done += 1
         optimizer, metrics = self.optimizer, {"lr": lr}
         try:
-            tally = run_passes(self.model, objective, examples, self.compute, optimizer.after_backward)
+            tally = run_passes(
+                self.model, objective, examples, self.compute, optimizer.after_backward
+            )
             if not (count := float(tally.sums.pop("count", 0))):
                 return metrics
             metrics |= {name: float(value) / count for name, value in tally.sums.items()}
@@ -96,7 +98,10 @@ class Learner:
 
     def replica(self) -> K3:
         """The whole model as it is now, to sample from: one object, and no copy if it can be."""
-        if not isinstance(self.model, Share) or self.mesh.pipeline.size == self.mesh.expert.size == 1:
+        if (
+            not isinstance(self.model, Share)
+            or self.mesh.pipeline.size == self.mesh.expert.size == 1
+        ):
             return self.model
         self._replica = self._replica or Replica(self.model)
         return self._replica.refresh()

@@ -25,6 +25,12 @@ def learner_of(model, **compute):
     return Learner(model, config, 30, Compute(**compute), QuantileBalancer())
 
 
+def step(learner):
+    metrics = learner.step(NextToken(0.3), examples())
+    assert metrics.pop("tokens_per_second") > 0 and metrics.pop("peak_share") > 0
+    return metrics
+
+
 def assert_same_weights(a, b):
     for name, tensor in a.items():
         assert (tensor - b[name]).abs().max() < 1e-4, name
@@ -33,18 +39,18 @@ def assert_same_weights(a, b):
 def test_gradient_accumulation_equals_one_large_batch(tiny, kernels):
     whole, pieces = learner_of(tiny()), learner_of(tiny(), micro_batch_tokens=30)
     for _ in range(2):
-        expected = whole.step(NextToken(0.3), examples())
-        assert pieces.step(NextToken(0.3), examples()) == pytest.approx(expected, rel=1e-4)
+        expected = step(whole)
+        assert step(pieces) == pytest.approx(expected, rel=1e-4)
     assert expected["largest_logit"] > 0.5
     assert_same_weights(pieces.model.state_dict(), whole.model.state_dict())
 
 
 def test_a_restored_learner_goes_on_bit_for_bit(tiny, tmp_path):
     unbroken, resumed = learner_of(tiny()), learner_of(tiny(seed=1))
-    unbroken.step(NextToken(0.3), examples())
+    step(unbroken)
     unbroken.save(tmp_path)
     resumed.restore(tmp_path)
-    assert resumed.step(NextToken(0.3), examples()) == unbroken.step(NextToken(0.3), examples())
+    assert step(resumed) == step(unbroken)
     torch.testing.assert_close(
         resumed.model.state_dict(), unbroken.model.state_dict(), atol=0, rtol=0
     )

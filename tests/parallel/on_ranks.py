@@ -1,0 +1,246 @@
+"""What the tests run, alike in one process and on several ranks."""
+
+import pickle
+import weakref
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import distributed
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from k3 import checkpoint
+from k3.config.compute import Compute
+from k3.config.model import LoRAConfig, ModelConfig
+from k3.config.optimizer import OptimizerConfig
+from k3.config.parallel import ParallelConfig
+from k3.config.rl import PolicyConfig
+from k3.model.lora import merge_lora
+from k3.optim import QuantileBalancer
+from k3.parallel.mesh import Mesh
+from k3.records.batch import Batch, Example
+from k3.rl.policy import PolicyLoss
+from k3.train import Learner, Loss, opening
+from k3.train.acceptance import Acceptance
+from k3.train.next_token import NextToken
+from k3.train.validation import read
+
+SHAPE = ModelConfig(
+    vocab_size=320,
+    width=32,
+    layers=8,
+    block_size=2,
+    dense_hidden=48,
+    kda={"heads": 2, "head_dim": 16},
+    mla=dict(heads=2, q_rank=12, kv_rank=16, key_dim=8, shared_key_dim=4, value_dim=12),  # noqa: C408
+    moe={"experts": 8, "chosen": 2, "shared": 1, "hidden": 32, "latent": 32},
+    vision=dict(layers=1, width=8, heads=2, qkv_width=16, hidden=16, positions=(4, 4)),  # noqa: C408
+)
+# The threshold is low enough for QK-clip to act.
+OPTIMIZER = OptimizerConfig(lr=3e-3, qk_clip=0.5)
+TIMINGS = ("tokens_per_second", "peak_share")
+LENGTHS = ((47, 3, 25, 2, 31, 12, 9), (4, 3), (2,), (26, 26, 19))
+"""Of each step's examples: more than ranks, fewer, and fewer tokens than ranks."""
+
+
+def compute(tokens=48, precision="fp32", **parallel):
+    config = ParallelConfig(timeout_seconds=300, **parallel)
+    return Compute(parallel=config, micro_batch_tokens=tokens, precision=precision, threads=1)
+
+
+def serve(pipe, link):
+    world = Mesh.of(compute(data=4).parallel).world
+    while call := world.first(pipe.recv() if world.rank == 0 else None):
+        results = world.gather(call())
+        if world.rank == 0:
+            pipe.send_bytes(pickle.dumps(results))
+
+
+def store_parent(folder, shape=SHAPE):
+    """Its mixes are not neutral, and its first two experts, a whole rank's, are never chosen."""
+    model, generator = opening.fresh(shape, Compute(), 0), torch.Generator().manual_seed(0)
+    for name, tensor in model.state_dict().items():
+        if "res_proj" in name or "correction_bias" in name:
+            tensor.normal_(0, 0.1, generator=generator)
+        if "correction_bias" in name:
+            tensor[:2] = -2
+    checkpoint.save(model, folder)
+    return folder
+
+
+def examples(step, replay=False):
+    """Only the first step's longest and the last step's shortest example have pictures."""
+    rng, made = np.random.default_rng(step), []
+    for length in LENGTHS[step % len(LENGTHS)]:
+        tokens, pictures = rng.integers(64, size=length), []
+        if length in (47, 19):
+            tokens[2:6] = tokens[9:15] = SHAPE.placeholder
+            sizes = ((4, 4), (4, 6))
+            pictures = [(rng.random((r * c, 3, 14, 14), np.float32), (1, r, c)) for r, c in sizes]
+        experts = rng.random((length - 1, SHAPE.layers - 1, 5)).argsort()[..., :2] + 3
+        weights, advantages = rng.random((2, length - 1), np.float32)
+        old = np.full(length - 1, -5.8, np.float32)
+        experts = experts.astype(np.int16) if replay else None
+        made.append(Example(tokens, weights, pictures, experts, old, advantages - 0.5))
+    return made
+
+
+def last_position_gap(model, batch):
+    """An objective over pairs of sequences."""
+    output = model(batch)
+    last = batch.whole(output.hidden)[batch.cu_seqlens[1:] - 1]
+    first, second = model.lm_head(last)[:, 0].view(-1, 2).unbind(1)
+    total = torch.nn.functional.softplus(first - second).sum()
+    return Loss(total, torch.tensor(float(len(first))), output.signals)
+
+
+@dataclass(frozen=True)
+class Training:
+    kind: str = "pretrain"
+    lora: LoRAConfig | None = None
+    qat: bool = False
+    steps: int = len(LENGTHS)
+
+    def learner(self, parent, site):
+        if self.kind == "draft":
+            model = opening.drafting(parent, site, 0)
+        else:
+            model = opening.stored(parent, site, 0, qat=self.qat, lora=self.lora)
+        balancer = QuantileBalancer() if self.kind == "pretrain" else None
+        return Learner(model, OPTIMIZER, 30, site, balancer)
+
+    def step(self, learner, index):
+        batch = examples(index, replay=self.kind.startswith("rl"))
+        if self.kind == "pairs":
+            batch = [x for e in batch for x in (e, Example(np.arange(3, 9), joined=True))]
+        objective = {
+            "pretrain": NextToken(0.3),
+            "sft": NextToken(),
+            "rl": PolicyLoss(PolicyConfig()),
+            "rl-without-replay": PolicyLoss(PolicyConfig(replay_experts=False)),
+            "draft": Acceptance(3),
+            "pairs": last_position_gap,
+        }[self.kind]
+        return {k: v for k, v in learner.step(objective, batch).items() if k not in TIMINGS}
+
+
+def weights(learner):
+    return {name: tensor.clone() for name, tensor in learner.replica().state_dict().items()}
+
+
+def train(parent, site, training=Training(), first=0, restore=None, save=None):
+    """Each step's metrics, a validation, and the whole model's weights."""
+    learner = training.learner(parent, site)
+    if restore:
+        learner.restore(restore)
+    metrics = [training.step(learner, index) for index in range(first, training.steps)]
+    if save:
+        learner.save(save)
+    reading = read(learner.model, examples(0), site)
+    metrics.append({"nats": reading.nats, "tokens": reading.tokens})
+    return metrics, weights(learner) | {"loads": reading.loads}
+
+
+def train_and_export(parent, site, training, folder, packed):
+    learner = training.learner(parent, site)
+    training.step(learner, 0)
+    batch = Batch.of([range(20)])
+    with torch.no_grad():
+        hidden = learner.replica()(batch).hidden
+    merge_lora(learner.model)
+    checkpoint.save(learner.model, folder, packed=packed)
+    return batch, hidden
+
+
+def files_to_restore(parent, site, folder):
+    return Training().learner(parent, site).files(folder)
+
+
+def optimizer_sizes(parent, site):
+    """The elements that this rank updates, and the matrices of which it has only some gradient."""
+    optimizer = Training().learner(parent, site).optimizer
+    (zero,) = optimizer.zeros
+    shard = zero.shards[zero.group.rank]
+    inside = [
+        name
+        for name in optimizer.muon.blocks
+        if zero.starts[name] < shard.start < zero.starts[name] + zero.weights[name].numel()
+    ]
+    return sum(piece.numel() for piece in optimizer.muon.parameters.values()), inside
+
+
+class Allocations(TorchDispatchMode):
+    """The most bytes of tensors that were alive at once, of those made inside the block."""
+
+    def __init__(self):
+        super().__init__()
+        self.alive, self.peak = {}, 0
+
+    def __torch_dispatch__(self, function, types, arguments=(), keywords=None):
+        result = function(*arguments, **keywords or {})
+        for tensor in tree_leaves(result):
+            if isinstance(tensor, torch.Tensor) and not tensor.is_meta:
+                storage = tensor.untyped_storage()
+                if id(storage) not in self.alive:
+                    self.alive[id(storage)] = storage.nbytes()
+                    weakref.finalize(storage, self.alive.pop, id(storage))
+        self.peak = max(self.peak, sum(self.alive.values()))
+        return result
+
+
+def build(source, site):
+    with Allocations() as allocations:
+        if isinstance(source, Path):
+            model = opening.stored(source, site, 0)
+        else:
+            model = opening.fresh(source, site, 0)
+    return allocations.peak, dict(model.state_dict())
+
+
+def pairs_computed(parent, site):
+    """For each layer, the token-expert pairs that this rank's own and borrowed experts took."""
+    from k3.model.moe import Experts
+
+    learner, forward, taken = Training().learner(parent, site), Experts.forward, {}
+    for layer in learner.model.layers[1:]:
+        layer.register_forward_pre_hook(lambda *_: taken.update({len(taken): 0}))
+
+    def counting(self, x, offsets):
+        taken[len(taken) - 1] += len(x)
+        return forward(self, x, offsets)
+
+    Experts.forward = counting
+    try:
+        learner.step(NextToken(), [Example(np.arange(21) + 7 * i) for i in range(4)])
+    finally:
+        Experts.forward = forward
+    return list(taken.values())
+
+
+def messages_sent(parent, site):
+    """The tensors in each message that this rank sends for one micro-batch, in order."""
+    learner, send, sizes = Training().learner(parent, site), distributed.isend, []
+
+    def noting(message, *arguments):
+        sizes.append(len(message))
+        return send(message, *arguments)
+
+    distributed.isend = noting
+    try:
+        learner.step(NextToken(), [Example(np.arange(9))])
+    finally:
+        distributed.isend = send
+    return sizes
+
+
+def error_of(function, *arguments):
+    try:
+        function(*arguments)
+    except Exception as error:
+        return f"{type(error).__name__}: {error}"
+
+
+def step_with_own_examples(parent, site):
+    Training().learner(parent, site).step(NextToken(), [Example([1, 2, distributed.get_rank()])])
