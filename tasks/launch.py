@@ -8,14 +8,14 @@ from k3.stages.run import Run
 from k3.tasks.task import task
 
 
-@task()
+@task("data")
 def start(recipe: str, site: str, sets: list[str], until: str, reuse: list[str]) -> Run:
     """Checks the whole recipe. From here on its content travels with the run, not its path."""
     plan = planning.plan_lifecycle(load_recipe(recipe, sets), load_site(site), until, reuse)
     return begin(plan, site)
 
 
-@task()
+@task("data")
 def start_from(
     model: str,
     stands_for: str,
@@ -32,17 +32,17 @@ def start_from(
     return begin(plan, site)
 
 
-@task()
+@task("data")
 def start_import(source: str, site: str) -> Run:
     return begin(planning.plan_import(load_site(site), source), site)
 
 
-@task()
+@task("data")
 def specialists_of(domain: str) -> list[str]:
     return planning.specialists_of(domain)
 
 
-@task()
+@task("data")
 def finish(run: Run) -> str:
     """Prints the results, and returns the path of the last artifact."""
     end(run)

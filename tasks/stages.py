@@ -5,7 +5,7 @@ from k3.stages.runner import run_stage
 from k3.tasks.task import task
 
 
-@task()
+@task("data")
 def adopt(run: Run) -> Run:
     """Takes in the artifacts that a run starts from, and imports its checkpoints."""
     for name in (*run.plan.given, *run.plan.imports):
@@ -13,63 +13,69 @@ def adopt(run: Run) -> Run:
     return run
 
 
-@task()
+@task("data")
 def data(run: Run) -> Run:
     return run_stage(run, "data")
 
 
-@task()
+@task("data")
 def tokenizer(run: Run) -> Run:
     return run_stage(run, "tokenizer")
 
 
-@task()
+@task("data")
 def pack(run: Run) -> Run:
     return run_stage(run, "pack")
 
 
-@task(gpu=True)
+@task("training")
 def pretrain(run: Run, phase: int) -> Run:
     return run_stage(run, f"pretrain-{phase}")
 
 
-@task(gpu=True)
+@task("training")
 def sft(run: Run) -> Run:
     return run_stage(run, "sft")
 
 
-@task(gpu=True)
+@task("training")
+def reward_model(run: Run) -> Run:
+    """Only a recipe with `judge.reward_model` has this stage."""
+    return run_stage(run, "reward-model")
+
+
+@task("sampling")
 def budgets(run: Run) -> Run:
     return run_stage(run, "budgets")
 
 
-@task(gpu=True)
+@task("on_policy")
 def specialist(run: Run, domain: str, effort: str) -> Run:
     return run_stage(run, f"rl-{domain}-{effort}")
 
 
-@task(gpu=True)
+@task("on_policy")
 def distill(branches: list[Run]) -> Run:
     """The domains' branches meet here."""
     run = branches[0].after(outcome for branch in branches for outcome in branch.outcomes.values())
     return run_stage(run, "distill")
 
 
-@task(gpu=True)
+@task("sampling")
 def quantize(run: Run) -> Run:
     return run_stage(run, "quantize")
 
 
-@task(gpu=True)
+@task("on_policy")
 def draft(run: Run) -> Run:
     return run_stage(run, "draft")
 
 
-@task(gpu=True)
+@task("sampling")
 def evaluate(run: Run) -> Run:
     return run_stage(run, "evaluate")
 
 
-@task()
+@task("data")
 def release(run: Run) -> Run:
     return run_stage(run, "release")

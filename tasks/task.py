@@ -1,7 +1,4 @@
-"""What all tasks have in common: the site's container, a type for runs, and how they fail.
-
-The settings for a cluster compile, but have not run on one.
-"""
+"""What all tasks have in common: the site's container, a type for runs, and how they fail."""
 
 import functools
 from collections.abc import Callable
@@ -14,9 +11,14 @@ from flytekit.models.literals import Literal, Primitive, Scalar
 from flytekit.models.types import LiteralType, SimpleType
 
 from k3.config import load_site
-from k3.launch.mistakes import exit_on_mistake
+from k3.config.flyte import Kind
+from k3.launch.mistakes import exit_on_mistake, passing_fault
 from k3.local import ON_CLUSTER
+from k3.stages.ranks import launched
 from k3.stages.run import Run
+from k3.stages.stop import Stopped, deferred
+from k3.tasks.container import options, spans_nodes
+from k3.tasks.deck import page
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -37,19 +39,17 @@ TypeEngine.register(
 )
 
 
-def task(*, gpu: bool = False) -> Callable[[Callable[P, R]], Callable[P, R]]:
+def task(kind: Kind) -> Callable[[Callable[P, R]], Callable[P, R]]:
     """Flyte's own cache stays off: it keys folders by path, and the store does the job."""
-    wants = SITE.resources
-    gpus = str(wants.gpu) if gpu and wants.gpu else None
 
     def declare(function: Callable[P, R]) -> Callable[P, R]:
-        declared: Callable[P, R] = flytekit.task(
-            _guarded(function),
-            container_image=SITE.image,
-            resources=flytekit.Resources(cpu=str(wants.cpu), mem=wants.memory, gpu=gpus),
-            retries=SITE.retries,
-            environment={"K3_SITE": SITE.model_dump_json()},
-        )
+        @functools.wraps(function)
+        def call(*args: P.args, **kwargs: P.kwargs) -> R:
+            work = functools.partial(function, *args, **kwargs)
+            return _in_container(kind, work) if ON_CLUSTER else _at_home(work)
+
+        with exit_on_mistake():
+            declared: Callable[P, R] = flytekit.task(call, **options(SITE, kind))
         return declared
 
     return declare
@@ -61,16 +61,28 @@ def named(name: str, run: Run) -> Run:
     return run
 
 
-def _guarded(function: Callable[P, R]) -> Callable[P, R]:
-    @functools.wraps(function)
-    def call(*args: P.args, **kwargs: P.kwargs) -> R:
-        if not ON_CLUSTER:
-            with exit_on_mistake():
-                return function(*args, **kwargs)
-        try:
-            return function(*args, **kwargs)
-        except OSError as error:
-            # Flyte retries nothing else, and a retry resumes from the last checkpoint.
-            raise FlyteRecoverableException(str(error)) from error
+def _at_home(work: Callable[[], R]) -> R:
+    with exit_on_mistake():
+        return _stoppable(work)
 
-    return call
+
+def _in_container(kind: Kind, work: Callable[[], R]) -> R:
+    try:
+        if spans_nodes(SITE, kind):
+            # Every rank comes here. Flyte keeps the result of the first, and drops the others'.
+            result = cast(R, launched(SITE.compute, lambda: _stoppable(work)))
+        else:
+            result = _stoppable(work)
+    except (Exception, Stopped) as error:
+        # Flyte retries nothing else, and a retry resumes from the last checkpoint.
+        if (fault := passing_fault(error)) or isinstance(error, OSError):
+            raise FlyteRecoverableException(fault or str(error)) from error
+        raise
+    if isinstance(result, Run):
+        flytekit.Deck("k3", page(result))
+    return result
+
+
+def _stoppable(work: Callable[[], R]) -> R:
+    with deferred(0):
+        return work()

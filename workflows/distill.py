@@ -10,6 +10,14 @@ from k3.workflows.lifecycle import teach
 def distill(
     model: str, recipe: str, site: str = "", sets: list[str] = [], teachers: dict[str, str] = {}
 ) -> str:
-    """Distill nine specialists. Those that `teachers` leaves out are found or else trained."""
+    """Distill nine specialists. Those that `teachers` leaves out are found or else trained.
+
+    Args:
+        model: An SFT model: a stage of the latest run, an artifact's address, or a folder.
+        recipe: A built-in recipe's name, a recipe's YAML, or a path that the tasks can read.
+        site: A site, given likewise. Empty takes the one that the tasks were registered with.
+        sets: Overrides of the recipe's keys, such as sft.optimizer.lr=3e-4.
+        teachers: Models that stand for specialists, by stage, such as rl-coding-max.
+    """
     sft = stages.adopt(launch.start_from(model, "sft", ["distill"], teachers, recipe, site, sets))
     return launch.finish(teach(sft))

@@ -12,7 +12,15 @@ from k3.tasks.task import named
 def lifecycle(
     recipe: str, site: str = "", sets: list[str] = [], until: str = "release", reuse: list[str] = []
 ) -> str:
-    """Pretrain, specialise, distill and release the model that a recipe declares."""
+    """Pretrain, specialise, distill and release the model that a recipe declares.
+
+    Args:
+        recipe: A built-in recipe's name, a recipe's YAML, or a path that the tasks can read.
+        site: A site, given likewise. Empty takes the one that the tasks were registered with.
+        sets: Overrides of the recipe's keys, such as sft.optimizer.lr=3e-4.
+        until: The last stage to run, such as pack, pretrain-4, sft, rl-agent-max or distill.
+        reuse: Stages to keep, with their ancestors, in spite of edits to the code.
+    """
     run = launch.start(recipe, site, sets, until, reuse)
     tokens = stages.pack(stages.tokenizer(stages.data(run)))
     base = pretrain(tokens)
@@ -29,7 +37,7 @@ def pretrain(run: Run) -> Run:
 
 def teach(sft: Run) -> Run:
     """Nine specialists, three domains by three efforts, teach one student."""
-    measured = stages.budgets(sft)
+    measured = stages.budgets(stages.reward_model(sft))
     return stages.distill([ladder(measured, domain, f"rl-{domain}") for domain in DOMAINS])
 
 

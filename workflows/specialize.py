@@ -8,7 +8,16 @@ from k3.workflows.lifecycle import ladder
 
 @workflow
 def specialize(model: str, domain: str, recipe: str, site: str = "", sets: list[str] = []) -> str:
-    """Measure budgets, then train the max, high and low specialists of a domain."""
+    """Measure budgets, then train the max, high and low specialists of a domain.
+
+    Args:
+        model: An SFT model: a stage of the latest run, an artifact's address, or a folder.
+        domain: general, agent or coding.
+        recipe: A built-in recipe's name, a recipe's YAML, or a path that the tasks can read.
+        site: A site, given likewise. Empty takes the one that the tasks were registered with.
+        sets: Overrides of the recipe's keys, such as sft.optimizer.lr=3e-4.
+    """
     goals = launch.specialists_of(domain)
     sft = stages.adopt(launch.start_from(model, "sft", goals, {}, recipe, site, sets))
-    return launch.finish(ladder(stages.budgets(sft), domain, "rl"))
+    measured = stages.budgets(stages.reward_model(sft))
+    return launch.finish(ladder(measured, domain, "rl"))

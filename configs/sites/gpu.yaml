@@ -7,5 +7,3 @@ compute:
   micro_batch_tokens: 16384
   max_sequences: 1024
   checkpoint_seconds: 300
-
-resources: {cpu: 8, memory: 64Gi, gpu: 1}

@@ -23,9 +23,15 @@ def configure(parser: ArgumentParser) -> None:
 def execute(args: Namespace) -> None:
     # The workflow checks these too, but only after the seconds that Flyte takes to load.
     load_recipe(args.recipe, args.sets)
-    load_site(args.site)
-    from k3.workflows.lifecycle import lifecycle
+    site = load_site(args.site)
+    from k3.stages.ranks import launched
 
-    lifecycle(
-        recipe=args.recipe, site=args.site, sets=args.sets, until=args.until, reuse=args.reuse
-    )
+    def lead() -> None:
+        from k3.workflows.lifecycle import lifecycle
+
+        lifecycle(
+            recipe=args.recipe, site=args.site, sets=args.sets, until=args.until, reuse=args.reuse
+        )
+
+    # Under torchrun the first rank runs the workflow, and the others join its training stages.
+    launched(site.compute, lead)

@@ -6,9 +6,8 @@ from datetime import UTC, datetime
 import psutil
 
 from k3.artifacts.volume import StoreFault, Volume
-from k3.config.compute import Compute
 from k3.errors import UserError
-from k3.local import ON_CLUSTER
+from k3.launch.checks import check_site
 from k3.stages.graph import stages
 from k3.stages.identity import IMPORT
 from k3.stages.journal import Entry, Journal
@@ -17,8 +16,7 @@ from k3.stages.run import Plan, Run
 
 def begin(plan: Plan, site_name: str) -> Run:
     recipe, site = plan.recipe, plan.site
-    if not ON_CLUSTER:
-        _check_device(site.compute)
+    check_site(plan)
     run = Run(id=datetime.now(UTC).strftime("%Y%m%d-%H%M%S-%f"), plan=plan, site_name=site_name)
     launched = psutil.Process().create_time()
     config = recipe.model_dump(mode="json") if recipe else {}
@@ -49,12 +47,3 @@ def end(run: Run) -> None:
     log.flush("FINISHED")
     log.courier.catch_up()
     Journal(Volume(run.plan.site.store_url)).close(run.id)
-
-
-def _check_device(compute: Compute) -> None:
-    if compute.device == "cpu":
-        return
-    import torch
-
-    if int(compute.device.partition(":")[2] or 0) >= (gpus := torch.cuda.device_count()):
-        raise UserError(f"the site's compute.device is {compute.device}; PyTorch sees {gpus} GPUs")

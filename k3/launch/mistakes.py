@@ -9,6 +9,7 @@ from contextlib import contextmanager
 
 from k3.artifacts.volume import StoreFault
 from k3.errors import UserError
+from k3.records.failure import InfrastructureError
 from k3.stages.stop import Stopped
 
 RESUMES = "finished stages and the last checkpoint are kept, so the same run resumes from there"
@@ -22,7 +23,7 @@ def passing_fault(error: BaseException) -> str | None:
     if any(os.strerror(code) in str(error) for code in (errno.ENOSPC, errno.EDQUOT)):
         file = f" at {error.filename}" if isinstance(error, OSError) and error.filename else ""
         return f"the disk is full{file}; make room for the store and K3_HOME; {RESUMES}"
-    if isinstance(error, StoreFault | ChildProcessError):
+    if isinstance(error, StoreFault | InfrastructureError | ChildProcessError):
         return f"{error}; {RESUMES}"
     return None
 

@@ -30,7 +30,7 @@ def plan_lifecycle(
     _require("--until", [until], graph)
     names = _upstream(graph, [until])
     _require("--reuse", reuse, names)
-    envs.check(recipe.tasks, vision=recipe.model.vision is not None)
+    _check_tasks(recipe, site, vision=recipe.model.vision is not None)
     wanted = {
         name: Step.of(graph[name], recipe, site.compute.precision).identity() for name in names
     }
@@ -55,7 +55,7 @@ def plan_from_model(
     _require("--teachers", teachers, SPECIALISTS)
     models = {name: find_model(store, m) for name, m in {stands_for: model, **teachers}.items()}
     start = models[stands_for]
-    envs.check(recipe.tasks, vision=sees(store, start))
+    _check_tasks(recipe, site, vision=sees(store, start))
     if isinstance(start, Path):
         Tokenizer.load(start)  # Before hours of copying weights that no stage could use.
 
@@ -87,15 +87,21 @@ def specialists_of(domain: str) -> list[str]:
 
 
 def cached(plan: Plan) -> dict[str, Manifest]:
-    """The stages of a lifecycle that the store holds. One whose parent is to run has no key yet."""
+    """The stages that the store holds. One whose parent is still to run has no key yet."""
     store = Store(plan.site.store_url)
-    found: dict[str, Manifest] = {}
+    found = {name: store.get(address) for name, address in (plan.given | plan.kept).items()}
     for name, step in plan.steps().items():
-        if all(parent in found for parent in step.stage.parents.values()):
-            parents = {role: found[parent] for role, parent in step.stage.parents.items()}
-            if manifest := store.find(f"{name}/{key_of(plan.wanted[name], parents)}"):
+        roles = {r: p for r, p in step.stage.parents.items() if p in found or p in plan.wanted}
+        if name not in found and all(parent in found for parent in roles.values()):
+            key = key_of(plan.wanted[name], {role: found[parent] for role, parent in roles.items()})
+            if manifest := store.find(f"{step.stage.name}/{key}"):
                 found[name] = manifest
     return found
+
+
+def _check_tasks(recipe: Recipe, site: Site, *, vision: bool) -> None:
+    judge, sandbox = recipe.judge is not None, site.compute.sandbox
+    envs.check(recipe.tasks, vision=vision, judge=judge, sandbox=sandbox)
 
 
 def _require(option: str, names: Iterable[str], known: Collection[str]) -> None:

@@ -5,5 +5,7 @@ import os
 import k3.local  # noqa: F401
 
 # MLflow's defaults would stall a training step for minutes. What is not delivered is kept instead.
-for _name, _value in {"MAX_RETRIES": "1", "TIMEOUT": "15"}.items():
-    os.environ.setdefault(f"MLFLOW_HTTP_REQUEST_{_name}", _value)
+os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "1")
+os.environ.setdefault("MLFLOW_HTTP_REQUEST_TIMEOUT", "15")
+# Its client would print a link for each run, in the middle of `--json`.
+os.environ.setdefault("MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT", "true")

@@ -15,7 +15,8 @@ import importlib, pkgutil, sys
 import k3.cli.main, k3.workflows
 assert "mlflow" not in sys.modules and "flytekit" not in sys.modules
 for module in pkgutil.iter_modules(k3.workflows.__path__):
-    getattr(importlib.import_module(f"k3.workflows.{module.name}"), module.name).compile()
+    name = module.name.replace("launch_plans", "lifecycle")
+    getattr(importlib.import_module(f"k3.workflows.{module.name}"), name).compile()
 assert "k3.workflows.deploy" in sys.modules and "torch" not in sys.modules
 from mlflow.telemetry.utils import is_telemetry_disabled
 assert is_telemetry_disabled()

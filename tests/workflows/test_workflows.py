@@ -1,16 +1,15 @@
-"""The real workflows, store and lineage, around stages that only note what they were given."""
-
-import json
-import sys
+import dataclasses
+import time
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
+import yaml
 from flytekit.configuration import ImageConfig, SerializationSettings
 from flytekit.tools.translator import get_serializable
 
 from k3.artifacts.store import Store
 from k3.chat import train_tokenizer
+from k3.checkpoint.description import write_description
 from k3.config import load_recipe, load_site
 from k3.launch.models import find_run
 from k3.lineage.tracker import connect
@@ -28,57 +27,11 @@ GRAPH = stages(load_recipe("smoke"))
 SHIPPING = ["quantize", "draft", "evaluate", "release"]
 
 
-class Bench:
-    def __init__(self, folder, mlflow_uri):
-        self.store = Store(str(folder / "store"))
-        self.site = json.dumps({"store": str(folder / "store"), "mlflow": mlflow_uri})
-        self.text = folder / "corpus.txt"
-        self.text.write_text("Call me Ishmael.")
-        self.code = {}
-        self.jobs = {}
-
-    def stage(self, job, **settings):
-        self.jobs[job.name] = job
-        parents = {role: (path / "made").read_text() for role, path in job.parents.items()}
-        text = self.text.read_text() if job.name == "data" else settings
-        code = self.code.get(job.name)
-        (job.out / "made").write_text(str(hash(repr((job.name, text, parents, code)))))
-        (job.out / "config.json").write_text('{"vision_config": {"layers": 1}}')
-        return {"loss": float("nan")}
-
-    def run(self, workflow=lifecycle, sets=(), **inputs):
-        """The names of the stages that did work."""
-        self.jobs = {}
-        if workflow is not import_checkpoint:
-            inputs |= {"recipe": "smoke", "sets": [f"data.text={self.text}", *sets]}
-        workflow(site=self.site, **inputs)
-        return list(self.jobs)
-
-    @property
-    def outcomes(self):
-        return find_run(self.store).outcomes
-
-
 @pytest.fixture
-def bench(tmp_path, monkeypatch, mlflow_uri):
-    bench = Bench(tmp_path, mlflow_uri)
-    for module in ("import_checkpoint", *(stage.module for stage in GRAPH.values())):
-        monkeypatch.setitem(sys.modules, f"k3.stages.{module}", SimpleNamespace(run=bench.stage))
-
-    def sources(step):
-        file = tmp_path / "source.py"
-        file.write_text(bench.code.get(step.stage.name, ""))
-        return {file.name: file}
-
-    monkeypatch.setattr(Step, "sources", sources)
-    return bench
-
-
-@pytest.fixture
-def checkpoint(tmp_path):
+def checkpoint(tmp_path, shape):
     folder = tmp_path / "official"
     folder.mkdir()
-    (folder / "config.json").write_text('{"vision_config": {"layers": 1}}')
+    write_description(shape, folder)
     train_tokenizer(["text"], 512).save(tmp_path / "official")
     return str(folder)
 
@@ -86,7 +39,7 @@ def checkpoint(tmp_path):
 def test_the_static_graph_has_a_node_for_each_stage_and_serialises_for_a_cluster():
     settings = SerializationSettings(ImageConfig.auto(img_name="k3:test"), "p", "d", "v")
     nodes = {n.id: n for n in get_serializable({}, settings, lifecycle).template.nodes}
-    assert len(nodes) == len(GRAPH) + 2
+    assert len(nodes) == len(GRAPH) + len(["start", "reward-model", "finish"])
     assert SPECIALISTS.keys() <= nodes.keys()
     first = {tuple(nodes[name].upstream_node_ids) for name in SPECIALISTS if name.endswith("max")}
     assert len(first) == 1, "the three domains can run side by side"
@@ -131,7 +84,7 @@ def test_an_edit_that_changes_no_output_reruns_nothing_downstream(bench):
 
 def test_the_precision_is_in_the_key_and_the_rest_of_the_site_is_not(bench):
     def run_with(**compute):
-        bench.site = json.dumps(json.loads(bench.site) | {"compute": compute})
+        bench.change_site(compute=compute)
         return bench.run(until="data")
 
     assert (run_with(), run_with(threads=1), run_with(precision="bf16")) == (["data"], [], ["data"])
@@ -176,7 +129,7 @@ def test_distill_finds_specialists_takes_given_ones_and_trains_the_rest(bench, c
 
 
 def test_a_run_works_in_an_object_store(bench, tmp_path):
-    bench.site = json.dumps(json.loads(bench.site) | {"store": f"memory://{tmp_path.name}"})
+    bench.change_site(store=f"memory://{tmp_path.name}")
     assert bench.run(until="tokenizer") == ["data", "tokenizer"]
     assert bench.run(until="pack") == ["pack"]
     outcome = find_run(Store(load_site(bench.site).store_url)).outcomes["pack"]
@@ -215,3 +168,52 @@ def test_editing_an_environment_or_a_later_phase_leaves_pretraining_alone():
     assert before.identity() == after.identity()
     assert "k3/optim/muon.py" in before.sources()
     assert not any(name.startswith(("k3/envs", "k3/rl")) for name in before.sources())
+
+
+def test_a_run_that_does_not_fit_is_refused_with_a_mesh_that_does(bench, capsys):
+    bench.change_site(hardware={"memory": "1200M"})
+    large = ["pretrain.batch_tokens=100000", "model.width=512", "model.layers=12"]
+    assert bench.run(sets=large, until="pack") == ["data", "tokenizer", "pack"]
+    with pytest.raises(SystemExit, match="2"):
+        bench.run(sets=large, until="pretrain-1")
+    message = capsys.readouterr().err.splitlines()[-1]
+    assert "pretrain-1 needs" in message and "which has 1.2 GB" in message and not bench.jobs
+
+    bench.change_site(**yaml.safe_load(message.split("`")[1]))
+    assert bench.run(sets=large, until="pretrain-1") == ["pretrain-1"]
+    # What is in the store needs no memory.
+    bench.change_site(hardware={"memory": "1M"})
+    assert bench.run(sets=large, until="pretrain-1") == []
+
+
+def test_a_run_in_the_middle_is_sized_by_its_model_and_not_by_its_recipe(
+    bench, checkpoint, shape, capsys
+):
+    assert bench.run(deploy, ["model.width=65536"], model=checkpoint) == ["import", *SHIPPING]
+    wide = shape.model.model_copy(update={"width": 2**27})
+    write_description(dataclasses.replace(shape, model=wide), Path(checkpoint))
+    with pytest.raises(SystemExit, match="2"):
+        bench.run(deploy, model=checkpoint)
+    assert "does not fit the site" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("parallel", "message"),
+    [
+        ({"expert": 3}, "does not divide 8 experts"),
+        ({"data": 2, "nodes": 2}, "torchrun"),
+    ],
+)
+def test_a_mesh_that_cannot_be_built_is_refused_before_any_work(bench, capsys, parallel, message):
+    bench.change_site(compute={"parallel": parallel})
+    with pytest.raises(SystemExit, match="2"):
+        bench.run()
+    assert message in capsys.readouterr().err and not bench.jobs
+
+
+def test_a_run_tells_its_stages_own_time_from_the_rest(bench):
+    bench.during["tokenizer"] = lambda job: time.sleep(0.2)
+    bench.run(until="tokenizer")
+    run = find_run(bench.store)
+    assert 0.2 <= run.outcomes["tokenizer"].working_seconds < run.outcomes["tokenizer"].seconds
+    assert 0 < run.startup_seconds < run.seconds - sum(o.seconds for o in run.outcomes.values())

@@ -1,0 +1,11 @@
+# This machine's eight H100s:
+#
+#   k3 run one-node --site node --set data.text=/path/to/corpus
+#
+# It has been planned and never run. For other GPUs, change `hardware` and ask `k3 plan` for a mesh.
+extends: gpu
+
+compute:
+  parallel: {expert: 8, recompute: true}
+
+hardware: {memory: 79Gi, tflops: 989, link_gb_per_second: 360}

@@ -1,0 +1,91 @@
+"""Whether a site can carry a plan out. A run asks before any work starts."""
+
+import os
+import tempfile
+from pathlib import Path
+
+from k3.artifacts.store import Store
+from k3.config import load_site
+from k3.config.model import ModelConfig
+from k3.config.site import Site
+from k3.config.vllm import objections
+from k3.errors import UserError
+from k3.launch.models import CONFIG
+from k3.launch.planning import cached
+from k3.launch.sizing.device import gpus_here
+from k3.launch.sizing.estimate import Estimate
+from k3.launch.sizing.workload import workloads
+from k3.local import ON_CLUSTER
+from k3.stages.run import Plan
+
+
+def check_site(plan: Plan) -> None:
+    if ON_CLUSTER:
+        _check_registration(plan.site)
+    if plan.recipe is None:
+        return
+    loads = workloads(plan.recipe)
+    stages = (plan.wanted.keys() & loads.keys()) - plan.imports.keys() - cached(plan).keys()
+    if not ON_CLUSTER:
+        _check_machine(plan.site)
+    if stages:
+        model, engine = _model(plan) or plan.recipe.model, plan.site.compute.engine
+        samples = engine.name == "vllm" and any(loads[stage].sampled for stage in stages)
+        if samples and (causes := objections(model, engine.vllm)):
+            raise UserError(f"the site's compute.engine.name is vllm, and {'; '.join(causes)}")
+        estimate = Estimate(plan.recipe, model, plan.site, stages, None)
+        if misfit := estimate.misfit():
+            raise UserError(
+                f"{plan.recipe.name} does not fit the site: {misfit}; "
+                f"{estimate.advice(estimate.proposal())}. `k3 plan` shows the estimate, and the "
+                "site's hardware.memory sets what a device is taken to have"
+            )
+
+
+def _check_registration(site: Site) -> None:
+    """A run may bring its own site, but the containers are those of the registered one."""
+    registered = load_site()
+    if site.flyte is None or registered.flyte is None:
+        raise UserError(
+            "on a cluster, a run's site and the one that the tasks were registered with, K3_SITE, "
+            "both need a `flyte` section"
+        )
+    if _layout(site) != _layout(registered):
+        raise UserError(
+            f"the site has {_layout(site)}, and the tasks were registered with "
+            f"{_layout(registered)}; register them again with this site as K3_SITE"
+        )
+
+
+def _layout(site: Site) -> str:
+    compute = site.compute
+    return f"{compute.parallel.ranks} {compute.device} ranks on {compute.parallel.nodes} nodes"
+
+
+def _check_machine(site: Site) -> None:
+    compute = site.compute
+    if compute.parallel.nodes > 1 and (site.flyte or "WORLD_SIZE" not in os.environ):
+        how = "launch it on its Flyte cluster" if site.flyte else "start k3 on each with torchrun"
+        raise UserError(f"the site's compute.parallel.nodes is {compute.parallel.nodes}; {how}")
+    if compute.device != "cpu":
+        needed = max(site.gpus("training"), int(compute.device.partition(":")[2] or 0) + 1)
+        if needed > (found := gpus_here()):
+            raise UserError(
+                f"the site's compute.device is {compute.device}, with {site.gpus('training')} "
+                f"ranks on this machine; PyTorch sees {found} GPUs"
+            )
+
+
+def _model(plan: Plan) -> ModelConfig | None:
+    """The shape of the model that a run in the middle starts from, without its weights."""
+    from k3.checkpoint import read_config
+
+    for folder in plan.imports.values():
+        return read_config(folder)
+    volume = Store(plan.site.store_url).volume
+    for address in reversed(plan.given.values()):
+        if raw := volume.read(f"{address}/{CONFIG}"):
+            with tempfile.TemporaryDirectory() as scratch:
+                Path(scratch, CONFIG).write_bytes(raw)
+                return read_config(scratch)
+    return None

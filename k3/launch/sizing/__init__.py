@@ -1,0 +1,1 @@
+"""What a recipe will cost on a site, from its shapes alone. docs/scale.md gives the formulas."""

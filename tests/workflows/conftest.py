@@ -1,0 +1,258 @@
+"""Stand-ins for the stages, servers on loopback, and a Flyte backend in miniature."""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tarfile
+import threading
+import time
+import uuid
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from types import SimpleNamespace
+
+import fsspec
+import pytest
+from flyteidl.admin.launch_plan_pb2 import LaunchPlan
+from flyteidl.admin.task_pb2 import TaskSpec
+from flyteidl.admin.workflow_pb2 import WorkflowSpec
+from flyteidl.core.errors_pb2 import ContainerError, ErrorDocument
+from flyteidl.core.literals_pb2 import Literal, LiteralCollection, LiteralMap
+
+from k3.artifacts.store import Store
+from k3.checkpoint.description import Description, Settings, Usage, write_description
+from k3.config import load_recipe
+from k3.launch.models import find_run
+from k3.local import LOOPBACK, NO_TELEMETRY
+from k3.stages.graph import stages
+from k3.stages.identity import Step
+from k3.workflows.import_checkpoint import import_checkpoint
+from k3.workflows.lifecycle import lifecycle
+
+BIN = Path(sys.executable).parent
+
+# moto checks a write's condition and then writes. The lock makes that one step, as it is in S3.
+S3_SERVER = """
+import logging, sys, threading
+from moto.moto_server.werkzeug_app import create_backend_app
+from werkzeug.serving import run_simple
+app, lock = create_backend_app("s3"), threading.Lock()
+def serve(environ, respond):
+    with lock:
+        return app(environ, respond)
+logging.getLogger("werkzeug").setLevel(logging.ERROR)
+run_simple("127.0.0.1", int(sys.argv[1]), serve, threaded=True)
+"""
+
+
+@pytest.fixture(scope="session")
+def shape():
+    return Description(load_recipe("smoke").model, False, Settings(), Usage())
+
+
+class Bench:
+    """The real workflows, store and lineage, around stages that note what they were given."""
+
+    def __init__(self, folder, mlflow_uri, shape):
+        self.shape = shape
+        self.store = Store(str(folder / "store"))
+        self.site = json.dumps({"store": str(folder / "store"), "mlflow": mlflow_uri})
+        self.text = folder / "corpus.txt"
+        self.text.write_text("Call me Ishmael.")
+        self.code = {}
+        self.jobs = {}
+        self.during = {}
+
+    def change_site(self, **keys):
+        self.site = json.dumps(json.loads(self.site) | keys)
+
+    def stage(self, job, **settings):
+        self.jobs[job.name] = job
+        self.during.get(job.name, lambda job: None)(job)
+        parents = {role: (path / "made").read_text() for role, path in job.parents.items()}
+        text = self.text.read_text() if job.name == "data" else settings
+        code = self.code.get(job.name)
+        (job.out / "made").write_text(str(hash(repr((job.name, text, parents, code)))))
+        write_description(self.shape, job.out)
+        return {"loss": float("nan")}
+
+    def run(self, workflow=lifecycle, sets=(), **inputs):
+        """The names of the stages that did work."""
+        self.jobs = {}
+        if workflow is not import_checkpoint:
+            inputs |= {"recipe": "smoke", "sets": [f"data.text={self.text}", *sets]}
+        workflow(site=self.site, **inputs)
+        return list(self.jobs)
+
+    @property
+    def outcomes(self):
+        return find_run(self.store).outcomes
+
+
+@pytest.fixture
+def bench(tmp_path, monkeypatch, mlflow_uri, shape):
+    bench = Bench(tmp_path, mlflow_uri, shape)
+    for module in (
+        "import_checkpoint",
+        *(stage.module for stage in stages(load_recipe("smoke")).values()),
+    ):
+        monkeypatch.setitem(sys.modules, f"k3.stages.{module}", SimpleNamespace(run=bench.stage))
+
+    def sources(step):
+        file = tmp_path / "source.py"
+        file.write_text(bench.code.get(step.stage.name, ""))
+        return {file.name: file}
+
+    monkeypatch.setattr(Step, "sources", sources)
+    return bench
+
+
+@contextmanager
+def serving(command, environment=None):
+    """Runs a command that takes its port last."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    environment = os.environ | (environment or {})
+    with subprocess.Popen([*command, str(port)], env=environment, process_group=0) as process:
+        try:
+            deadline = time.monotonic() + 180
+            while True:
+                with suppress(OSError), socket.create_connection(("127.0.0.1", port)):
+                    break
+                assert process.poll() is None and time.monotonic() < deadline
+                time.sleep(0.1)
+            yield SimpleNamespace(url=f"http://127.0.0.1:{port}", group=process.pid)
+        finally:
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+
+
+@pytest.fixture(scope="session")
+def s3():
+    """The variables with which any client finds the server, and no other."""
+    with serving([sys.executable, "-c", S3_SERVER]) as server, pytest.MonkeyPatch.context() as env:
+        variables = {
+            "AWS_ENDPOINT_URL": server.url,
+            "AWS_ACCESS_KEY_ID": "k3-test-key",
+            "AWS_SECRET_ACCESS_KEY": "k3-test-secret",
+        }
+        unread = dict.fromkeys(("AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE"), os.devnull)
+        for name in [name for name in os.environ if name.startswith("AWS_")]:
+            env.delenv(name)
+        for name, value in (variables | unread | {"AWS_EC2_METADATA_DISABLED": "true"}).items():
+            env.setenv(name, value)
+        fsspec.filesystem("s3").mkdir("bucket")
+        yield variables
+
+
+@pytest.fixture
+def s3_url(s3):
+    return f"s3://bucket/{uuid.uuid4().hex}"
+
+
+@pytest.fixture(scope="session")
+def mlflow_server(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("mlflow-server")
+    command = [sys.executable, "-m", "mlflow", "server", "--host", "127.0.0.1", "--workers", "1"]
+    command += ["--backend-store-uri", f"sqlite:///{folder}/mlflow.db"]
+    command += ["--artifacts-destination", str(folder), "--uvicorn-opts", "--log-level warning"]
+    with serving([*command, "--port"], {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}) as server:
+        yield server
+
+
+class Backend:
+    """Knows only what `pyflyte package` wrote, and runs each node by its container's command."""
+
+    def __init__(self, site, folder):
+        self.folder, self.attempts = folder, []
+        self.watch = lambda task, process: None
+        command = [BIN / "pyflyte", "--pkgs", "k3.workflows", "package", "--output", "package.tgz"]
+        environment = os.environ | {"K3_SITE": site}
+        done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
+        assert done.returncode == 0, done.stdout + done.stderr
+        with tarfile.open(folder / "package.tgz") as package:
+            files = {member.name: package.extractfile(member).read() for member in package}
+
+        def read(number, kind):
+            return [kind.FromString(raw) for name, raw in files.items() if name.endswith(number)]
+
+        self.tasks = {spec.template.id.name: spec.template for spec in read("_1.pb", TaskSpec)}
+        self.workflows = {s.template.id.name: s.template for s in read("_2.pb", WorkflowSpec)}
+        self.launch_plans = {plan.id.name: plan.spec for plan in read("_3.pb", LaunchPlan)}
+
+    def launch(self, name, prefix, vault, **given):
+        """Nodes that do not wait for each other run side by side."""
+        plan, outputs = self.launch_plans[name], {}
+        inputs = {name: p.default for name, p in plan.default_inputs.parameters.items()}
+        for name, text in given.items():
+            inputs[name] = Literal(scalar={"primitive": {"string_value": text}})
+
+        def resolve(binding):
+            if binding.HasField("promise"):
+                node, variable = binding.promise.node_id, binding.promise.var
+                return (inputs if node not in outputs else outputs[node].result())[variable]
+            if binding.HasField("collection"):
+                items = map(resolve, binding.collection.bindings)
+                return Literal(collection=LiteralCollection(literals=items))
+            return Literal(scalar=binding.scalar)
+
+        def run(node):
+            literals = LiteralMap(literals={b.var: resolve(b.binding) for b in node.inputs})
+            task = self.tasks[node.task_node.reference_id.name]
+            return self.run_task(task, literals, f"{prefix}/{node.id}", vault)
+
+        workflow = self.workflows[plan.workflow_id.name]
+        with ThreadPoolExecutor(len(workflow.nodes)) as pool:
+            for node in workflow.nodes:
+                outputs[node.id] = pool.submit(run, node)
+        return resolve(workflow.outputs[0].binding).scalar.primitive.string_value
+
+    def run_task(self, task, literals, prefix, vault):
+        files = fsspec.filesystem("s3", use_listings_cache=False)
+        files.pipe_file(f"{prefix}/inputs.pb", literals.SerializeToString())
+        for attempt in range(task.metadata.retries.retries + 1):
+            self.run_container(task, prefix, f"{prefix}/{attempt}", vault)
+            if not files.exists(f"{prefix}/{attempt}/error.pb"):
+                self.attempts.append((task.id.name, None))
+                raw = files.cat_file(f"{prefix}/{attempt}/outputs.pb")
+                return LiteralMap.FromString(raw).literals
+            error = ErrorDocument.FromString(files.cat_file(f"{prefix}/{attempt}/error.pb")).error
+            self.attempts.append((task.id.name, error.message))
+            if error.kind != ContainerError.RECOVERABLE:
+                break
+        raise RuntimeError(error.message)
+
+    def run_container(self, task, prefix, output, vault):
+        places = {
+            "{{.input}}": f"{prefix}/inputs.pb",
+            "{{.outputPrefix}}": output,
+            "{{.rawOutputDataPrefix}}": f"{output}/raw",
+            "{{.checkpointOutputPrefix}}": f"{output}/checkpoint",
+            "{{.prevCheckpointPrefix}}": '""',
+        }
+        command = [places.get(word, word) for word in task.container.args]
+        pod = self.folder / f"pod-{uuid.uuid4().hex[:8]}"
+        pod.mkdir()
+        environment = image_environment(pod) | {"FLYTE_INTERNAL_EXECUTION_ID": "test"}
+        environment |= {variable.key: variable.value for variable in task.container.env}
+        environment |= {s.env_var: vault[s.group, s.key] for s in task.security_context.secrets}
+        with subprocess.Popen(command, cwd=pod, env=environment) as process:
+            threading.Thread(target=self.watch, args=(task, process), daemon=True).start()
+        assert process.returncode == 0
+
+
+def image_environment(pod):
+    """What an image holds: the programs, and the kernels that were compiled for it."""
+    cache = os.environ.get("XDG_CACHE_HOME") or str(Path.home() / ".cache")
+    kept = {name: os.environ[name] for name in ("PYTHONPATH", "LANG") if name in os.environ}
+    own = {"HOME": str(pod), "PATH": f"{BIN}:{os.environ['PATH']}", "XDG_CACHE_HOME": cache}
+    return kept | own | NO_TELEMETRY | LOOPBACK
+
+
+@pytest.fixture(scope="session")
+def package(tmp_path_factory):
+    return lambda site: Backend(site, tmp_path_factory.mktemp("backend"))
