@@ -57,8 +57,13 @@ def text_pieces(messages: Sequence[Message], **settings: Any) -> list[str]:
 
 def render_text(messages: Sequence[Message], **settings: Any) -> str:
     """`conversation(messages, **settings)` for people to read, with one placeholder a picture."""
+    return "".join(text for text, _ in render_spans(messages, **settings))
+
+
+def render_spans(messages: Sequence[Message], **settings: Any) -> list[tuple[str, bool]]:
+    """`render_text` in parts, each with whether an assistant would sample it."""
     spans = conversation(messages, **settings)
-    return "".join(_spelling(piece) for span in spans for piece in span.pieces)
+    return [("".join(map(_spelling, span.pieces)), span.sampled) for span in spans]
 
 
 def picture_pieces(picture: Picture) -> list[Piece]:

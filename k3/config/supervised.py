@@ -4,10 +4,14 @@ from typing import Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, model_validator
 
+from k3.config.data import TextDomain
+from k3.config.inputs import Files
 from k3.config.model import LoRAConfig
 from k3.config.optimizer import OptimizerConfig
 from k3.config.section import Section
-from k3.config.tasks import Domain
+from k3.config.tasks import Domain, Effort
+
+FACT_CONTEXT = 256
 
 
 class Phase(Section):
@@ -17,6 +21,22 @@ class Phase(Section):
     """Optimiser steps."""
     drill_tokens: NonNegativeInt = 0
     """Tokens of `data.drills` in a step, beside `batch_tokens`."""
+    rates: dict[TextDomain, NonNegativeFloat] | None = None
+    """Each domain's weight in `batch_tokens`, 0 if left out; null weighs them by their size."""
+    long_share: float = Field(0.0, ge=0, le=1)
+    """The share of windows that lie wholly within one long document."""
+    fact_share: float = Field(0.0, ge=0, le=1)
+    """The share of windows that end in a question about facts scattered over them."""
+
+    @model_validator(mode="after")
+    def _mix_is_possible(self) -> Self:
+        if self.rates is not None and not any(self.rates.values()):
+            raise ValueError("rates must give some domain a weight above 0")
+        if self.long_share + self.fact_share > 1:
+            raise ValueError("long_share and fact_share add up to more than 1")
+        if self.fact_share and self.context < FACT_CONTEXT:
+            raise ValueError(f"fact_share needs a context of at least {FACT_CONTEXT}")
+        return self
 
 
 class PretrainSettings(Section):
@@ -52,11 +72,28 @@ class PretrainConfig(PretrainSettings):
         return self
 
 
+class ConversationFiles(Section):
+    path: Files
+    """Conversations in any shape that k3 reads; of a preference pair, the chosen side."""
+    per_step: PositiveInt
+    """Conversations in a step."""
+    effort: Effort = "max"
+    """The effort that they are shown with, unless a record gives its own."""
+    max_tokens: PositiveInt = 8192
+    """A longer conversation is reported and left out, never cut."""
+    held_out: float = Field(0.02, ge=0, le=0.25)
+    """The share that is validated on, and not trained on."""
+    max_broken: float = Field(0.01, ge=0, le=1)
+    """The share of records that may be broken and set aside."""
+
+
 class SFTConfig(Section):
     steps: PositiveInt
     """Optimiser steps."""
-    conversations: dict[Domain, NonNegativeInt]
+    conversations: dict[Domain, NonNegativeInt] = {}
     """Demonstrations of each domain in a step."""
+    files: tuple[ConversationFiles, ...] = ()
+    """Your own conversations."""
     balance: bool = False
     """Whether Quantile Balancing goes on; on narrow data it would undo pretraining's biases."""
     qat: bool = True

@@ -1,73 +1,60 @@
-"""A deduplicated, split set of documents, and its files."""
+"""The documents of a `data` artifact: one Parquet file for each split."""
 
-import json
-import math
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from itertools import islice
 from pathlib import Path
+from typing import NamedTuple
 
-from k3.config.data import DataConfig
-from k3.data.reader import read_documents
-from k3.data.sources import source_files
-from k3.data.splits import SPLITS, Split
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from k3.config.data import TextDomain
 from k3.errors import UserError
-from k3.seeds import derive
 
-LONGEST, SHORTEST = 2**17, 2**10
-"""Bounds, in characters, on the length at which documents are cut."""
+VERSION = b"1"
+GROUP_CHARACTERS = 2**22
 
-
-@dataclass(frozen=True)
-class Corpus:
-    splits: dict[Split, list[str]]
-    duplicates: int
-    unsampled: int
+_SCHEMA = pa.schema(
+    {"text": pa.large_string(), "domain": pa.string(), "file": pa.string(), "line": pa.int64()},
+    metadata={b"k3.version": VERSION},
+)
 
 
-def build_corpus(config: DataConfig, seed: int) -> Corpus:
-    read = [text for _, path in source_files(config.text) for text in read_documents(path)]
-    distinct = list(dict.fromkeys(read))
-    # Cutting long documents lets a corpus of one book have a held-out share too.
-    total = min(sum(map(len, distinct)), config.max_bytes or math.inf)
-    limit = int(min(LONGEST, max(SHORTEST, total * config.held_out)))
-    parts = {part for text in distinct for part in _cut(text, limit)}
-    documents = sorted(parts, key=lambda text: derive(seed, text))
-
-    kept, size = [], 0
-    for text in documents:
-        size += len(text.encode())
-        if size > (config.max_bytes or size):
-            break
-        kept.append(text)
-    if len(kept) < len(SPLITS):
-        raise UserError(
-            f"data.text: {config.text} gives {len(kept)} distinct documents, and the train, "
-            "development and test splits need one each; add text, or raise data.max_bytes"
-        )
-    held = max(1, round(config.held_out * len(kept)))
-    splits: dict[Split, list[str]] = {
-        "test": kept[:held],
-        "dev": kept[held : 2 * held],
-        "train": kept[2 * held :],
-    }
-    return Corpus(splits, len(read) - len(distinct), len(documents) - len(kept))
+class Entry(NamedTuple):
+    text: str
+    domain: TextDomain = "general"
+    file: str = ""
+    line: int = 0
 
 
-def _cut(text: str, limit: int) -> Iterator[str]:
-    """Parts of at most `limit` characters, which end at a line break where there is one."""
-    start = 0
-    while len(text) - start > limit:
-        end = text.rfind("\n", start + limit // 2, start + limit) + 1 or start + limit
-        yield text[start:end]
-        start = end
-    yield text[start:]
+def write_split(folder: Path, split: str, entries: Iterable[Entry]) -> None:
+    path = folder / f"{split}.parquet"
+    with pq.ParquetWriter(path, _SCHEMA, use_dictionary=["domain"], write_statistics=False) as file:
+        group: list[Entry] = []
+        size = 0
+        for entry in entries:
+            group.append(entry)
+            if (size := size + len(entry.text)) >= GROUP_CHARACTERS:
+                file.write_table(pa.table(list(zip(*group, strict=True)), _SCHEMA))
+                group, size = [], 0
+        if group:
+            file.write_table(pa.table(list(zip(*group, strict=True)), _SCHEMA))
 
 
-def write_split(folder: Path, split: str, documents: list[str]) -> None:
-    with (folder / f"{split}.jsonl").open("w", encoding="utf-8") as file:
-        file.writelines(json.dumps({"text": text}) + "\n" for text in documents)
+def split_groups(folder: Path, split: str) -> Iterator[list[Entry]]:
+    """A few megabytes at a time."""
+    path = folder / f"{split}.parquet"
+    with pq.ParquetFile(path) as file:
+        if (version := file.schema_arrow.metadata.get(b"k3.version")) != VERSION:
+            raise UserError(f"{path}: this k3 reads version {VERSION.decode()}, not {version!r}")
+        for index in range(file.num_row_groups):
+            yield list(map(Entry, *file.read_row_group(index).to_pydict().values()))
 
 
-def read_split(folder: Path, split: str) -> list[str]:
-    with (folder / f"{split}.jsonl").open(encoding="utf-8") as file:
-        return [json.loads(line)["text"] for line in file]
+def split_entries(folder: Path, split: str) -> Iterator[Entry]:
+    return (entry for group in split_groups(folder, split) for entry in group)
+
+
+def read_split(folder: Path, split: str, limit: int | None = None) -> list[str]:
+    """A split is shuffled, so its start is a fair sample."""
+    return [entry.text for entry in islice(split_entries(folder, split), limit)]

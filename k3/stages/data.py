@@ -1,37 +1,65 @@
-"""Reads, deduplicates and splits what pretraining learns from."""
+"""Reads, cleans, deduplicates and splits what pretraining learns from, and adds what is made."""
 
-import logging
+from collections.abc import Iterator
+from itertools import chain
 from random import Random
 
-from k3.config.data import DataConfig
-from k3.data.captions import write_captioned
-from k3.data.corpus import build_corpus, write_split
+from k3.chat.pictures import png_bytes
+from k3.config.data import CorpusConfig
+from k3.config.site import home
+from k3.data.clean.overlap import EvaluationSets
+from k3.data.corpus import Entry, write_split
 from k3.data.digits import digits
 from k3.data.drills import drill
-from k3.data.sources import passed_over
+from k3.data.make.drawings import captioned_drawing
+from k3.data.report import totals, write_report
 from k3.data.splits import split_of
-from k3.stages.job import Job, Metrics
+from k3.data.tally import Tally
+from k3.errors import UserError
+from k3.seeds import derive
+from k3.stages.job import Job, Metrics, Stopped
+from k3.workers import ray_session
 
 
-def run(job: Job, config: DataConfig) -> Metrics:
-    if unread := passed_over(config.text):
-        logging.getLogger(__name__).warning(
-            "data.text: %d files are neither text nor JSON and are not read, such as %s",
-            len(unread),
-            unread[0],
-        )
-    corpus = build_corpus(config, job.seed)
-    metrics: Metrics = {"duplicates": corpus.duplicates, "over_max_bytes": corpus.unsampled}
-    for split, documents in corpus.splits.items():
-        write_split(job.out, split, documents)
-        metrics[f"{split}_documents"] = len(documents)
-        metrics[f"{split}_bytes"] = sum(len(text.encode()) for text in documents)
+def run(job: Job, config: CorpusConfig) -> Metrics:
+    # Ray Data takes seconds to import, which a run with a cached corpus is spared.
+    from k3.data.flow import Flow
+    from k3.data.make.rephrase import Rephraser, rephrase
+    from k3.data.pictures import clean_pictures, write_pictures
+    from k3.data.text import TextPipeline
+
+    def progress(done: int, total: int) -> None:
+        if job.stopping():
+            raise Stopped
+        job.report(done, total, {})
+
+    exams, ray = EvaluationSets(config.evaluation_sets), job.compute.ray
+    pipeline = TextPipeline(config, exams)
+    with ray_session(ray.address, ray.data_workers):
+        flow = Flow.of(ray.data_workers)
+        tallies, metrics = pipeline.run(flow, job.out, job.seed, progress)
+        metrics |= totals(tallies)
+        found = clean_pictures(flow, config, exams, job.out, tallies)
+        metrics["pictures"] = write_pictures(job.out, chain(_made(config, job.seed), found))
+        if config.rephrase:
+            memo = config.rephrase.memo or str(home() / "memo")
+            tally = tallies["data.rephrase"] = Tally()
+            rephraser = Rephraser(config.rephrase, exams, memo, job.seed)
+            write_split(job.out, "rephrased", rephrase(flow, rephraser, job.out, tally))
+            if not tally.kept:
+                raise UserError(f"data.rephrase: no chunk passed: {tally.summary()}")
+            metrics |= {"chunks_rephrased": tally.records, "chunks_faithful": tally.kept}
+        else:
+            write_split(job.out, "rephrased", ())
     rng = Random(job.seed)
-    write_split(job.out, "drills", [drill(rng) for _ in range(config.drills)])
-    pictures = [
-        (digit.picture, f"The picture shows the digit {digit.label}")
-        for digit in (digits() if config.pictures else ())
-        if split_of(digit.content) == "train"
-    ]
-    write_captioned(job.out, pictures)
-    return metrics | {"pictures": len(pictures), "files_not_read": len(unread)}
+    write_split(job.out, "drills", (Entry(drill(rng), "math") for _ in range(config.drills)))
+    job.attach("report.html", write_report(job.out, "report", tallies))
+    return metrics
+
+
+def _made(config: CorpusConfig, seed: int) -> Iterator[tuple[bytes, str]]:
+    for digit in digits() if config.pictures else ():
+        if split_of(digit.content) == "train":
+            yield png_bytes(digit.picture), f"The picture shows the digit {digit.label}"
+    for number in range(config.drawings):
+        yield captioned_drawing(Random(derive(seed, "drawing", number)))

@@ -7,16 +7,20 @@ import numpy as np
 
 from k3.chat import ChatFormat
 from k3.chat.pictures import patchify
+from k3.config.sandbox import SandboxConfig
 from k3.envs import Problem
-from k3.envs.demonstrations import demonstrate
+from k3.envs.demonstrations import demonstration
 from k3.records.batch import Example
 
 
-def demonstrations(chat: ChatFormat, problems: Iterable[Problem], rng: Random) -> list[Example]:
-    """With loss on the assistant's tokens."""
+def demonstrations(
+    chat: ChatFormat, problems: Iterable[Problem], rng: Random, sandbox: SandboxConfig | None = None
+) -> list[Example]:
+    """With loss on the assistant's tokens. A problem without a demonstration is left out."""
     examples = []
     for problem in problems:
-        shown = demonstrate(problem, rng)
+        if not (shown := demonstration(problem, rng, sandbox)):
+            continue
         rendered = chat.render(shown.messages, tools=shown.tools, effort=shown.effort, prompt=False)
         weights = np.array(rendered.mask[1:], np.float32)
         examples.append(Example(rendered.tokens, weights, [patchify(p) for p in rendered.pictures]))

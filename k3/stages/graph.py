@@ -1,5 +1,6 @@
 """The stages of a recipe: what each one reads, and from whom."""
 
+from k3.config.data import Inputs
 from k3.config.recipe import Recipe
 from k3.config.supervised import PretrainSettings
 from k3.config.tasks import DOMAINS, EFFORTS
@@ -19,17 +20,25 @@ def stages(recipe: Recipe) -> dict[str, Stage]:
         "factors": {d: {e: recipe.rl.specialist(d, e).budget for e in EFFORTS} for d in DOMAINS},
         "unroll": recipe.draft.unroll,
     }
+    data = recipe.data
+    own = Inputs(paths=(data.tokenizer,) if data.tokenizer else ())
+    exams = Inputs(paths=data.evaluation_sets if recipe.sft.files else ())
     graph = [
-        Stage("data", "data", {}, {"config": recipe.data}),
+        Stage("data", "data", {}, {"config": data.corpus}),
         Stage(
             "tokenizer",
             "tokenizer",
             {"data": "data"},
-            {"vocab_size": recipe.model.vocab_size, "chat": recipe.chat, **tasks},
+            {"vocab_size": recipe.model.vocab_size, "chat": recipe.chat, "own": own, **tasks},
         ),
-        Stage("pack", "pack", {"data": "data", "tokenizer": "tokenizer"}, {}),
+        Stage("pack", "pack", {"data": "data", "tokenizer": "tokenizer"}, {"ready": data.tokens}),
         *(_pretrain(recipe, phase) for phase in range(4)),
-        Stage("sft", "sft", {"model": "pretrain-4"}, {"config": recipe.sft, **tasks}),
+        Stage(
+            "sft",
+            "sft",
+            {"model": "pretrain-4"},
+            {"config": recipe.sft, "held_back": exams, **tasks},
+        ),
         *teaching(recipe),
         Stage("quantize", "quantize", {"model": "distill"}, tasks),
         Stage("draft", "draft", {"model": "quantize"}, {"config": recipe.draft, **tasks}),

@@ -1,13 +1,12 @@
 """What makes two runs of a stage the same, apart from their parents."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import reduce
 from operator import getitem
 from pathlib import Path
 from typing import Any, Self
 
-from pydantic import BaseModel, JsonValue
+from pydantic import JsonValue
 from pydantic_core import to_jsonable_python
 
 from k3.artifacts.digest import digest, file_digests
@@ -15,7 +14,6 @@ from k3.artifacts.source import closure
 from k3.config.compute import Precision
 from k3.config.inputs import Mark, marked
 from k3.config.recipe import Recipe
-from k3.config.tasks import EnvConfig
 from k3.data.read.files import list_files
 from k3.records.manifest import Identity
 from k3.seeds import derive
@@ -51,8 +49,7 @@ class Step:
 
     def sources(self) -> dict[str, Path]:
         named = (value for _, mark, value in marked(self.stage.settings) if mark is Mark.PLUG_IN)
-        modules = [name.partition(":")[0] for name in named]
-        return closure([self.module, *modules, *_plug_ins(tuple(self.stage.settings.values()))])
+        return closure([self.module, *(name.partition(":")[0] for name in named)])
 
     def identity(self) -> Identity:
         settings = {name: _by_content(value) for name, value in self.stage.settings.items()}
@@ -74,12 +71,3 @@ def _by_content(setting: object) -> object:
         elif mark is Mark.UNKEYED:
             parent[last] = None
     return document[0]
-
-
-def _plug_ins(setting: object) -> Iterator[str]:
-    if isinstance(setting, EnvConfig):
-        if ":" in setting.name:
-            yield setting.name.partition(":")[0]
-    elif isinstance(setting, BaseModel | tuple):
-        for part in setting:
-            yield from _plug_ins(part)

@@ -1,11 +1,13 @@
 """One context phase of pretraining. All four share one cosine and one optimiser."""
 
+from functools import partial
+
 from k3.chat import ChatFormat
-from k3.chat.pictures import patchify
+from k3.chat.pictures import patchify, read_picture
 from k3.config.model import ModelConfig
 from k3.config.supervised import Phase, PretrainSettings
-from k3.data.captions import read_captioned
-from k3.data.shards import Shard, shuffled
+from k3.data.mix import Mix, Stream
+from k3.data.shards import CAPTIONS, PICTURES, Shard, shuffled
 from k3.model import K3
 from k3.model.device import prepare
 from k3.model.initialize import initialize
@@ -36,23 +38,25 @@ def run(
     if "model" in job.parents:
         learner.load_optimizer(job.parents["model"])
 
-    mix = [(Shard(pack, "train"), context, config.batch_tokens // context)]
+    text = Mix(pack, chat.tokenizer, phase, job.name)
+    mix: list[tuple[Stream, int]] = [(text.windows, config.batch_tokens // context)]
     if short := min(DRILL_CONTEXT, context, phase.drill_tokens):
-        mix.append((Shard(pack, "drills"), short, phase.drill_tokens // short))
-    pictures = read_captioned(pack) if config.batch_pictures else []
-    captions = Shard(pack, "captions") if pictures else None
+        mix.append((partial(Shard(pack, "drills").windows, short), phase.drill_tokens // short))
+    pictures = Shard(pack, PICTURES)
+    captions = Shard(pack, CAPTIONS) if config.batch_pictures else None
     dev = Shard(pack, "dev").windows(context, 0, max(1, config.validation_tokens // context), 0)
 
     def step(index: int) -> Metrics:
         examples = [
             Example(window)
-            for shard, length, count in mix
-            for window in shard.windows(length, index * count, count, job.seed)
+            for windows, count in mix
+            for window in windows(index * count, count, job.seed)
         ]
         if captions:
             count = config.batch_pictures
             for i in shuffled(len(captions), index * count, count, job.seed):
-                examples.append(Example(captions.document(i), pictures=[patchify(pictures[i][0])]))
+                picture = read_picture(pictures.document(i).tobytes())
+                examples.append(Example(captions.document(i), pictures=[patchify(picture)]))
         metrics = learner.step(NextToken(config.mtp_weight), examples)
         if (index + 1) % config.validate_every == 0 or index + 1 == steps:
             reading = read(model, [Example(w) for w in dev], job.compute)

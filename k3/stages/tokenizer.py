@@ -1,32 +1,69 @@
-"""Trains the byte-level BPE on the corpus and on chats, so that markup is cheap too."""
+"""Takes the user's tokenizer, or trains a byte-level BPE on the corpus and on chats."""
 
+import shutil
+import tempfile
+from pathlib import Path
 from random import Random
 
-from k3.chat import ChatFormat, text_pieces, train_tokenizer
+from k3.chat import ChatFormat, Tokenizer, text_pieces, train_tokenizer
+from k3.chat.adopt import adopt_tokenizer
+from k3.chat.tiktoken_model import RANKS_FILE
+from k3.chat.tokenizer import TOKENIZER_FILE, TRANSFORMERS_FILE
+from k3.config.data import Inputs
 from k3.config.recipe import ChatConfig
 from k3.config.tasks import TasksConfig
-from k3.data.corpus import read_split
-from k3.envs.demonstrations import demonstrate
+from k3.data.corpus import read_split, split_entries
+from k3.data.read.files import list_files
+from k3.envs.demonstrations import demonstration
 from k3.envs.task import tasks_of
 from k3.stages.job import Job, Metrics
 
+TRAINED_ON, MEASURED_ON = 2**29, 2**24
+"""Characters. Splits are shuffled, so their start is a fair sample."""
 BYTES_PER_CHAT = 2000
 """The corpus's bytes for each demonstration of a domain, within the bounds below."""
 CHATS = (200, 20_000)
 
 
-def run(job: Job, vocab_size: int, chat: ChatConfig, tasks: TasksConfig) -> Metrics:
-    texts, rng = read_split(job.parents["data"], "train"), Random(job.seed)
+def run(job: Job, vocab_size: int, chat: ChatConfig, own: Inputs, tasks: TasksConfig) -> Metrics:
+    tokenizer = (
+        _own(own.paths[0], vocab_size) if own.paths else _train(job, vocab_size, chat, tasks)
+    )
+    ChatFormat(tokenizer, chat.bodies).save(job.out)
+    held_out = _sample(job.parents["data"], "dev", MEASURED_ON)
+    tokens = sum(map(len, tokenizer.encode_batch(held_out)))
+    return {"bytes_per_token": sum(len(text.encode()) for text in held_out) / tokens}
+
+
+def _train(job: Job, vocab_size: int, chat: ChatConfig, tasks: TasksConfig) -> Tokenizer:
+    """Chats are among the texts, so that markup is cheap too."""
+    texts, rng = _sample(job.parents["data"], "train", TRAINED_ON), Random(job.seed)
     count = min(max(CHATS[0], sum(map(len, texts)) // BYTES_PER_CHAT), CHATS[1])
     texts += read_split(job.parents["data"], "drills")
     for task in tasks_of(tasks):
         for problem in task.sample(count, rng):
-            shown = demonstrate(problem, rng)
-            texts += text_pieces(
-                shown.messages, bodies=chat.bodies, tools=shown.tools, effort=shown.effort
-            )
-    tokenizer = train_tokenizer(texts, vocab_size)
-    ChatFormat(tokenizer, chat.bodies).save(job.out)
-    held_out = read_split(job.parents["data"], "dev")
-    tokens = sum(map(len, tokenizer.encode_batch(held_out)))
-    return {"bytes_per_token": sum(len(text.encode()) for text in held_out) / tokens}
+            if shown := demonstration(problem, rng, job.compute.sandbox):
+                texts += text_pieces(
+                    shown.messages, bodies=chat.bodies, tools=shown.tools, effort=shown.effort
+                )
+    return train_tokenizer(texts, vocab_size)
+
+
+def _own(source: str, vocab_size: int) -> Tokenizer:
+    files = list_files(source)
+    with tempfile.TemporaryDirectory() as folder:
+        for file in files:
+            name = TOKENIZER_FILE if len(files) == 1 and file.suffix == ".json" else file.name
+            if name in (TOKENIZER_FILE, TRANSFORMERS_FILE, RANKS_FILE):
+                with file.open() as stream, Path(folder, name).open("wb") as copy:
+                    shutil.copyfileobj(stream, copy)
+        return adopt_tokenizer(Path(folder), vocab_size, source)
+
+
+def _sample(data: Path, split: str, characters: int) -> list[str]:
+    texts = []
+    for entry in split_entries(data, split):
+        texts.append(entry.text)
+        if (characters := characters - len(entry.text)) <= 0:
+            break
+    return texts

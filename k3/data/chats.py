@@ -1,0 +1,128 @@
+"""A user's conversations as memory-mapped tokens, and those that a step of SFT trains on."""
+
+import logging
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from k3.chat import ChatFormat, Rendered
+from k3.chat.pictures import png_bytes, read_picture
+from k3.config.supervised import ConversationFiles
+from k3.data.clean.overlap import EvaluationSets
+from k3.data.clean.words import Words
+from k3.data.read.conversations import KEYS, Conversation, conversation_of
+from k3.data.read.record import Broken
+from k3.data.read.records import file_records, hopeless, parsed, record_files
+from k3.data.shards import Shard, ShardWriter, Tokens, shuffled
+from k3.data.tally import Origin, Tally
+from k3.errors import UserError
+from k3.records.message import Picture
+from k3.seeds import derive
+
+_SHARDS = {"tokens": np.uint32, "mask": np.uint8, "pictures": np.uint8, "shown": np.int64}
+CHARACTERS_A_TOKEN = 64
+"""No token is longer, as a rule, so a huge conversation is known to be too long unread."""
+
+
+@dataclass(frozen=True)
+class Tokenised:
+    tokens: Tokens
+    weights: NDArray[np.float32]
+    """For each token but the first."""
+    pictures: list[Picture]
+
+
+class Chats:
+    def __init__(
+        self,
+        config: ConversationFiles,
+        chat: ChatFormat,
+        exams: EvaluationSets,
+        scratch: Path,
+        *,
+        vision: bool,
+    ) -> None:
+        self.config, self.tally = config, Tally()
+        self._chat, self._exams, self._vision = chat, exams, vision
+        scratch.mkdir(exist_ok=True)
+        with ExitStack() as stack:
+            writers = [stack.enter_context(ShardWriter(scratch, *s)) for s in _SHARDS.items()]
+            draws = np.array(self._tokenise(writers))
+        self.tally.require_whole(config.path, config.max_broken)
+        if not len(draws):
+            raise UserError(f"{config.path}: nothing is left to train on: {self.tally.summary()}")
+        if self.tally.kept < self.tally.records - len(self.tally.broken):
+            logging.getLogger(__name__).warning("%s: %s", config.path, self.tally.summary())
+        self._shards = [Shard(scratch, name) for name in _SHARDS]
+        held = (draws < config.held_out) & (draws < draws.max())
+        self._train, self._held = np.flatnonzero(~held), np.flatnonzero(held)
+        self.tally.facts = {"held_out": len(self._held)}
+
+    def step(self, index: int, seed: int) -> list[Tokenised]:
+        count = self.config.per_step
+        places = shuffled(len(self._train), index * count, count, seed)
+        return [self._load(self._train[place]) for place in places]
+
+    def held_out(self, limit: int) -> list[Tokenised]:
+        return [self._load(index) for index in islice(self._held, limit)]
+
+    def _load(self, index: int) -> Tokenised:
+        tokens, mask, pictures, shown = self._shards
+        files = (pictures.document(number).tobytes() for number in shown.document(index))
+        weights = mask.document(index)[1:].astype(np.float32)
+        return Tokenised(tokens.document(index), weights, list(map(read_picture, files)))
+
+    def _tokenise(self, writers: Sequence[ShardWriter]) -> list[float]:
+        """Returns a draw in 0…1 for each one kept. Those that open alike draw alike."""
+        tokens, mask, pictures, shown = writers
+        tally, draws = self.tally, []
+        for file in record_files(self.config.path):
+            for record in parsed(file_records(file, KEYS), conversation_of, "not a conversation"):
+                tally.records += 1
+                origin = Origin(file.name, record.place.line)
+                if isinstance(record, Broken):
+                    tally.set_aside(record, origin)
+                    if hopeless(len(tally.broken), tally.records):
+                        return draws
+                elif rendered := self._render(record, origin):
+                    tally.kept += 1
+                    tokens.add(rendered.tokens)
+                    mask.add(rendered.mask)
+                    shown.add(np.arange(len(rendered.pictures)) + pictures.documents)
+                    for picture in rendered.pictures:
+                        pictures.add(np.frombuffer(png_bytes(picture), np.uint8))
+                    opening = next((m.text for m in record.messages if m.role == "user"), "")
+                    draws.append(derive("held out", repr(Words(opening).words)) / 2**63)
+        return draws
+
+    def _render(self, record: Conversation, origin: Origin) -> Rendered | None:
+        config, tally = self.config, self.tally
+        text = "\n".join(filter(None, (t for m in record.messages for t in (m.thinking, m.text))))
+        if len(text) > CHARACTERS_A_TOKEN * config.max_tokens:
+            return tally.drop("length", "too long", origin, text, f"{len(text):,} characters")
+        effort = record.effort or config.effort
+        rendered = self._chat.render(
+            record.messages, tools=record.tools, effort=effort, prompt=False
+        )
+        if (length := len(rendered.tokens)) > config.max_tokens:
+            return tally.drop("length", "too long", origin, text, f"{length:,} tokens")
+        replies = [message for message in record.messages if message.role == "assistant"]
+        trained = [index not in record.untrained for index in range(len(replies))]
+        if not any(
+            t and (r.content or r.thinking or r.tool_calls)
+            for t, r in zip(trained, replies, strict=True)
+        ):
+            return tally.drop("length", "without assistant tokens", origin, text)
+        if rendered.pictures and not self._vision:
+            raise UserError(f"{record.place}: it shows a picture, and the model has no vision")
+        if place := self._exams.overlapping(Words(text)):
+            return tally.drop("evaluation", "overlap", origin, text, place)
+        mask = np.array(rendered.mask)
+        ends = mask & (np.array(rendered.tokens) == self._chat.tokenizer.end_of_msg)
+        mask &= np.array([*trained, False])[np.cumsum(ends) - ends]
+        return Rendered(rendered.tokens, mask.tolist(), rendered.pictures)

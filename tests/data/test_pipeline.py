@@ -1,0 +1,205 @@
+import io
+import json
+import signal
+from collections import Counter
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from k3.artifacts.digest import file_digests, files_in
+from k3.bench.data_corpus import web_pages
+from k3.chat.pictures import read_picture
+from k3.config.compute import Compute, RayConfig
+from k3.config.data import CorpusConfig
+from k3.data import text as text_module
+from k3.data.clean.overlap import EvaluationSets
+from k3.data.corpus import read_split
+from k3.data.pictures import clean_pictures
+from k3.data.report import write_report
+from k3.data.splits import SPLITS
+from k3.data.text import TextPipeline
+from k3.errors import UserError
+from k3.stages import data
+from k3.stages.job import Job
+from k3.workers import ray_session
+
+
+@pytest.fixture
+def build(tmp_path_factory, flow):
+    """Gives each split's texts, each source's tally, and the folder."""
+
+    def run(workers=1, **settings):
+        out, config = tmp_path_factory.mktemp("out"), CorpusConfig(**settings)
+        pipeline = TextPipeline(config, EvaluationSets(config.evaluation_sets))
+        tallies, _ = pipeline.run(flow(workers), out, 0, lambda *_: None)
+        write_report(out, "report", tallies)
+        return {split: read_split(out, split) for split in SPLITS}, tallies, out
+
+    return run
+
+
+def reasons(tally):
+    return {reason: count for (_, reason), count in tally.dropped.items()}
+
+
+def test_every_record_is_kept_or_dropped_for_a_reason_that_the_report_shows(save, build, prose):
+    pages = [prose.page() for _ in range(30)]
+    junk = [" ", {"id": 1}, "<script>alert(1)</script> jo@mail.org", pages[0], pages[1] + " more"]
+    web = save("web.jsonl", [*pages, *junk])
+    books = save("books.jsonl", [pages[2], "Write to jo@mail.org."])
+    exam = save("exam.jsonl", [{"question": pages[3][:200]}])
+    sources = [{"path": web, "domain": "web"}, {"path": books}]
+    splits, tallies, out = build(
+        sources=sources, evaluation_sets=[exam], max_broken=0.1, held_out=0.25
+    )
+
+    first, second = tallies.values()
+    once = ["empty, or not text", "no text", "too short", "exact copy", "near copy", "overlap"]
+    assert (first.records, first.kept, reasons(first)) == (35, 29, dict.fromkeys(once, 1))
+    assert (second.records, second.kept, reasons(second)) == (2, 1, {"exact copy": 1})
+    kept = "".join(text for split in splits.values() for text in split)
+    assert Counter(kept) == Counter("".join(pages[:3] + pages[4:]) + "Write to <EMAIL>.")
+    [broken] = map(json.loads, (out / "report-broken.jsonl").read_text().splitlines())
+    assert (broken["file"], broken["line"], broken["reason"]) == ("web.jsonl", 32, "no text")
+    page = (out / "report.html").read_text()
+    assert "books.jsonl:1 of web.jsonl:3" in page and "&lt;script&gt;" in page
+    assert "<script>" not in page and "jo@mail.org" not in page
+    with pytest.raises(UserError, match=r"web\.jsonl:32: no text.*1 of 35 records are broken"):
+        build(sources=sources)
+
+
+def test_the_output_depends_on_neither_batches_nor_their_order(save, build, monkeypatch, tmp_path):
+    pages = list(web_pages(200))
+    for part in range(5):
+        save(f"web/{part}.jsonl", pages[part::5])
+    settings = {"sources": [{"path": str(tmp_path / "web"), "domain": "web"}], "max_bytes": 200_000}
+    splits, _, one = build(**settings)
+    monkeypatch.setattr(text_module, "BATCH_CHARACTERS", 9000)
+    assert file_digests(files_in(one)) == file_digests(files_in(build(7, **settings)[2]))
+    assert 190_000 < sum(len(t.encode()) for split in splits.values() for t in split) <= 200_000
+
+
+@pytest.mark.parametrize(("changes", "threshold"), [(1, None), (3, 0.95)])
+def test_related_documents_share_a_split(save, build, prose, changes, threshold):
+    originals = [[f"family{n}", *prose.words(99)] for n in range(80)]
+    pages = [" ".join(w) for words in originals for w in (words, prose.changed(words, changes))]
+    splits, _, _ = build(text=save("a.jsonl", pages), near_duplicates=threshold, held_out=0.2)
+    assert [len(splits[split]) for split in SPLITS] == [96, 32, 32]
+    assert all(
+        set(Counter(t.split()[0] for t in texts).values()) == {2} for texts in splits.values()
+    )
+
+
+def test_one_book_is_cut_so_that_some_can_be_held_out(save, build, prose):
+    book = "".join(prose.page() for _ in range(20)) + "é" * 3001
+    splits, tallies, _ = build(text=save("book.txt", book))
+    assert all(splits.values()) and tallies["data.text"].kept == 1
+    assert Counter("".join(t for split in splits.values() for t in split)) == Counter(book)
+
+
+@pytest.mark.parametrize("domain", ["general", "web"])
+def test_too_little_text_is_refused_with_what_became_of_it(save, build, domain):
+    with pytest.raises(UserError, match=r"need one document each.*a\.txt has 1 records"):
+        build(sources=[{"path": save("a.txt", "hello"), "domain": domain}])
+
+
+def test_code_takes_the_licence_of_its_header_its_record_or_its_folder(save, build, tmp_path):
+    save("code/gpl/COPYING", "GNU GENERAL PUBLIC LICENSE")
+    save("code/gpl/deep/a.py", "dropped = by_its(folder)")
+    save("code/gpl/b.py", "# SPDX-License-Identifier: MIT\nkept = 1")
+    save("code/c.py", "kept = without(any_licence)")
+    rows = [{"content": f"x = {name}(y)", "license": name} for name in ("mit", "gpl-3.0")]
+    save("code/d.jsonl", rows)
+    splits, tallies, _ = build(sources=[{"path": str(tmp_path / "code"), "domain": "code"}])
+    assert reasons(tallies["data.sources.0"]) == {"not among the licences": 2}
+    assert not any("dropped" in t or "gpl" in t for texts in splits.values() for t in texts)
+
+
+def photo(seed, side=96):
+    pixels = np.random.default_rng(seed).integers(0, 256, (8, 8, 3), np.uint8)
+    return Image.fromarray(pixels).resize((side, side), Image.Resampling.BICUBIC)
+
+
+def encoded(image, kind):
+    image.save(file := io.BytesIO(), kind)
+    return file.getvalue()
+
+
+def film(path, codec):
+    import av
+
+    with av.open(str(path), "w") as container:
+        stream = container.add_stream(codec, rate=8, width=96, height=96, pix_fmt="yuv420p")
+        for moment in range(16):
+            container.mux(stream.encode(av.VideoFrame.from_image(photo(10 + moment // 4))))
+        container.mux(stream.encode())
+
+
+def test_pictures_and_videos_are_captioned_and_deduplicated_by_their_looks(save, flow, tmp_path):
+    files = {
+        "a.png": encoded(photo(0), "PNG"),
+        "b.jpg": encoded(photo(0, 200), "JPEG"),
+        "c.png": encoded(photo(1, 200), "PNG"),
+        "d.png": b"no picture",
+    }
+    for name, content in files.items():
+        save(f"media/{name}", content)
+    film(tmp_path / "media" / "e.mp4", "mpeg4")
+    film(tmp_path / "media" / "f.mkv", "ffv1")
+    save("media/a.txt", "first\n")
+    names = ["b.jpg", "c.png", "d.png", "e.mp4", "f.mkv", "../outside.png"]
+    save("outside.png", files["c.png"])
+    save("media/metadata.csv", "File Name;Caption\n" + "".join(f"{n};of {n}\n" for n in names))
+    config = CorpusConfig(captioned=[str(tmp_path / "media")], picture_side=112, max_broken=0.5)
+
+    tallies = {}
+    kept = list(clean_pictures(flow(), config, EvaluationSets(()), tmp_path, tallies))
+    assert [caption for _, caption in kept] == ["first", "of c.png", "of e.mp4"]
+    assert reasons(tallies["data.captioned.0"]) == {
+        "looks the same": 2,
+        "not a readable picture": 1,
+        "no picture or caption": 1,
+    }
+    still, large, clip = (read_picture(file).frames for file, _ in kept)
+    assert np.array_equal(still[0], photo(0)) and large.shape == (1, 112, 112, 3)
+    scenes = np.stack([photo(10 + scene) for scene in range(4)])
+    assert np.abs(clip.astype(int) - scenes).mean() < 12
+
+
+def test_on_ray_any_number_of_workers_gives_the_same_files(save, tmp_path, monkeypatch, endpoint):
+    pages = list(web_pages(700))
+    for part in range(3):
+        save(f"web/{part}.jsonl", pages[part::3])
+    save("media/a.png", encoded(photo(0), "PNG"))
+    save("media/a.txt", "a picture")
+    endpoint.answer = lambda request: " ".join(reversed(request["messages"][-1]["content"].split()))
+    config = CorpusConfig(
+        sources=[{"path": str(tmp_path / "web"), "domain": "web"}],
+        captioned=[str(tmp_path / "media")],
+        drawings=2,
+        rephrase={
+            "model": {"url": endpoint.url, "model": "m", "concurrency": 2},
+            "domains": ["web"],
+            "styles": ["a mirror"],
+            "documents": 5,
+        },
+    )
+
+    def run(workers, config):
+        (out := tmp_path / f"out-{workers}").mkdir(exist_ok=True)
+        compute = Compute(ray=RayConfig(data_workers=workers))
+        metrics = data.run(Job("data", 0, {}, out, compute, None, lambda *_: None), config)
+        return metrics, file_digests(files_in(out))
+
+    handler = signal.getsignal(signal.SIGTERM)
+    metrics, files = run(1, config)
+    assert metrics["pictures"] == 3 and metrics["chunks_faithful"] >= 5
+    asked = len(endpoint.requests)
+    with ray_session(cpus=2):  # The second in this process.
+        assert signal.getsignal(signal.SIGTERM) == handler
+        monkeypatch.setattr(text_module, "TASK_BYTES", 1000)
+        assert run(2, config) == (metrics, files)
+        assert len(endpoint.requests) == asked
+        with pytest.raises(UserError, match=r"^\S+a\.jsonl\.gz: damaged or cut short"):
+            run(2, CorpusConfig(text=save("a.jsonl.gz", b"\x1f\x8b\x08")))
