@@ -12,7 +12,7 @@ import subprocess
 import tempfile
 import warnings
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, Literal, cast
 
 import torch
 from torch import Tensor
@@ -22,7 +22,7 @@ ROWS = 64
 
 _SOURCES = Path(__file__).parent
 _FLAGS = "-O3 -std=c++17 -shared -fPIC -fopenmp -fno-math-errno -fno-trapping-math".split()  # noqa: SIM905
-_FLAGS += ["-fno-strict-aliasing", "-march=native"]
+_FLAGS += ["-fno-strict-aliasing", "-fvisibility-inlines-hidden", "-march=native"]
 if platform.machine() == "x86_64":
     _FLAGS += ["-mprefer-vector-width=512"]
 
@@ -66,6 +66,14 @@ def _build(compiler: str) -> Path:
             compile_("-I", str(_SOURCES), "-o", str(built), source=source)
             built.replace(target)
     return target
+
+
+@functools.cache
+def bf16_unit() -> Literal["amx", "avx512"] | None:
+    """What this processor multiplies bf16 with. Emulated, it is many times slower than fp32."""
+    if torch.cpu._is_amx_tile_supported():
+        return "amx"
+    return "avx512" if torch.cpu._is_avx512_bf16_supported() else None
 
 
 def call(name: str, *arguments: Tensor | int | float | None) -> None:

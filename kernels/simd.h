@@ -15,6 +15,9 @@
 
 using i64 = int64_t;
 
+// Left to the compiler, which stops inlining in a large unit, a call would make its loop scalar.
+#define INLINE [[gnu::always_inline]] inline
+
 #if defined(__AVX512F__)
 constexpr int LANES = 16;
 #elif defined(__AVX__)
@@ -46,11 +49,11 @@ constexpr i64 ROWS = 64;
 // Below this many elements, waking a second thread costs more than it saves.
 constexpr i64 PARALLEL = 8192;
 
-inline vec& at(float* p) { return *reinterpret_cast<vec*>(p); }
-inline const vec& at(const float* p) { return *reinterpret_cast<const vec*>(p); }
+INLINE vec& at(float* p) { return *reinterpret_cast<vec*>(p); }
+INLINE const vec& at(const float* p) { return *reinterpret_cast<const vec*>(p); }
 
 template <int N = LANES>
-inline float lane_sum(const float* lanes) {
+INLINE float lane_sum(const float* lanes) {
   if constexpr (N == 1) {
     return lanes[0];
   } else {
@@ -62,11 +65,11 @@ inline float lane_sum(const float* lanes) {
     return lane_sum<N / 2>(reinterpret_cast<const float*>(&low));
   }
 }
-inline float total(vec v) { return lane_sum(reinterpret_cast<const float*>(&v)); }
+INLINE float total(vec v) { return lane_sum(reinterpret_cast<const float*>(&v)); }
 
 // Every other lane of a and then of b, from lane FIRST on.
 template <int FIRST, int... I>
-inline vec alternate(vec a, vec b, std::integer_sequence<int, I...>) {
+INLINE vec alternate(vec a, vec b, std::integer_sequence<int, I...>) {
 #ifdef __clang__
   return __builtin_shufflevector(a, b, (2 * I + FIRST)...);
 #else
@@ -74,12 +77,12 @@ inline vec alternate(vec a, vec b, std::integer_sequence<int, I...>) {
   return __builtin_shuffle(a, b, lanes{(2 * I + FIRST)...});
 #endif
 }
-inline vec evens(vec a, vec b) { return alternate<0>(a, b, std::make_integer_sequence<int, LANES>{}); }
-inline vec odds(vec a, vec b) { return alternate<1>(a, b, std::make_integer_sequence<int, LANES>{}); }
+INLINE vec evens(vec a, vec b) { return alternate<0>(a, b, std::make_integer_sequence<int, LANES>{}); }
+INLINE vec odds(vec a, vec b) { return alternate<1>(a, b, std::make_integer_sequence<int, LANES>{}); }
 
 // Lane i is the total of the i-th of LANES vectors, at a third of the cost of taking each alone.
 template <int N = LANES>
-[[gnu::always_inline]] inline vec totals(const float* vectors) {
+INLINE vec totals(const float* vectors) {
   if constexpr (N == 1) {
     return at(vectors);
   } else {
@@ -113,7 +116,7 @@ inline void transpose(i64 m, i64 n, const float* from, i64 ld_from, float* to, i
     for (i64 j = i < rows ? columns : 0; j < n; j++) to[j * ld_to + i] = from[i * ld_from + j];
 }
 
-inline float dot(const float* a, const float* b, i64 n) {
+INLINE float dot(const float* a, const float* b, i64 n) {
   vec sums = {};
   i64 i = 0;
   for (; i + LANES <= n; i += LANES) sums += at(a + i) * at(b + i);
@@ -123,14 +126,14 @@ inline float dot(const float* a, const float* b, i64 n) {
 }
 
 template <class To, class From>
-inline To bits(From from) {
+INLINE To bits(From from) {
   To to;
   std::memcpy(&to, &from, sizeof to);
   return to;
 }
 
 // exp(x) = 2^n exp(r) with |r| <= ln(2)/2, to about 1e-7. Unlike libm's, it vectorises.
-inline float fast_exp(float x) {
+INLINE float fast_exp(float x) {
   x = x < -87.f ? -87.f : x;
   x = x > 88.f ? 88.f : x;
   float shifted = x * 1.44269504f + 12582912.f, n = shifted - 12582912.f;
@@ -146,10 +149,10 @@ inline float fast_exp(float x) {
   return p * bits<float>((bits<uint32_t>(shifted) + 127) << 23);
 }
 
-inline float sigmoid(float x) { return 1.f / (1.f + fast_exp(-x)); }
+INLINE float sigmoid(float x) { return 1.f / (1.f + fast_exp(-x)); }
 
 // The series keeps the relative error small near 0, where the closed form cancels.
-inline float fast_tanh(float x) {
+INLINE float fast_tanh(float x) {
   float s = x * x;
   float series = x * (1.f + s * (-1 / 3.f + s * (2 / 15.f + s * (-17 / 315.f + s * (62 / 2835.f)))));
   float closed = 1.f - 2.f / (fast_exp(2.f * x) + 1.f);

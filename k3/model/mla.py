@@ -89,6 +89,6 @@ class MLA(nn.Module):
         up = self.kv_b_proj.matrix().view(c.heads, -1, c.kv_rank)
         own = batched(q[..., : c.key_dim].transpose(0, 1), up[:, : c.key_dim]).transpose(0, 1)
         q = torch.cat([own, q[..., c.key_dim :]], -1)
-        history = window.append(self, latents).flatten(0, -2)
+        history = window.append(self, latents)
         o = latent_attention(q, history, c.kv_rank, window.cu_seqlens, window.starts, window.past)
         return batched(o.transpose(0, 1), up[:, c.key_dim :].mT).transpose(0, 1)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from k3.kernels.head import head_loss
+from k3.kernels.head import head_loss, log_acceptance
 from k3.model import K3
 from k3.model.layer import Signals
 from k3.model.mla import Unrolled
@@ -45,8 +45,7 @@ def _rejection(model: K3, draft: Tensor, target: Tensor, weights: Tensor) -> Ten
 
     def loss(logits: Tensor, rows: slice) -> Tensor:
         with torch.no_grad():
-            p = model.lm_head(target[rows]).float().softmax(-1)
-        acceptance = logits.softmax(-1).clamp(max=p).sum(-1)
-        return -(acceptance.clamp(min=1e-30).log() * weights[rows]).sum()
+            wanted = model.lm_head(target[rows])
+        return -(log_acceptance(logits, wanted) * weights[rows]).sum()
 
     return head_loss(draft.index_select(0, used), model.lm_head.weight, loss)

@@ -5,10 +5,15 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from k3.kernels.attn_res import cpu, reference
-from k3.kernels.dispatch import use_native
+from k3.kernels.dispatch import use_native, use_triton
 
 
 def attn_res(sources: Sequence[Tensor], w: Tensor, eps: float) -> Tensor:
     """sources: each [tokens, d], w: [d] -> [tokens, d] in fp32."""
-    operation = cpu.attn_res if use_native(w) else reference.attn_res
-    return operation(sources, w, eps)
+    if use_native(w):
+        return cpu.attn_res(sources, w, eps)
+    if use_triton(w):
+        from k3.kernels.attn_res import gpu
+
+        return gpu.attn_res(sources, w, eps)
+    return reference.attn_res(sources, w, eps)

@@ -6,16 +6,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from k3.kernels.head.scores import log_acceptance, log_probs
 from k3.kernels.matmul import linear
 from k3.kernels.native import run
 
+__all__ = ["head_log_probs", "head_loss", "log_acceptance", "log_probs"]
+
 ChunkLoss = Callable[[Tensor, slice], Tensor]
-"""Maps fp32 logits [chunk, vocabulary], and which tokens they are, to the chunk's summed loss."""
+"""Maps logits [chunk, vocabulary], and which tokens they are, to the chunk's summed loss."""
 
 
 def _chunks(hidden: Tensor, weight: Tensor) -> Iterator[slice]:
     # On a CPU the logits should stay in the cache; on a GPU a chunk should fill the device.
-    size = max(256, (2**19 if hidden.is_cpu else 2**28) // len(weight))
+    size = max(512, (2**19 if hidden.is_cpu else 2**28) // len(weight))
     return (slice(first, first + size) for first in range(0, len(hidden), size))
 
 
@@ -30,7 +33,7 @@ class _HeadLoss(torch.autograd.Function):
         for rows in _chunks(hidden, weight):
             with torch.enable_grad():
                 chunk = hidden[rows].detach().requires_grad_()
-                value = loss(linear(chunk, weight).float(), rows)
+                value = loss(linear(chunk, weight), rows)
             value.backward()
             assert chunk.grad is not None
             dhidden[rows] = chunk.grad
@@ -47,14 +50,8 @@ def head_loss(hidden: Tensor, weight: Tensor, loss: ChunkLoss) -> Tensor:
     """hidden: [tokens, d], weight: [vocabulary, d] -> the sum of `loss` over all chunks."""
     if torch.is_grad_enabled():
         return run(_HeadLoss, hidden, weight, loss)
-    parts = (loss(linear(hidden[rows], weight).float(), rows) for rows in _chunks(hidden, weight))
+    parts = (loss(linear(hidden[rows], weight), rows) for rows in _chunks(hidden, weight))
     return sum(parts, hidden.new_zeros((), dtype=torch.float32))
-
-
-def log_probs(logits: Tensor, targets: Tensor, temperature: float = 1.0) -> Tensor:
-    """logits: [tokens, vocabulary], targets: [tokens] -> [tokens]."""
-    scaled = logits if temperature == 1 else logits / temperature
-    return -torch.nn.functional.cross_entropy(scaled, targets, reduction="none")
 
 
 @torch.no_grad()
@@ -64,5 +61,5 @@ def head_log_probs(
     """hidden: [tokens, d], targets: [tokens] -> [tokens], without a gradient."""
     result = hidden.new_empty(len(hidden), dtype=torch.float32)
     for rows in _chunks(hidden, weight):
-        result[rows] = log_probs(linear(hidden[rows], weight).float(), targets[rows], temperature)
+        result[rows] = log_probs(linear(hidden[rows], weight), targets[rows], temperature)
     return result

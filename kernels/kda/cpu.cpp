@@ -29,13 +29,13 @@ struct Gradients {
 template <int N>
 struct alignas(LANES * 4) Row {
   vec part[N];
-  static Row load(const float* from, i64 n) {
+  INLINE static Row load(const float* from, i64 n) {
     Row row = {};
     if (n == N * LANES) EACH(j) row.part[j] = at(from + j * LANES);
     else std::memcpy(&row, from, n * sizeof(float));
     return row;
   }
-  void store(float* to, i64 n) const {
+  INLINE void store(float* to, i64 n) const {
     if (n == N * LANES) EACH(j) at(to + j * LANES) = part[j];
     else std::memcpy(to, this, n * sizeof(float));
   }
@@ -45,7 +45,7 @@ template <int N>
 struct Chains {
   static constexpr int COUNT = N <= 2 ? 4 : N <= 4 ? 2 : 1;
   vec part[COUNT][N] = {};
-  Row<N> sum() const {
+  INLINE Row<N> sum() const {
     Row<N> row = {};
 #pragma GCC unroll 4
     for (int chain = 0; chain < COUNT; chain++) EACH(j) row.part[j] += part[chain][j];
@@ -93,8 +93,8 @@ struct Token {
 // Steps the state `before` to `after`, which may be the same. Returns the output, and leaves in
 // `error`, which held the value, how far the decayed state's prediction was from it.
 template <int N>
-[[gnu::always_inline]] inline Row<N> step(const Token& token, i64 height, const Row<N>* before,
-                                          Row<N>* after, Row<N>& error) {
+INLINE Row<N> step(const Token& token, i64 height, const Row<N>* before, Row<N>* after,
+                   Row<N>& error) {
   const float *q = token.q.data(), *k = token.k.data(), *alpha = token.alpha.data();
   Chains<N> predicted, out;
   EACH_ROW(i, chain) {

@@ -11,6 +11,7 @@ def _product(
     a: Tensor,
     b: Tensor,
     offsets: Tensor | None,
+    bf16: bool,
     transposed: bool = False,
     onto: Tensor | None = None,
 ) -> Tensor:
@@ -24,47 +25,51 @@ def _product(
         raise ValueError(f"cannot multiply {rows} × {k} by {depth} × {n}")
     out = a.new_empty((rows, n)) if onto is None else onto
     strided = (b, between, down, across)
-    call("grouped_product", groups, offsets, rows, n, k, a, *strided, onto is not None, out)
+    call("grouped_product", bf16, groups, offsets, rows, n, k, a, *strided, onto is not None, out)
     return out
 
 
-def _outer(dy: Tensor, x: Tensor, offsets: Tensor | None, weight: Tensor) -> Tensor:
+def _outer(dy: Tensor, x: Tensor, offsets: Tensor | None, bf16: bool, weight: Tensor) -> Tensor:
     dweight = weight.new_empty(weight.shape)
     groups = 1 if offsets is None else len(weight)
-    call("grouped_outer", groups, offsets, *dy.shape, x.shape[1], dy, x, dweight)
+    call("grouped_outer", bf16, groups, offsets, *dy.shape, x.shape[1], dy, x, dweight)
     return dweight
 
 
 class _Linears(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, offsets: Tensor | None, *weights: Tensor
+        ctx: Any, x: Tensor, offsets: Tensor | None, bf16: bool, *weights: Tensor
     ) -> tuple[Tensor, ...]:
         ctx.save_for_backward(x, offsets, *weights)
-        return tuple(_product(x, weight, offsets, transposed=True) for weight in weights)
+        ctx.bf16 = bf16
+        return tuple(_product(x, weight, offsets, bf16, transposed=True) for weight in weights)
 
     @staticmethod
     def backward(ctx: Any, *dys: Tensor) -> tuple[Tensor | None, ...]:
         x, offsets, *weights = ctx.saved_tensors
         dx, dweights = None, []
-        for dy, weight, trains in zip(dys, weights, ctx.needs_input_grad[2:], strict=True):
+        for dy, weight, trains in zip(dys, weights, ctx.needs_input_grad[3:], strict=True):
             dy = dense(dy)
             if ctx.needs_input_grad[0]:
-                dx = _product(dy, weight, offsets, onto=dx)
-            dweights.append(_outer(dy, x, offsets, weight) if trains else None)
-        return dx, None, *dweights
+                dx = _product(dy, weight, offsets, ctx.bf16, onto=dx)
+            dweights.append(_outer(dy, x, offsets, ctx.bf16, weight) if trains else None)
+        return dx, None, None, *dweights
 
 
-def linears(x: Tensor, weights: Sequence[Tensor], offsets: Tensor | None) -> Sequence[Tensor]:
+def linears(
+    x: Tensor, weights: Sequence[Tensor], offsets: Tensor | None, bf16: bool
+) -> Sequence[Tensor]:
     x = dense(x)
     if not torch.is_grad_enabled():
-        return [_product(x, dense(weight), offsets, True) for weight in weights]
+        return [_product(x, dense(weight), offsets, bf16, True) for weight in weights]
     function: type[torch.autograd.Function] = _Linears
-    products: Sequence[Tensor] = function.apply(x, offsets, *map(dense, weights))
+    products: Sequence[Tensor] = function.apply(x, offsets, bf16, *map(dense, weights))
     return products
 
 
 def batched(a: Tensor, b: Tensor) -> Tensor:
     count, m, k = a.shape
     offsets = torch.arange(count + 1) * m
-    return _product(a.contiguous().view(-1, k), b.float(), offsets).view(count, m, -1)
+    b = b.float() if 1 in b.stride()[1:] else dense(b)
+    return _product(dense(a).view(-1, k), b, offsets, False).view(count, m, -1)

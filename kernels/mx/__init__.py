@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from k3.kernels.dispatch import use_native
+from k3.kernels.dispatch import use_native, use_triton
 from k3.kernels.mx import cpu, reference
 from k3.kernels.mx.reference import BLOCK, E2M1, E4M3, Element
 from k3.kernels.native import run
@@ -16,6 +16,10 @@ class _Round(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, element: Element) -> Tensor:
         if x.shape[-1] % BLOCK:
             raise ValueError(f"MX blocks hold {BLOCK} values, and this row has {x.shape[-1]}")
+        if use_triton(x):
+            from k3.kernels.mx import gpu
+
+            return gpu.round_mx(x, element)
         operation = cpu.round_mx if use_native(x) else reference.round_mx
         return operation(x, element).to(x.dtype)
 

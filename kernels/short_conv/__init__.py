@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from k3.kernels.carry import Carry
-from k3.kernels.dispatch import use_native
+from k3.kernels.dispatch import use_native, use_triton
 from k3.kernels.short_conv import cpu, reference
 
 
@@ -12,5 +12,10 @@ def short_conv(x: Tensor, weight: Tensor, cu_seqlens: Tensor, carry: Carry | Non
 
     The carry is the window of earlier inputs, [rows, taps − 1, channels].
     """
-    operation = cpu.short_conv if use_native(x) else reference.short_conv
-    return operation(x, weight, cu_seqlens, carry)
+    if use_native(x):
+        return cpu.short_conv(x, weight, cu_seqlens, carry)
+    if use_triton(x):
+        from k3.kernels.short_conv import gpu
+
+        return gpu.short_conv(x, weight, cu_seqlens, carry)
+    return reference.short_conv(x, weight, cu_seqlens, carry)

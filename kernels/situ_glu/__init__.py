@@ -2,11 +2,16 @@
 
 from torch import Tensor
 
-from k3.kernels.dispatch import use_native
+from k3.kernels.dispatch import use_native, use_triton
 from k3.kernels.situ_glu import cpu, reference
 
 
 def situ_glu(gate: Tensor, up: Tensor, gate_cap: float, up_cap: float) -> Tensor:
-    """gate, up: [tokens, hidden]. Computes and returns fp32."""
-    operation = cpu.situ_glu if use_native(gate) else reference.situ_glu
-    return operation(gate, up, gate_cap, up_cap)
+    """gate, up: [tokens, hidden]. Computes in fp32."""
+    if use_native(gate):
+        return cpu.situ_glu(gate, up, gate_cap, up_cap)
+    if use_triton(gate):
+        from k3.kernels.situ_glu import gpu
+
+        return gpu.situ_glu(gate, up, gate_cap, up_cap)
+    return reference.situ_glu(gate, up, gate_cap, up_cap)

@@ -1,0 +1,186 @@
+"""Training, KDA and rollouts, against `transformers`, `fla-core` and the device's peak."""
+
+import importlib.util
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from k3.bench.memory import peak_bytes
+from k3.bench.ratio import Ratio, interleaved
+from k3.config.compute import Compute
+from k3.config.optimizer import OptimizerConfig
+from k3.errors import UserError
+from k3.infer import BuiltinEngine, Request, Sampling
+from k3.kernels.kda import Gate, kda_with_state
+from k3.model import K3, Quantization
+from k3.model.device import autocast, prepare
+from k3.model.initialize import initialize
+from k3.model.peak import peak_flops, product_rate
+from k3.model.size import measure as size_of
+from k3.optim import QuantileBalancer
+from k3.records.batch import Example, offsets
+from k3.train import Learner
+from k3.train.next_token import NextToken
+
+if not importlib.util.find_spec("transformers"):
+    raise UserError("this benchmark compares with transformers: install k3[transformers]")
+
+from k3.bench import rivals
+from k3.bench.rivals import Scale
+
+SLOW_TOKENS = 2048
+"""What `transformers`' KDA is given at a time: it keeps a decay for each pair of tokens."""
+ROLLOUTS = 64
+Work = Callable[[], object]
+
+
+def measure(compute: Compute) -> Iterator[Ratio]:
+    prepare(compute)
+    torch.manual_seed(0)
+    for scale in rivals.scales():
+        for part in (kda, length, training, rollouts):
+            yield from part(scale, compute)
+
+
+def _seconds(works: Mapping[str, Work], rounds: int, compute: Compute) -> dict[str, float]:
+    def finished(work: Work) -> None:
+        with autocast(compute):
+            work()
+        if compute.device != "cpu":
+            torch.cuda.synchronize(compute.device)
+
+    return interleaved({name: partial(finished, work) for name, work in works.items()}, rounds)
+
+
+def _faster(name: str, rates: Mapping[str, float], ours: str, rival: str, target: float) -> Ratio:
+    detail = f"{rates[ours]:,.0f} against {rates[rival]:,.0f} tokens a second"
+    return Ratio(name, rates[ours] / rates[rival], target, detail)
+
+
+def _kda_pass(
+    function: Callable[..., tuple[Tensor, ...]], scale: Scale, lengths: list[int], compute: Compute
+) -> Work:
+    """Forward and backward, from the gate's input on."""
+    c, tokens = scale.shape.kda, sum(lengths)
+    dtype = (
+        torch.float32 if compute.device == "cpu" or compute.precision == "fp32" else torch.bfloat16
+    )
+    with torch.device(compute.device):
+        *inputs, do = (torch.randn(tokens, c.heads, c.head_dim, dtype=dtype) for _ in range(5))
+        bias = torch.full((c.heads * c.head_dim,), -3.0)
+        inputs += [torch.rand(tokens, c.heads), torch.zeros(c.heads), bias]
+    leaves, cu_seqlens = [x.requires_grad_() for x in inputs], offsets(lengths)
+    arguments = (*leaves[:5], Gate(leaves[5], leaves[6], c.gate_bound), cu_seqlens, None)
+    return lambda: torch.autograd.grad(function(*arguments)[0], leaves, do)
+
+
+def _in_transformers(
+    q: Tensor, k: Tensor, v: Tensor, z: Tensor, beta: Tensor, gate: Gate, cu: Tensor, _: None
+) -> tuple[Tensor]:
+    rows = (x.unflatten(0, (len(cu) - 1, -1)) for x in (q, k, v, gate.log_decay(z), beta))
+    return (rivals.their_kda(*rows).flatten(0, 1),)
+
+
+def kda(scale: Scale, compute: Compute) -> Iterator[Ratio]:
+    lengths = [scale.context] * (SLOW_TOKENS // scale.context)
+    races = {"transformers": (_in_transformers, lengths, 25.0)}
+    if compute.device != "cpu" and importlib.util.find_spec("fla"):
+        from k3.kernels.kda import peer
+
+        races["fla-core"] = (peer.kda_with_state, [8192] * 8, 1.2)  # type: ignore[assignment]
+    for rival, (function, lengths, target) in races.items():
+        functions = {"ours": kda_with_state, rival: function}
+        works = {name: _kda_pass(f, scale, lengths, compute) for name, f in functions.items()}
+        rates = {n: sum(lengths) / s for n, s in _seconds(works, scale.rounds, compute).items()}
+        yield _faster(f"{scale.name}: KDA against {rival}", rates, "ours", rival, target)
+
+
+def length(scale: Scale, compute: Compute) -> Iterator[Ratio]:
+    """Both lengths are past the processor's caches, so that only the algorithm differs."""
+    c = scale.shape.kda
+    tokens = 2**22 // (c.heads * c.head_dim)
+    works = {str(n): _kda_pass(kda_with_state, scale, [n * tokens], compute) for n in (1, 10)}
+    seconds = _seconds(works, 3, compute)
+    memory = {name: peak_bytes(work, compute.device) / 1e6 for name, work in works.items()}
+    for what, unit, figures in (("time", "s", seconds), ("memory", "MB", memory)):
+        detail = f"{figures['10']:.4g} against {figures['1']:.4g} {unit} at {tokens:,} tokens"
+        name = f"{scale.name}: KDA's {what} at 10 times the length"
+        yield Ratio(name, figures["10"] / figures["1"], 11, detail, at_most=True)
+
+
+def _model(scale: Scale, compute: Compute) -> K3:
+    with torch.device(compute.device):
+        model = K3(scale.shape)
+    initialize(model, 0)
+    return model
+
+
+def our_step(scale: Scale, tokens: Tensor, compute: Compute, *, qat: bool = False) -> Work:
+    model = _model(scale, compute)
+    model.quantize(Quantization(weights=qat, activations=qat))
+    learner = Learner(model, OptimizerConfig(lr=1e-4), 100, compute, QuantileBalancer())
+    return partial(learner.step, NextToken(), [Example(row) for row in tokens.numpy()])
+
+
+def training(scale: Scale, compute: Compute) -> Iterator[Ratio]:
+    device, shape = torch.device(compute.device), scale.shape
+    sequences = scale.sequences * (1 if device.type == "cpu" else 8)
+    tokens = torch.randint(1, shape.vocab_size, (sequences, scale.context + 1))
+    inputs = tokens[:, 1:].contiguous().to(device)
+    few = inputs[: SLOW_TOKENS // scale.context]
+    batches = list(inputs.split(max(1, compute.micro_batch_tokens // scale.context)))
+    peaks: list[float] = []
+    works = {
+        "ours": our_step(scale, tokens, compute),
+        "qat": our_step(scale, tokens, compute, qat=True),
+        "llama": rivals.training_step(rivals.llama(shape).to(device), batches),
+        "kimi": rivals.training_step(rivals.kimi_linear(shape).to(device), [few]),
+        "peak": lambda: peaks.append(product_rate(device, compute.precision)),
+    }
+    rates = {
+        name: (few if name == "kimi" else inputs).numel() / seconds
+        for name, seconds in _seconds(works, scale.rounds, compute).items()
+    }
+    yield _faster(f"{scale.name}: a step against Kimi Linear", rates, "ours", "kimi", 8)
+    yield _faster(f"{scale.name}: a step against Llama", rates, "ours", "llama", 0.8)
+    yield _faster(f"{scale.name}: a step with QAT against one without", rates, "qat", "ours", 0.85)
+    if scale.name == "50M":
+        flops = rates["ours"] * size_of(shape).flops_per_token(scale.context)
+        peak = max(peaks) if device.type == "cpu" else peak_flops(device, compute.precision)
+        detail = f"{flops / 1e9:,.0f} of {peak / 1e9:,.0f} GFLOP/s"
+        yield Ratio(f"{scale.name}: a step's share of the peak", flops / peak, 0.4, detail)
+
+
+def rollouts(scale: Scale, compute: Compute) -> Iterator[Ratio]:
+    """Eight samples of each of eight prompts, as RL asks for them, with long-tailed lengths."""
+    rng, vocabulary = np.random.default_rng(0), scale.shape.vocab_size
+    prompts = [rng.integers(1, vocabulary, n).tolist() for n in rng.integers(16, 64, 8)] * 8
+    limits = rng.lognormal(3.3, 0.8, ROLLOUTS).clip(4, 192).astype(int).tolist()
+    requests = [Request(prompt, limit) for prompt, limit in zip(prompts, limits, strict=True)]
+    engine = BuiltinEngine(_model(scale, compute), compute)
+    theirs = rivals.kimi_linear(scale.shape).to(compute.device).eval()
+    width = max(map(len, prompts))
+    padded = torch.tensor([[0] * (width - len(p)) + p for p in prompts], device=compute.device)
+
+    def ours() -> None:
+        engine.load_weights(
+            engine.model.state_dict()
+        )  # As before each round; it empties the cache.
+        engine.generate(requests, Sampling(stop=vocabulary))
+
+    generate = partial(
+        theirs.generate,
+        padded,
+        attention_mask=padded != 0,
+        do_sample=True,
+        top_k=0,
+        max_new_tokens=max(limits),
+    )
+    seconds = _seconds({"ours": ours, "generate": generate}, scale.rounds, compute)
+    rates = {name: sum(limits) / value for name, value in seconds.items()}
+    yield _faster(
+        f"{scale.name}: {ROLLOUTS} rollouts against generate", rates, "ours", "generate", 10
+    )
