@@ -2,7 +2,6 @@
 
 import ctypes
 import functools
-import mmap
 import platform
 import warnings
 from contextlib import AbstractContextManager
@@ -14,8 +13,7 @@ from k3.errors import UserError
 from k3.kernels.dispatch import select
 from k3.kernels.native import bf16_unit
 
-HEAP_BYTES = 2**32
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX, _MADV_HUGEPAGE = -1, -3, -4, 14
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 def prepare(compute: Compute) -> torch.device:
@@ -39,17 +37,8 @@ def prepare(compute: Compute) -> torch.device:
 def _keep_memory() -> None:
     """By default each activation goes back to the kernel, and is faulted in again a step later."""
     libc = ctypes.CDLL(None)
-    libc.malloc.restype = ctypes.c_void_p
     libc.mallopt(_M_MMAP_THRESHOLD, 2**25)
     libc.mallopt(_M_TRIM_THRESHOLD, -1)
-    if __import__("os").environ.get("NOTHP"): return
-    # Grows the heap without touching it, to ask for huge pages there.
-    libc.mallopt(_M_MMAP_MAX, 0)
-    if start := libc.malloc(ctypes.c_size_t(HEAP_BYTES)):
-        page = ctypes.c_void_p(start - start % mmap.PAGESIZE)
-        libc.madvise(page, ctypes.c_size_t(HEAP_BYTES), _MADV_HUGEPAGE)
-        libc.free(ctypes.c_void_p(start))
-    libc.mallopt(_M_MMAP_MAX, 65536)
 
 
 def autocast(compute: Compute) -> AbstractContextManager[object]:
