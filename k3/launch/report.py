@@ -1,6 +1,5 @@
 """A run's results as tables, and the commands to try next."""
 
-import json
 import shlex
 from collections.abc import Iterable
 
@@ -11,7 +10,8 @@ from rich.table import Column, Table
 from k3.artifacts.store import Store
 from k3.config.site import home
 from k3.launch.models import CONFIG, find_run
-from k3.records.finding import FINDINGS_FILE, Finding
+from k3.records.finding import Finding
+from k3.records.results import RESULTS_FILE, Results
 from k3.stages.journal import Entry
 from k3.stages.progress import clock
 from k3.stages.run import Run
@@ -54,8 +54,8 @@ def print_run(out: Console, store: Store, run: Entry) -> None:
     rows.add_row("total", total, store.volume.url(""), style="bold")
     out.print(rows)
     evaluation = run.outcomes.get("evaluate")
-    if evaluation and (raw := store.volume.read(f"{evaluation.address}/{FINDINGS_FILE}")):
-        out.print(findings_table(Finding(**fields) for fields in json.loads(raw)["findings"]))
+    if evaluation and (raw := store.volume.read(f"{evaluation.address}/{RESULTS_FILE}")):
+        out.print(findings_table(Results.loads(raw).findings))
 
 
 def print_closing(run: Run) -> None:

@@ -4,9 +4,6 @@ import re
 from dataclasses import dataclass
 from typing import ClassVar
 
-FINDINGS_FILE = "findings.json"
-FINDINGS_VERSION = 1
-
 
 @dataclass(frozen=True)
 class Finding:

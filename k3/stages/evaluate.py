@@ -1,8 +1,6 @@
 """Measures every stage on held-out data. A stage that is not among the parents is left out."""
 
-import json
 from collections.abc import Iterator, Mapping
-from dataclasses import asdict
 from random import Random
 
 import numpy as np
@@ -18,7 +16,8 @@ from k3.eval.model import exams_of
 from k3.eval.pictures import picture_findings
 from k3.eval.quantization import quantization_findings
 from k3.eval.text import text_findings
-from k3.records.finding import FINDINGS_FILE, FINDINGS_VERSION, Finding, metric_name
+from k3.records.finding import Finding, metric_name
+from k3.records.results import RESULTS_FILE, Results
 from k3.rl.budgets import measure_budgets
 from k3.stages.demonstrations import demonstrations
 from k3.stages.job import Job, Metrics
@@ -51,8 +50,7 @@ def run(
     for done, part in enumerate(parts(), 1):
         findings += part
         job.report(done, PARTS, {})
-    document = {"version": FINDINGS_VERSION, "findings": [asdict(f) for f in findings]}
-    (job.out / FINDINGS_FILE).write_text(json.dumps(document, indent=1))
+    (job.out / RESULTS_FILE).write_bytes(Results(tuple(findings)).dumps())
     missed = sum(finding.met is False for finding in findings)
     return {metric_name(f): f.value for f in findings} | {"targets_missed": missed}
 

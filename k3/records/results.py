@@ -1,0 +1,112 @@
+"""All that one evaluation found, as the `evaluate` stage and `k3 eval --save` store it."""
+
+import json
+from dataclasses import dataclass
+from typing import Literal, Self
+
+from pydantic import TypeAdapter, ValidationError
+from pydantic_core import to_json
+
+from k3.errors import UserError
+from k3.records.finding import Finding
+
+RESULTS_FILE = "results.json"
+RESULTS_VERSION = 1
+
+Subject = Literal["sft", "specialist", "student"]
+
+
+@dataclass(frozen=True)
+class Score:
+    """One model in one domain at one effort. `specialist` is that domain's and effort's own."""
+
+    subject: Subject
+    domain: str
+    effort: str
+    success: Finding
+    tokens: Finding
+
+
+@dataclass(frozen=True)
+class NeedleCell:
+    tokens: int
+    """The length of the text that hides the needle."""
+    depth: float
+    """Where the needle lies: 0 is the start of the text, and 1 its end."""
+    found: Finding
+
+
+@dataclass(frozen=True)
+class Mix:
+    """What one sublayer reads through AttnRes, as a mean over held-out tokens."""
+
+    reader: str
+    weights: tuple[float, ...]
+    """Of the embedding, each finished block and last the open block. They add up to 1."""
+
+
+@dataclass(frozen=True)
+class Turn:
+    role: str
+    text: str
+    """With tool calls written out, and `[picture]` for a picture."""
+    thinking: str = ""
+
+
+@dataclass(frozen=True)
+class Transcript:
+    domain: str
+    env: str
+    effort: str
+    reward: float
+    tokens: int
+    turns: tuple[Turn, ...]
+
+
+@dataclass(frozen=True)
+class Verdict:
+    gate: str
+    """Such as `success/general/max >= 0.7`."""
+    value: float | None
+    """What was held against the bound; None if it could not be measured, which fails the gate."""
+    passed: bool
+
+
+@dataclass(frozen=True)
+class Results:
+    """Any part may be empty: a workflow that starts in the middle has fewer models to measure."""
+
+    findings: tuple[Finding, ...] = ()
+    """The table. Quantisation's loss is in the rows of the stage `quantize`."""
+    scores: tuple[Score, ...] = ()
+    needle: tuple[NeedleCell, ...] = ()
+    acceptance: tuple[Finding, ...] = ()
+    """For each guess of the draft, from the first: how often it stood, if those before it did."""
+    mixes: tuple[Mix, ...] = ()
+    transcripts: tuple[Transcript, ...] = ()
+    verdicts: tuple[Verdict, ...] = ()
+
+    @property
+    def passed(self) -> bool:
+        """Whether the release may be promoted."""
+        return all(verdict.passed for verdict in self.verdicts)
+
+    def dumps(self) -> bytes:
+        return to_json({"version": RESULTS_VERSION, **vars(self)}, inf_nan_mode="strings")
+
+    @classmethod
+    def loads(cls, raw: bytes, origin: object = RESULTS_FILE) -> Self:
+        try:
+            document = json.loads(raw)
+            version = document.get("version") if isinstance(document, dict) else None
+            if version != RESULTS_VERSION:
+                raise UserError(
+                    f"{origin}: this k3 reads results of version {RESULTS_VERSION}, not {version}"
+                )
+            return TypeAdapter(cls).validate_python(document)
+        except ValidationError as error:
+            first = error.errors()[0]
+            place = ".".join(map(str, first["loc"]))
+            raise UserError(f"{origin}: {place}: {first['msg']}") from None
+        except (ValueError, RecursionError) as error:
+            raise UserError(f"{origin}: not JSON: {error}") from None
