@@ -1,7 +1,7 @@
 """Parses the command line and runs one command."""
 
 import argparse
-import importlib.util
+import importlib
 import os
 import signal
 import sys
@@ -32,8 +32,6 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--version", action="version", version=f"k3 {version('k3')}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for name in COMMANDS:
-        if not importlib.util.find_spec(f"k3.cli.{name}"):
-            continue
         module = importlib.import_module(f"k3.cli.{name}")
         summary = module.__doc__
         command = commands.add_parser(name, help=summary, description=summary)
