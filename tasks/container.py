@@ -5,9 +5,9 @@ from typing import Any
 
 from flytekit import Resources, Secret
 
+from k3.config.extras import needs_extra
 from k3.config.flyte import ON_RANKS, Kind
 from k3.config.site import Site
-from k3.errors import UserError
 
 
 def spans_nodes(site: Site, kind: Kind) -> bool:
@@ -51,12 +51,8 @@ def options(site: Site, kind: Kind) -> dict[str, Any]:
 
 def _elastic(site: Site) -> object:
     """A PyTorchJob with a pod for each node, in which torchrun's agent starts the ranks."""
-    try:
+    with needs_extra("cluster", "a site of several nodes"):
         from flytekitplugins.kfpytorch import Elastic
-    except ImportError as error:
-        raise UserError(
-            "a site of several nodes needs Flyte's PyTorch plugin: pip install '.[cluster]'"
-        ) from error
     parallel = site.compute.parallel
     wait = int(parallel.timeout_seconds)
     return Elastic(

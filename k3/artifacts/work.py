@@ -13,8 +13,7 @@ from pydantic import ValidationError
 from k3.artifacts.digest import file_digests, files_in
 from k3.artifacts.volume import Volume
 from k3.records.manifest import Record
-from k3.records.saved import Corrupt as Corrupt
-from k3.records.saved import Saved as Saved
+from k3.records.saved import Saved
 
 POINTER = "latest.json"
 OUT = "out"
@@ -78,15 +77,6 @@ class Work:
 
     def drop(self, saved: Saved) -> None:
         self._point_to([other for other in self.saved() if other.name != saved.name])
-
-    def save(self, write: Callable[[Path], None]) -> None:
-        name = f"checkpoint-{uuid.uuid4().hex[:8]}"
-        self.commit(name, self.put(name, write))
-
-    def latest(self) -> Path | None:
-        for saved in self.saved():
-            return self._volume.get(f"{self._folder}/{saved.name}", saved.files)
-        return None
 
     def discard(self) -> None:
         self._volume.remove(self._folder)

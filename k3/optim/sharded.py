@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING
 
 from torch import Tensor, nn
 
+from k3.config.extras import needs_extra
 from k3.config.optimizer import OptimizerConfig
-from k3.errors import UserError
 from k3.model import K3
 from k3.model.layer import Depth, Layer, Signals
 from k3.optim.muon import Muon, is_matrix
@@ -115,11 +115,7 @@ class ShardedMuon:
 
 
 def _zero(weights: dict[str, nn.Parameter], group: Group, stage: int) -> "Zero":
-    try:
+    with needs_extra("cluster", "training on several ranks"):
         from k3.parallel.zero import Zero
-    except ModuleNotFoundError as error:
-        raise UserError(
-            f"training on several ranks needs {error.name}: pip install 'k3[parallel]'"
-        ) from None
     uncut = [n for n, weight in weights.items() if is_matrix(n, weight) and not is_routed(n)]
     return Zero(weights, group, stage, uncut)

@@ -28,6 +28,10 @@ class Group:
     def size(self) -> int:
         return len(self.members)
 
+    def share(self, count: int) -> range:
+        """This rank's run of so many things."""
+        return range(count * self.rank // self.size, count * (self.rank + 1) // self.size)
+
     def sum(self, x: Tensor) -> Tensor:
         if self.handle is not None:
             distributed.all_reduce(x, distributed.ReduceOp.SUM, self.handle)

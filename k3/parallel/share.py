@@ -105,9 +105,7 @@ def holders(model: K3, name: str) -> Group:
 
 
 def own_experts(model: K3) -> range:
-    group = mesh_of(model).expert
-    count = model.config.moe.experts // group.size
-    return range(group.rank * count, (group.rank + 1) * count)
+    return mesh_of(model).expert.share(model.config.moe.experts)
 
 
 def cut(model: K3, mesh: Mesh) -> None:

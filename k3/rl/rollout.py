@@ -9,6 +9,7 @@ from k3.config.rl import RolloutsConfig
 from k3.config.sandbox import SandboxConfig
 from k3.envs import InfrastructureError
 from k3.infer import Engine
+from k3.parallel.mesh import Group
 from k3.records.trajectory import Trajectory
 from k3.rl.episode import Assignment, Episode
 from k3.rl.hosts import open_hosts
@@ -28,12 +29,17 @@ class Player:
     sandbox: SandboxConfig | None = None
     judge: Judge | None = None
     """Without one, a verifier's part counts for the whole, and what has none scores 0."""
+    ranks: Group = Group()  # noqa: RUF009
+    """Those that call `play` together. Each plays a share of the episodes, and gets them all."""
 
     def play(
         self, assignments: Sequence[Assignment], seed: int, temperature: float = 1.0
     ) -> list[Trajectory]:
         """Each has a true reward: if an episode fails however often it is played, this raises."""
-        trajectories = [e.trajectory for e in self.episodes(assignments, seed, temperature)]
+        shares = self.ranks.gather(
+            [e.trajectory for e in self.episodes(assignments, seed, temperature)]
+        )
+        trajectories = [trajectory for share in shares for trajectory in share]
         for assignment, trajectory in zip(assignments, trajectories, strict=True):
             if trajectory.failure:
                 raise InfrastructureError(
@@ -46,7 +52,8 @@ class Player:
         self, assignments: Sequence[Assignment], seed: int, temperature: float = 1.0
     ) -> list[Episode]:
         """An episode that fails is played again, and stays masked if it keeps failing."""
-        episodes = [Episode(a, derive(seed, index)) for index, a in enumerate(assignments)]
+        own = self.ranks.share(len(assignments))
+        episodes = [Episode(assignments[index], derive(seed, index)) for index in own]
         self._finish(episodes, temperature)
         for _ in range(ATTEMPTS - 1):
             # On the same seed, so that a failure does not change what is sampled.

@@ -35,12 +35,6 @@ class Checkpoints(Protocol):
     def drop(self, saved: Saved) -> None:
         """One rank: a corrupt checkpoint no longer counts."""
 
-    def save(self, write: Callable[[Path], None]) -> None:
-        """Call `write` with an empty folder, which then replaces the last one atomically."""
-
-    def latest(self) -> Path | None:
-        """The last folder that was saved whole."""
-
 
 @dataclass(frozen=True)
 class Job:

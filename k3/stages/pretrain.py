@@ -8,13 +8,10 @@ from k3.config.model import ModelConfig
 from k3.config.supervised import Phase, PretrainSettings
 from k3.data.mix import Mix, Stream
 from k3.data.shards import CAPTIONS, PICTURES, Shard, shuffled
-from k3.model import K3
-from k3.model.device import prepare
-from k3.model.initialize import initialize
 from k3.optim import QuantileBalancer
 from k3.records.batch import Example
 from k3.stages.job import Job, Metrics
-from k3.stages.training import fit, open_model, save_model
+from k3.stages.training import fit, new_model, open_model, save_model
 from k3.train import Learner
 from k3.train.next_token import NextToken
 from k3.train.validation import read
@@ -30,9 +27,7 @@ def run(
     if "model" in job.parents:
         model, chat = open_model(job)
     else:
-        with prepare(job.compute):
-            model, chat = K3(shape), ChatFormat.load(pack)
-        initialize(model, job.seed)
+        model, chat = new_model(job, shape), ChatFormat.load(pack)
     balancer = QuantileBalancer(config.balance_smoothing)
     learner = Learner(model, config.optimizer, total_steps, job.compute, balancer)
     if "model" in job.parents:

@@ -2,10 +2,8 @@
 
 import functools
 import importlib
-import importlib.util
 import logging
 import os
-import re
 import shutil
 import tempfile
 from collections.abc import Callable, Mapping
@@ -28,22 +26,14 @@ T = TypeVar("T")
 PATIENCE = timedelta(days=30)
 """How long torchrun's other ranks wait for the first, which may be waiting for another run."""
 
-_IMPORTS_FIT = re.compile(r"^from k3\.stages\.training import (\([^)]*|.*)\bfit\b", re.MULTILINE)
-_led: "list[Group]" = []
-"""The ranks that this process leads, while it does."""
-
-
-@functools.cache
-def trains(module: str) -> bool:
-    """Whether a stage calls `fit`, and so runs on the ranks. It is read, not imported."""
-    spec = importlib.util.find_spec(module)
-    return bool(spec and spec.origin and _IMPORTS_FIT.search(Path(spec.origin).read_text("utf-8")))
-
-
 TRAINING = frozenset(
     f"k3.stages.{name}"
     for name in ("pretrain", "sft", "reward_model", "specialist", "distill", "draft")
 )
+"""The stages that reach `fit`, and so run on the ranks and save checkpoints."""
+
+_led: "list[Group]" = []
+"""The ranks that this process leads, while it does."""
 
 
 @dataclass(frozen=True)
@@ -85,12 +75,12 @@ class _Order:
 def run_on_ranks(
     job: Job, module: str, settings: Mapping[str, object], attach: Callable[[], Job]
 ) -> Metrics:
-    """`module.run(job, **settings)`, on all of the site's ranks if it trains.
+    """`module.run(job, **settings)`, on all of the site's ranks.
 
     `attach` is pickled, and gives a process on any machine the same job without the lease.
     """
     parallel, order = job.compute.parallel, _Order(module, dict(settings), attach)
-    if parallel.ranks == 1 or not trains(module):
+    if parallel.ranks == 1:
         metrics: Metrics = importlib.import_module(module).run(job, **settings)
         return metrics
     if _led:

@@ -3,19 +3,18 @@
 import logging
 from dataclasses import replace
 
-import torch
-
 from k3.chat import ChatFormat
 from k3.config.judge import RewardModelConfig
 from k3.data.read.conversations import Conversation, read_conversations
 from k3.data.shards import shuffled
 from k3.errors import UserError
 from k3.records.batch import Example
-from k3.rl.judges.reward_model import BradleyTerry, RewardModel, score_token, to_score
+from k3.rl.judges.reward_model import BradleyTerry, score_token, to_score
 from k3.seeds import derive
 from k3.stages.job import Job, Metrics
 from k3.stages.training import fit, open_model, save_model
 from k3.train import Learner
+from k3.train.passes import run_passes
 
 Pair = tuple[Example, Example]
 HELD_OUT_ONE_IN = 10
@@ -24,10 +23,11 @@ HELD_OUT_ONE_IN = 10
 def run(job: Job, config: RewardModelConfig) -> Metrics:
     model, chat = open_model(job, lora=config.lora)
     train, held_out = _pairs(config, chat, sees=model.config.vision is not None)
-    with torch.no_grad():
+    # In a pipeline, only the last stage holds the head's weight.
+    for head in model.lm_head.parameters():
         # SFT has pushed this token's logit far down; a score starts at no preference.
-        model.lm_head.weight[score_token(chat)] = 0
-    model.lm_head.weight.requires_grad_(True)
+        head.detach()[score_token(chat)] = 0
+        head.requires_grad_(True)
     learner = Learner(model, config.optimizer, config.steps, job.compute)
 
     def step(index: int) -> Metrics:
@@ -37,9 +37,10 @@ def run(job: Job, config: RewardModelConfig) -> Metrics:
     metrics = fit(job, learner, config.steps, step)
     metrics |= {"pairs": len(train), "held_out_pairs": len(held_out)}
     if held_out:
-        trained = RewardModel(learner.replica(), chat, job.compute)
-        chosen, rejected = trained.scores([e for pair in held_out for e in pair]).view(-1, 2).T
-        metrics["held_out_accuracy"] = float((chosen > rejected).float().mean())
+        unseen = [e for pair in held_out for e in pair]
+        with model.frozen():
+            sums = run_passes(model, BradleyTerry(0), unseen, job.compute).sums
+        metrics["held_out_accuracy"] = float(sums["accuracy"] / sums["count"])
     save_model(job, model, chat)
     return metrics
 

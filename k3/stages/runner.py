@@ -171,11 +171,14 @@ class _Attempt:
         job = join(verified=False)
         if job.checkpoints.saved():
             self.progress.say("resuming from a checkpoint")
-        importlib.import_module(step.module)
+        module, trains = importlib.import_module(step.module), step.module in TRAINING
         started = time.monotonic()
-        with deferred(site.grace_seconds if step.module in TRAINING else 0) as stopping:
+        with deferred(site.grace_seconds if trains else 0) as stopping:
             job = dataclasses.replace(job, report=report, attach=self.log.attach, stopping=stopping)
-            metrics = run_on_ranks(job, step.module, step.stage.settings, join)
+            if trains:
+                metrics = run_on_ranks(job, step.module, step.stage.settings, join)
+            else:
+                metrics = module.run(job, **step.stage.settings)
         self.working_seconds = time.monotonic() - started
         return metrics
 

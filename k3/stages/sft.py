@@ -18,12 +18,13 @@ from k3.data.report import totals, write_report
 from k3.envs import Problem, Task
 from k3.envs.task import tasks_of
 from k3.errors import UserError
-from k3.eval.exam import Exam, Examinee
+from k3.eval.exam import Exam
 from k3.optim import QuantileBalancer
 from k3.records.batch import Example
 from k3.seeds import derive
 from k3.stages.demonstrations import demonstrations
 from k3.stages.job import Job, Metrics
+from k3.stages.playing import player_of
 from k3.stages.training import fit, open_model, save_model
 from k3.train import Learner
 from k3.train.next_token import NextToken
@@ -68,7 +69,7 @@ def _train(
             examples += _examples(chats.step(index, derive(job.seed, key)))
         metrics = learner.step(NextToken(), examples)
         if (index + 1) % config.validate_every == 0 or index + 1 == config.steps:
-            player = Examinee(model, chat, job.compute).player()
+            player = player_of(learner, chat)
             answers = {exam.task.domain: exam.sit(player) for exam in exams}
             metrics |= {f"success_{domain}": fmean(a.success) for domain, a in answers.items()}
             metrics["parsed"] = fmean(p for a in answers.values() for p in a.parsed)

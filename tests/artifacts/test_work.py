@@ -1,7 +1,8 @@
 import pytest
 
 from k3.artifacts.volume import Volume
-from k3.artifacts.work import Corrupt, Work
+from k3.artifacts.work import Work
+from k3.records.saved import Corrupt
 
 
 def save(work, name, **parts):

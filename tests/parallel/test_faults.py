@@ -1,4 +1,5 @@
 import errno
+import re
 import resource
 import subprocess
 import sys
@@ -16,7 +17,7 @@ from k3 import checkpoint
 from k3.checkpoint.shards import write_file
 from k3.errors import UserError
 from k3.stages.job import Stopped
-from k3.stages.ranks import run_on_ranks, trains
+from k3.stages.ranks import TRAINING, run_on_ranks
 
 TWO = compute(expert=2, zero=2)
 
@@ -144,10 +145,10 @@ def test_a_site_that_cannot_be_started_is_refused(stage, site, message):
         stage.run(site)
 
 
-def test_exactly_the_stages_that_fit_a_model_run_on_the_ranks():
-    training = ("pretrain", "sft", "reward_model", "specialist", "distill", "draft")
-    assert all(trains(f"k3.stages.{name}") for name in training)
-    assert not any(trains(f"k3.stages.{name}") for name in ("quantize", "evaluate", "pack"))
+def test_exactly_the_stages_that_fit_a_model_run_on_the_ranks(checkout):
+    files = (checkout / "k3/stages").glob("*.py")
+    fitting = {f.stem for f in files if re.search(r"\b(fit|practise)\(\s*job,", f.read_text())}
+    assert {f"k3.stages.{name}" for name in fitting - {"on_policy"}} == TRAINING
 
 
 def test_one_rank_never_imports_deepspeed():
