@@ -17,7 +17,7 @@ class RayConfig(Section):
     address: str | None = Field(None, min_length=1)
     """A Ray cluster to join; null starts one on this machine, on loopback, while it is needed."""
     data_workers: PositiveInt | None = None
-    """Workers of the data pipeline; null takes one for each core."""
+    """Workers of the data pipeline; null takes one for each core, or no Ray for up to 32 MiB."""
     rollout_workers: PositiveInt | None = None
     """Actors that play RL's environments; null plays them in the trainer's process."""
 

@@ -63,6 +63,10 @@ class TextPipeline:
             )
             self._cleaners.append(Cleaner(source, exams, classifier))
 
+    @property
+    def files(self) -> list[File]:
+        return [listed.file for files in self._files for listed in files]
+
     def run(
         self, flow: Flow, out: Path, seed: int, progress: Callable[[int, int], None]
     ) -> tuple[dict[str, Tally], dict[str, float]]:
@@ -82,7 +86,7 @@ class TextPipeline:
         return dict(zip(self.keys, spool.tallies, strict=True)), sizes
 
     def _clean(self, flow: Flow, spool: Spool, progress: Callable[[int, int], None]) -> None:
-        sizes = [listed.file.size for files in self._files for listed in files]
+        sizes = [file.size for file in self.files]
         readers = [
             partial(_read, index, source, group)
             for index, source in enumerate(self.sources)

@@ -11,32 +11,30 @@ from k3.data.clean.overlap import EvaluationSets
 from k3.data.corpus import Entry, write_split
 from k3.data.digits import digits
 from k3.data.drills import drill
+from k3.data.flow import is_small, open_flow
 from k3.data.make.drawings import captioned_drawing
+from k3.data.make.rephrase import Rephraser, rephrase
+from k3.data.pictures import clean_pictures, write_pictures
+from k3.data.read.files import list_files
 from k3.data.report import totals, write_report
 from k3.data.splits import split_of
 from k3.data.tally import Tally
+from k3.data.text import TextPipeline
 from k3.errors import UserError
 from k3.seeds import derive
 from k3.stages.job import Job, Metrics, Stopped
-from k3.workers import ray_session
 
 
 def run(job: Job, config: CorpusConfig) -> Metrics:
-    # Ray Data takes seconds to import, which a run with a cached corpus is spared.
-    from k3.data.flow import Flow
-    from k3.data.make.rephrase import Rephraser, rephrase
-    from k3.data.pictures import clean_pictures, write_pictures
-    from k3.data.text import TextPipeline
-
     def progress(done: int, total: int) -> None:
         if job.stopping():
             raise Stopped
         job.report(done, total, {})
 
-    exams, ray = EvaluationSets(config.evaluation_sets), job.compute.ray
+    exams = EvaluationSets(config.evaluation_sets)
     pipeline = TextPipeline(config, exams)
-    with ray_session(ray.address, ray.data_workers):
-        flow = Flow.of(ray.data_workers)
+    small = is_small(chain(pipeline.files, *map(list_files, config.captioned)))
+    with open_flow(job.compute.ray, small=small) as flow:
         tallies, metrics = pipeline.run(flow, job.out, job.seed, progress)
         metrics |= totals(tallies)
         found = clean_pictures(flow, config, exams, job.out, tallies)

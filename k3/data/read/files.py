@@ -35,6 +35,10 @@ class File:
         path = PurePosixPath(self.name.lower())
         return (path.with_suffix("") if path.suffix in COMPRESSED else path).suffix
 
+    @property
+    def packed(self) -> bool:
+        return self.name.lower().endswith((*COMPRESSED, ".parquet", ".pq"))
+
     @contextmanager
     def open(self) -> Iterator[BinaryIO]:
         with _reporting(self.url):
