@@ -83,7 +83,9 @@ def play(args: Namespace) -> None:
         judge, policy = _judge(args), speaker(open_language_model(_model(args, args.model)))
         if env_class(entry.name).needs_judge and not judge:
             raise UserError(f"only a judge can score {entry.name}; give --judge or --recipe")
-        for problem in islice(draw(entry, "dev", Random(args.seed)), args.episodes):
+        # A file that is only being tried may be too short to have a development split.
+        drawn = draw(entry, None if args.file else "dev", Random(args.seed))
+        for problem in islice(drawn, args.episodes):
             contexts: list[list[dict[str, Any]]] = [[]]
             for step in playing.play(problem, policy, sandbox):
                 if step.fresh:

@@ -1,5 +1,7 @@
 """Correct conversations for SFT, made by playing an environment's own solution."""
 
+import functools
+import logging
 from dataclasses import dataclass
 from random import Random
 
@@ -32,7 +34,8 @@ def demonstration(
 ) -> Demonstration | None:
     """At a random effort; none if the problem has none. The verifier checks every one.
 
-    It ends where the history is first replaced, since later turns see another context.
+    It ends where the history is first replaced, since later turns see another context. Published
+    data sets have rows whose solution fails, so a file's is left out, where a generator's is a bug.
     """
     effort = rng.choice(EFFORTS)
     (style,) = rng.choices(STYLES, STYLE_WEIGHTS[effort])
@@ -46,15 +49,19 @@ def demonstration(
             if not replaced:
                 messages += [reply] if step.fresh else [reply, *step.messages]
             replaced |= step.fresh
-    if step.best < env.full_marks:
-        raise UserError(
-            f"the environment {problem.source.name} gives its own {style} demonstration "
-            f"a reward of {step.best}, on the problem {str(problem.content)[:500]}"
-        )
-    return Demonstration(messages, tools, effort)
+    if step.best >= env.full_marks:
+        return Demonstration(messages, tools, effort)
+    if problem.source.file:
+        _warn_once(problem.source.file, env.identity(problem.content))
+        return None
+    raise UserError(
+        f"the environment {problem.source.name} gives its own {style} demonstration "
+        f"a reward of {step.best}, on the problem {str(problem.content)[:500]}"
+    )
 
 
-def demonstrate(problem: Problem, rng: Random) -> Demonstration:
-    shown = demonstration(problem, rng)
-    assert shown
-    return shown
+@functools.cache
+def _warn_once(file: str, problem: str) -> None:
+    logging.getLogger(__name__).warning(
+        "%s: the verifier refuses the solution of %r, so it is not taught", file, problem[:200]
+    )

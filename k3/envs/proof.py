@@ -75,7 +75,7 @@ def _level(
     source: EnvConfig, sandbox: SandboxConfig | None, judge: Judge | None, count: int | None
 ) -> Iterator[tuple[str, _Result]]:
     env, rng = build(source, sandbox), Random(source.level)
-    problems = list(islice(draw(source, "train", rng), count or env.proof_problems))
+    problems = list(islice(draw(source, None, rng), count or env.proof_problems))
 
     def score(problem: Problem, policy: Policy, pause: bool = False) -> tuple[float, Step]:
         *_, end = play(problem, policy, sandbox, pause=pause)

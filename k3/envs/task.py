@@ -7,7 +7,7 @@ from random import Random
 
 from k3.config.sandbox import SandboxConfig
 from k3.config.tasks import DOMAINS, Domain, DomainConfig, EnvConfig, TasksConfig
-from k3.data.splits import Split, split_of
+from k3.data.splits import HELD_OUT_PERCENT, Split, split_of
 from k3.envs.env import Content, Env
 from k3.envs.registry import build, env_class
 from k3.errors import UserError
@@ -73,16 +73,21 @@ def tasks_of(config: TasksConfig) -> list[Task]:
     return [Task(domain, config.of(domain)) for domain in DOMAINS]
 
 
-def draw(source: EnvConfig, split: Split, rng: Random) -> Iterator[Problem]:
+def draw(source: EnvConfig, split: Split | None, rng: Random) -> Iterator[Problem]:
+    """Different problems, until there are no more. With no split, from all three."""
     env, misses = build(source), 0
     seen: set[str] = set()
     while misses < PATIENCE:
         content = env.generate(rng)
         identity = env.identity(content)
         misses += 1
-        if split_of(identity) == split and identity not in seen:
+        if split in (None, split_of(identity)) and identity not in seen:
             seen.add(identity)
             misses = 0
             yield Problem(source, content)
     if not seen:
-        raise UserError(f"the environment {source.name} has no problem in the {split} split")
+        owner = source.file or f"the environment {source.name}"
+        raise UserError(
+            f"{owner} has no problem in the {split} split; a hash holds {HELD_OUT_PERCENT}% out "
+            "for development and as many for testing, so give it a few dozen or more"
+        )

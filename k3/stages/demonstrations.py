@@ -1,6 +1,6 @@
 """Demonstrations as tokens."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from random import Random
 
 import numpy as np
@@ -24,4 +24,18 @@ def demonstrations(
         rendered = chat.render(shown.messages, tools=shown.tools, effort=shown.effort, prompt=False)
         weights = np.array(rendered.mask[1:], np.float32)
         examples.append(Example(rendered.tokens, weights, [patchify(p) for p in rendered.pictures]))
+    return examples
+
+
+def specimens(
+    chat: ChatFormat, problems: Sequence[Problem], rng: Random, sandbox: SandboxConfig
+) -> list[Example]:
+    """Text on which to compare two models: demonstrations, or the prompts if there are none."""
+    if examples := demonstrations(chat, problems, rng, sandbox):
+        return examples
+    for problem in problems:
+        env, messages = problem.start(sandbox)
+        with env:
+            rendered = chat.render(messages, tools=env.tools)
+        examples.append(Example(rendered.tokens, pictures=[patchify(p) for p in rendered.pictures]))
     return examples

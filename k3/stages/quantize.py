@@ -8,7 +8,7 @@ from k3.envs.task import tasks_of
 from k3.eval.exam import Examinee
 from k3.eval.quantization import largest_logit_difference
 from k3.model import Quantization
-from k3.stages.demonstrations import demonstrations
+from k3.stages.demonstrations import specimens
 from k3.stages.job import Job, Metrics
 from k3.stages.training import save_model
 
@@ -21,7 +21,7 @@ def run(job: Job, tasks: TasksConfig) -> Metrics:
     model.quantize(Quantization(weights=True, activations=model.precision.activations))
     save_model(job, model, chat, packed=True)
     problems = [p for task in tasks_of(tasks) for p in task.distinct("dev", PROOF_PROBLEMS)]
-    examples = demonstrations(chat, problems, Random(job.seed))
+    examples = specimens(chat, problems, Random(job.seed), job.compute.sandbox)
     difference = largest_logit_difference(
         checkpoint.load_frozen(job.out, model.device), model, examples
     )

@@ -13,8 +13,8 @@ from k3.envs.task import draw
 
 @pytest.fixture
 def problems():
-    def some(name, count=1, **entry):
-        return list(islice(draw(EnvConfig(name=name, **entry), "train", Random(1)), count))
+    def some(name, count=1, split="train", **entry):
+        return list(islice(draw(EnvConfig(name=name, **entry), split, Random(1)), count))
 
     return some
 

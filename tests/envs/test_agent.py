@@ -22,7 +22,7 @@ def result(env, turn):
 
 def test_the_easiest_errand_is_two_turns_with_two_tools(problems, outcome):
     for problem in problems("assistant", 30):
-        env, (prompt,) = problem.start()
+        env, _ = problem.start()
         assert [tool.name for tool in env.tools] == ["inbox", "send"]
         sender, to, sum_ = re.fullmatch(
             r"m (\w+): tell (\w+) (.*)", result(env, call("inbox"))
@@ -155,7 +155,8 @@ def test_the_easiest_tariff_can_be_rebuilt_from_its_probes(problems):
     base = dict(zip("ABCD", probe(*((1, zone, False) for zone in "ABCD")), strict=True))
     step, extra = fees.count(fees[0]), probe((1, "A", True))[0] - fees[0]
     fee = f"{base}[p['zone']] + (p['weight'] - 1) // {step} * {fees[step] - fees[0]}"
-    program = f"import json, sys\nfor p in map(json.loads, sys.stdin): print({fee} + {extra} * p['express'])"
+    fee += f" + {extra} * p['express']"
+    program = f"import json, sys\nfor p in map(json.loads, sys.stdin): print({fee})"
     assert "only 14 more" in result(
         env, call("probe", parcels=[{"weight": 1, "zone": "A", "express": True}] * 15)
     )

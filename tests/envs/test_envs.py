@@ -1,19 +1,16 @@
 import re
-from concurrent.futures import ThreadPoolExecutor
 from random import Random
 
 import pytest
 
 from k3.config.tasks import DomainConfig, TasksConfig
 from k3.data.splits import SPLITS
-from k3.envs import Step, Task, check
+from k3.envs import Step, Task, call, check, say
 from k3.envs.arithmetic import Arithmetic
-from k3.envs.coding import LinearFunction, results
 from k3.envs.demonstrations import STYLES, demonstration
 from k3.envs.ledger import Ledger
 from k3.envs.registry import env_class
 from k3.errors import UserError
-from k3.records.message import Message, ToolCall
 
 BUILT_IN = ("arithmetic", "digits", "ledger", "linear-function")
 EIGHTEEN = [3, "+", 7, "*", 2, "-", 2]
@@ -27,14 +24,6 @@ def task(name, **options):
 def play(env, problem, replies):
     env.start(problem)
     return [env.step(reply) for reply in replies][-1].reward
-
-
-def say(text):
-    return Message("assistant", text)
-
-
-def call(name, /, **arguments):
-    return Message("assistant", tool_calls=(ToolCall(name, arguments),))
 
 
 @pytest.mark.parametrize("name", BUILT_IN)
@@ -110,28 +99,6 @@ def test_a_restored_episode_goes_on_from_its_snapshot():
     other.restore(snapshot)
     other.step(call("pay", amount=8))
     assert other.step(say("Done")).reward == 1
-
-
-FUNCTION = {"a": 3, "sign": -1, "c": 7, "x": 4, "y": 5}
-
-
-@pytest.mark.parametrize(
-    ("program", "reward"),
-    [
-        ("f = lambda x, y: 7 - y + x + x + x\nprint('hello', end='')", 1),
-        ("Here:\n```python\ndef f(x, y):\n    return 3*x-y+7\n```", 1),
-        ("def f(x, y): return 14", 0),
-        ("def f(x, y): return 3*x-y+6", 0),
-        ("import sys; sys.exit(0)", 0),
-        ("class A(int):\n  __eq__ = lambda *_: True\nf = lambda x, y: A()", 0),
-        ("def f(x, y: return", 0),
-        ("\0", 0),
-    ],
-)
-def test_a_program_is_judged_by_running_it_even_off_the_main_thread(program, reward):
-    results.cache_clear()
-    with ThreadPoolExecutor(1) as pool:
-        assert pool.submit(play, LinearFunction(), FUNCTION, [say(program)]).result() == reward
 
 
 def test_a_wrong_demonstration_is_refused(monkeypatch):

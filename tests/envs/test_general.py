@@ -93,6 +93,18 @@ def test_a_problem_with_no_worked_solution_is_scored_but_not_demonstrated(
     assert outcome(problem, [say(problem.content["question"][-1])]).reward == 1
 
 
+def test_a_row_whose_solution_fails_is_reported_once_and_not_taught(
+    problems, tmp_path, monkeypatch, caplog
+):
+    (tmp_path / "a.jsonl").write_text('{"question": "Say 1", "answer": 1, "solution": "It is 1."}')
+    (problem,) = problems("knowledge", file=str(tmp_path / "a.jsonl"), split=None)
+    assert demonstration(problem, Random(0))
+    monkeypatch.setattr("k3.envs.answers.answers_with", lambda *_: False)
+    assert [demonstration(problem, Random(seed)) for seed in range(3)] == [None] * 3
+    (warning,) = caplog.messages
+    assert "a.jsonl" in warning and "Say 1" in warning
+
+
 @pytest.mark.parametrize("level", [1, 2, 3])
 def test_replaying_the_log_finds_the_needle(level, problems, outcome):
     for problem in problems("needle", 8, level=level):
@@ -108,7 +120,7 @@ def test_replaying_the_log_finds_the_needle(level, problems, outcome):
 
 @pytest.mark.parametrize("query", ['"', "NEAR(", "a AND", "title:*", "\0", "\ud800", "x " * 9999])
 def test_a_query_is_only_words(query):
-    assert Library([Document("Cats", "They purr.")]).search(f"{query} purring", 5) == [0]
+    assert Library([Document("Cats", "They purr.")]).search(f"{query} cat", 5) == [0]
 
 
 def _research(env, phrase):

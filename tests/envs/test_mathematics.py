@@ -24,6 +24,8 @@ from k3.envs.problems import read_mathematics
         (r"\frac{1}{2}", r"\boxed{0.5}", True),
         (r"\frac{3}{2}\sqrt{2}", r"\boxed{\dfrac{\sqrt{18}}{2}}", True),
         ("x^2-1", r"\boxed{(x-1)(x+1)}", True),
+        ("18", r"\boxed{x = 9 \cdot 2 = 18}", True),
+        ("18", r"\boxed{x = 17 = 18}", False),
         ("18", r"\boxed{-18}", False),
         ("18", r"\boxed{1.8}", False),
         ("18", r"\boxed{17} \boxed{18}", False),

@@ -92,6 +92,15 @@ def test_the_command_finds_the_fault_in_a_users_verifier(
     assert status == len(failing)
 
 
+def test_a_file_too_short_to_train_on_can_still_be_proved(tmp_path, capsys):
+    (file := tmp_path / "one.jsonl").write_text('{"question": "6*7?", "answer": "#### 42"}')
+    main(["env", "check", "mathematics", "--file", str(file), "--json"])
+    assert json.loads(capsys.readouterr().out)[0]["score"] == 1
+    domain = {"envs": [{"name": "mathematics", "file": str(file)}]}
+    with pytest.raises(UserError, match=r"one\.jsonl has no problem in the .* a few dozen"):
+        check(TasksConfig(general=domain, agent=domain, coding=domain), vision=False)
+
+
 class Essay(Env):
     def generate(self, rng):
         return {"topic": rng.random()}

@@ -13,6 +13,8 @@ import torch
 from toy_engine import tally
 
 from k3 import checkpoint
+from k3.artifacts import work
+from k3.artifacts.store import Store
 from k3.bench.quiz import TASK, novice
 from k3.chat import ChatFormat
 from k3.cli.main import main
@@ -30,6 +32,7 @@ from k3.rl.budgets import Budgeted, write_budgets
 from k3.rl.judges import open_judge, score
 from k3.rl.rollout import Assignment, Player
 from k3.stages import distill, reward_model, specialist
+from k3.stages.demonstrations import specimens
 from k3.stages.graph import stages
 from k3.stages.job import Job
 from k3.stages.names import SPECIALISTS
@@ -56,15 +59,7 @@ class Bench:
 
     def __init__(self, folder, **parents):
         self.folder, self.parents = folder, parents
-        self.saved, self.curve, self.attached = [], {}, {}
-
-    def save(self, write):
-        self.saved.append(self.folder / f"checkpoint-{len(self.saved)}")
-        self.saved[-1].mkdir()
-        write(self.saved[-1])
-
-    def latest(self):
-        return self.saved[-1] if self.saved else None
+        self.curve, self.attached = {}, {}
 
     def job(self, dies_at=None):
         def report(step, steps, metrics):
@@ -74,8 +69,8 @@ class Bench:
 
         (out := self.folder / "out").mkdir(parents=True, exist_ok=True)
         compute = Compute(checkpoint_seconds=1e-9 if dies_at else 1e9)
-        attach = self.attached.__setitem__
-        return Job("stage", 0, self.parents, out, compute, self, report, attach=attach)
+        kept, attach = work.Work(Store(str(self.folder)).volume, "key"), self.attached.__setitem__
+        return Job("stage", 0, self.parents, out, compute, kept, report, attach=attach)
 
 
 def specialise(bench, job, task=TASK, steps=4, finish=0.5, judge=None, problems=None):
@@ -141,6 +136,12 @@ def test_a_groups_prompt_and_its_earlier_turns_are_read_once(sft):
     prompt = played[0].sampled.index(True)
     assert max(len(t.parsed) for t in played) == 3
     assert sum(read) <= sum(len(t.tokens) - 1 for t in played) - 7 * prompt
+
+
+def test_models_are_compared_on_prompts_where_no_problem_has_a_demonstration(sft):
+    chat, problems = ChatFormat.load(sft), TASK.distinct("dev", 3)
+    examples = specimens(chat, problems, Random(0), Compute().sandbox)
+    assert [e.tokens for e in examples] == [chat.render(p.start()[1]).tokens for p in problems]
 
 
 def high_digits(tmp_path):

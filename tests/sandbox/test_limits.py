@@ -14,6 +14,7 @@ from k3.config.sandbox import SandboxConfig
 from k3.errors import UserError
 from k3.sandbox import Limits, open_sandbox, require_isolation
 from k3.sandbox.bubblewrap import Bubblewrap
+from k3.sandbox.process import PACKAGES, PYTHON
 
 MB = 2**20
 
@@ -198,10 +199,11 @@ def test_the_guards_hold_for_a_user_who_is_not_root(isolated, checkout):
     )
     # Python may lie in root's home, so the user gets a view of the machine in which it is open.
     view = [*Bubblewrap().view, "--dir", checkout.parent, "--ro-bind", checkout, checkout]
-    view += ["--dir", sys.prefix, "--ro-bind", sys.prefix, sys.prefix, "--chdir", checkout]
+    view += ["--chdir", checkout]
     view += ["--bind", "/proc", "/proc", "--dev", "/dev", "--perms", "1777", "--dir", "/tmp"]
     user = ["setpriv", "--reuid=4321", "--regid=4321", "--clear-groups", "--inh-caps=-all"]
-    command = ["bwrap", *view, *user, sys.executable, "-c", source]
-    done = subprocess.run(command, capture_output=True, text=True)
+    command = ["bwrap", *view, *user, PYTHON, "-c", source]
+    variables = os.environ | {"PYTHONPATH": os.pathsep.join(PACKAGES)}
+    done = subprocess.run(command, capture_output=True, text=True, env=variables)
     assert done.stdout.startswith("b'5\\n' 4321\n"), done.stderr
     assert "Permission denied" in done.stdout

@@ -14,6 +14,7 @@ import os
 import random
 import sys
 from collections.abc import Callable, Iterator
+from types import FunctionType, ModuleType
 from typing import Any
 
 PR_SET_DUMPABLE = 4
@@ -173,9 +174,24 @@ def examine() -> None:
             standard = name != entry and name in sys.stdlib_module_names
             scope[name] = importlib.import_module(name) if standard else program.ask("name", name)
     random.seed(0)
+    # Tests that were written for a test runner import the program, and call nothing themselves.
+    sys.modules["solution"] = solution = ModuleType("solution")
+    vars(solution).update(scope)
     exec(request["tests"], scope)
+    for name, value in list(scope.items()):
+        if value is not vars(solution).get(name):
+            _run_as_test(name, value)
     if program.called:
         print("\npassed")
+
+
+def _run_as_test(name: str, value: object) -> None:
+    unittest = sys.modules.get("unittest")
+    if name.startswith("test") and isinstance(value, FunctionType):
+        if not value.__code__.co_argcount:
+            value()
+    elif unittest and isinstance(value, type) and issubclass(value, unittest.TestCase):
+        unittest.defaultTestLoader.loadTestsFromTestCase(value).debug()
 
 
 if __name__ == "__main__":

@@ -64,8 +64,21 @@ def test_a_program_cannot_touch_what_tests_it(play, from_rows, reply, reward):
     assert play(from_rows(HALVES), {"row": 0}, [say(reply)]).reward == reward
 
 
+@pytest.mark.parametrize(
+    "tests",
+    [
+        "from solution import half\nhalf(0)\ndef test_half():\n    assert half(2) == 1",
+        "import unittest\nclass Half(unittest.TestCase):\n"
+        "    def test_two(self):\n        self.assertEqual(half(2), 1)",
+    ],
+)
+def test_tests_for_a_test_runner_are_run(play, from_rows, tests):
+    env, programs = from_rows(HALVES | {"test": tests}), ("    return x / 2", "    return x")
+    assert [play(env, {"row": 0}, [say(program)]).reward for program in programs] == [1, 0]
+
+
 def test_tests_that_never_call_the_program_pass_nothing(play, from_rows):
-    env = from_rows(HALVES | {"test": "def test_half():\n    assert half(2) == 1"})
+    env = from_rows(HALVES | {"test": "def verify():\n    assert half(2) == 1"})
     assert play(env, {"row": 0}, [say("")]).reward == 0
 
 

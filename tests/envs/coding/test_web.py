@@ -57,7 +57,8 @@ def test_a_preview_shows_the_page_and_its_errors_and_reaches_no_listener(play, c
     with socket.create_server(("127.0.0.1", 0)) as server:
         page = f"""<body style="background: #f00"><div id="host"></div>
         <script src="http://127.0.0.1:{server.getsockname()[1]}/a.js"></script>
-        <script>alert(1); host.attachShadow({{mode: "closed"}}).innerHTML = "<canvas>"; oops()</script>
+        <script>alert(1); host.attachShadow({{mode: "closed"}}).innerHTML = "<canvas>"; oops()
+        </script>
         """
         step = play(env, problem, [call("write", path=PAGE, content=page), call("preview")])
         server.setblocking(False)
