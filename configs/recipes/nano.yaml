@@ -37,10 +37,10 @@ tasks:
     envs: [{name: arithmetic, weight: 5}, {name: digits}]
     max_tokens: 64
   agent:
-    envs: [{name: ledger}]
+    envs: [{name: ledger}, {name: assistant}]
     max_tokens: 200
   coding:
-    envs: [{name: linear-function}]
+    envs: [{name: linear-function}, {name: repair}]
     max_tokens: 96
 
 sft:
