@@ -2,14 +2,16 @@ PYTHON ?= python3
 RECIPE ?= nano
 BIN := .venv/bin
 INSTALLED := .venv/.installed
+VLLM := $(shell sed -n 's/^VERSION = "\(.*\)"/\1/p' k3/config/vllm.py)
+VLLM_SOURCE := .venv/vllm-$(VLLM).zip
 
 .PHONY: run test lint
 
 run: $(INSTALLED)
 	$(BIN)/k3 run $(RECIPE)
 
-test: lint
-	$(BIN)/pytest
+test: lint $(VLLM_SOURCE)
+	K3_VLLM_SOURCE=$(abspath $(VLLM_SOURCE)) $(BIN)/pytest
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check
@@ -20,3 +22,9 @@ $(INSTALLED): pyproject.toml
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --disable-pip-version-check --editable ".[dev]"
 	touch $@
+
+# Tests read vLLM's source. Installing it would replace PyTorch, so its wheel is only fetched.
+$(VLLM_SOURCE): | $(INSTALLED)
+	$(BIN)/pip download --disable-pip-version-check --no-deps --only-binary :all: \
+		--platform manylinux_2_28_x86_64 --dest .venv vllm==$(VLLM)
+	mv .venv/vllm-$(VLLM)-*.whl $@

@@ -9,6 +9,7 @@ from pydantic import ValidationError
 
 from k3.checkpoint import documents
 from k3.checkpoint.huggingface import pointers
+from k3.checkpoint.preprocessor import write_preprocessor
 from k3.checkpoint.schema import (
     KDAOptions,
     Kind,
@@ -41,6 +42,7 @@ MXFP4 = {
     "ignore": [
         "re:.*self_attn.*",
         "re:.*shared_experts.*",
+        "re:.*routed_expert_(down|up)_proj.*",
         r"re:.*mlp\.(gate|up|gate_up|down)_proj.*",
         "re:.*lm_head.*",
         "re:.*vision_tower.*",
@@ -85,6 +87,8 @@ def write_description(description: Description, folder: Path) -> None:
     if not description.is_kimi_linear:
         document |= pointers.options(vision=description.model.vision is not None)
         pointers.write_module(folder)
+    if description.model.vision:
+        write_preprocessor(folder)
     (folder / CONFIG).write_text(json.dumps(document, indent=2, sort_keys=True) + "\n")
 
 

@@ -1,9 +1,11 @@
 """The adapter and the checkpoints, held against the source of the pinned vLLM, which needs no GPU.
 
-`K3_VLLM_SOURCE` names its wheel, or a folder that holds the package; an installed one serves too.
+`make test` fetches its wheel, without installing it, and names it in `K3_VLLM_SOURCE`. That may also
+be a folder that holds the package, and an installed vLLM serves too.
 """
 
 import ast
+import contextlib
 import functools
 import importlib.util
 import json
@@ -15,7 +17,9 @@ import types
 import zipfile
 from pathlib import Path
 
+import numpy as np
 import pytest
+from PIL import Image
 from safetensors import safe_open
 
 from k3 import checkpoint
@@ -27,6 +31,7 @@ from k3.errors import UserError
 from k3.infer import open_engine
 from k3.infer import vllm as adapter
 from k3.model import Quantization
+from k3.records.message import Picture
 
 K3_MODULES = "vllm.models.kimi_k3.nvidia"
 VISION = {"layers": 1, "width": 16, "heads": 2, "qkv_width": 16, "hidden": 16, "positions": (2, 2)}
@@ -35,13 +40,11 @@ VISION = {"layers": 1, "width": 16, "heads": 2, "qkv_width": 16, "hidden": 16, "
 @functools.cache
 def source(module):
     if named := os.environ.get("K3_VLLM_SOURCE"):
-        root = zipfile.Path(named) if named.endswith(".whl") else Path(named)
+        root = zipfile.Path(named) if Path(named).is_file() else Path(named)
     elif installed := importlib.util.find_spec("vllm"):
         root = Path(installed.origin).parents[1]
     else:
-        pytest.skip(
-            f"set K3_VLLM_SOURCE to the wheel from `pip download --no-deps vllm=={VERSION}`"
-        )
+        pytest.skip("K3_VLLM_SOURCE is not set; `make test` sets it")
     return (root / f"{module.replace('.', '/')}.py").read_text(encoding="utf-8")
 
 
@@ -290,8 +293,25 @@ def test_vllm_expects_only_the_routed_experts_to_be_packed(release):
 
 
 @pytest.mark.parametrize("release", [VISION], indirect=True)
-def test_the_release_tells_vllm_how_to_read_pictures(release):
-    processor = source("vllm.transformers_utils.processors.kimi_k25_vision_fused")
-    settings = json.loads((release[0] / "preprocessor_config.json").read_text())["media_proc_cfg"]
-    assert set(re.findall(r'media_proc_cfg\["(\w+)"\]', processor)) <= settings.keys()
-    assert settings["in_patch_limit"] == pictures.MAX_PATCHES
+def test_vllms_own_processor_cuts_pictures_as_training_did(release, monkeypatch):
+    """It really runs, with Python's loops in place of Numba's."""
+    pytest.importorskip("transformers")
+    stand_ins = {
+        "numba": {"njit": lambda **_: lambda function: function, "prange": range},
+        "pybase64": {},
+        "vllm.multimodal.image": {"open_image": Image.open},
+        "vllm.utils.import_utils": {"is_numba_available": lambda: True},
+        "vllm.utils.jit_monitor": {"numba_workqueue_threading_layer": contextlib.nullcontext},
+    }
+    text = source("vllm.transformers_utils.processors.kimi_k25_vision_fused")
+    importlib.import_module("transformers.image_processing_utils")
+    for name, members in stand_ins.items():
+        monkeypatch.setitem(sys.modules, name, types.SimpleNamespace(**members))
+    exec(text, module := {"__name__": "processor"})
+    processor = module["KimiK25FusedVisionProcessor"].from_pretrained(release[0])
+    for shape in [(8, 8, 3), (30, 61, 4)]:
+        frame = np.random.default_rng(0).integers(0, 256, shape, np.uint8)
+        theirs = processor.preprocess([{"type": "image", "image": Image.fromarray(frame)}], "np")
+        pixels, grid = pictures.patchify(Picture(frame[None]))
+        assert theirs["grid_thws"].tolist() == [list(grid)]
+        np.testing.assert_allclose(theirs["pixel_values"], pixels, atol=1e-6)
