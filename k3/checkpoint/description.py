@@ -20,6 +20,7 @@ from k3.checkpoint.schema import (
     Usage,
     VisionOptions,
 )
+from k3.checkpoint.variant import MODEL_TYPE, Variant, refuse_bundled_code
 from k3.config.model import KDAConfig, MLAConfig, ModelConfig, MoEConfig, VisionConfig
 from k3.errors import UserError
 
@@ -67,7 +68,7 @@ class Description:
         parts = (model.block_size, model.situ, model.moe.latent, model.mtp, model.vision)
         gates = (model.kda.gate_bound, model.kda.full_rank_gate, model.mla.output_gate)
         rounding = (self.packed, self.settings.mxfp4_weights, self.settings.mxfp8_activations)
-        return not any((*parts, *gates, *rounding))
+        return not any((*parts, *gates, *rounding, *model.foreign_parts))
 
 
 def read_config(folder: str | Path) -> ModelConfig:
@@ -79,12 +80,24 @@ def read_description(folder: Path) -> Description:
     if not folder.is_dir():
         raise UserError(f"{folder}: not a folder; a checkpoint is the folder that holds {CONFIG}")
     path = folder / CONFIG
-    return _from_official(documents.parse(documents.read_bytes(path), path), path)
+    document = documents.parse(documents.read_bytes(path), path)
+    if document.get("model_type") != MODEL_TYPE:
+        return _from_official(document, path)
+    variant = documents.check(Variant, document, path)
+    refuse_bundled_code(variant.model, path)
+    return Description(variant.model, variant.packed, variant.k3, variant.usage)
 
 
 def write_description(description: Description, folder: Path) -> None:
     document = _to_official(description)
-    if not description.is_kimi_linear:
+    if description.model.foreign_parts:
+        document = Variant(
+            model=description.model,
+            packed=description.packed,
+            k3=description.settings,
+            usage=description.usage,
+        ).model_dump(mode="json")
+    elif not description.is_kimi_linear:
         document |= pointers.options(vision=description.model.vision is not None)
         pointers.write_module(folder)
     if description.model.vision:

@@ -4,6 +4,7 @@ from typing import Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
+from k3.config.plug_ins import ImportPath
 from k3.config.section import Section
 
 RESERVED_TOKENS = 256
@@ -38,6 +39,14 @@ class MLAConfig(Section):
     """Width of a head's value."""
     output_gate: bool = True
     """Whether a sigmoid gate acts on the attention's output."""
+    rope_base: PositiveFloat | None = None
+    """Rotates the shared key by position, as K2 does; null is K3's, which has no positions."""
+
+    @model_validator(mode="after")
+    def _rotates_pairs(self) -> Self:
+        if self.rope_base and self.shared_key_dim % 2:
+            raise ValueError(f"rope_base needs an even shared_key_dim, not {self.shared_key_dim}")
+        return self
 
 
 class MoEConfig(Section):
@@ -124,6 +133,10 @@ class ModelConfig(Section):
     """The vision tower; null for a text-only model."""
     image_token: NonNegativeInt | None = None
     """The id that stands for a picture's tokens; null means the reserved `<|media_pad|>`."""
+    attention: ImportPath | None = None
+    """A module of your own in the place of KDA."""
+    mlp: ImportPath | None = None
+    """A module of your own in the place of the dense layers' MLP."""
 
     @model_validator(mode="after")
     def _layers_exist(self) -> Self:
@@ -138,6 +151,31 @@ class ModelConfig(Section):
         if self.mla_layers is not None:
             return layer in self.mla_layers
         return layer % 4 == 3 or layer == self.layers - 1
+
+    @property
+    def foreign_parts(self) -> list[str]:
+        """The keys that ask for what the official code cannot compute."""
+        parts = {"mla.rope_base": self.mla.rope_base, "attention": self.attention, "mlp": self.mlp}
+        return [f"model.{key}" for key, value in parts.items() if value]
+
+    @property
+    def departures(self) -> list[str]:
+        """In words, how the model differs from K3 other than in its sizes."""
+        linear = not all(map(self.uses_mla, range(self.layers)))
+        found = {
+            "no KDA": not linear,
+            f"{self.attention} in place of KDA": linear and self.attention,
+            "an unbounded decay in KDA": linear and self.kda.gate_bound is None,
+            "a low-rank gate in KDA": linear and not self.kda.full_rank_gate,
+            "RoPE": self.mla.rope_base,
+            "no gate on MLA": not self.mla.output_gate,
+            "no AttnRes": not self.block_size,
+            "no LatentMoE": not self.moe.latent,
+            "no norm in LatentMoE": self.moe.latent and not self.moe.latent_norm,
+            "SwiGLU in place of SiTU-GLU": not self.situ,
+            f"{self.mlp} as its dense MLP": self.mlp,
+        }
+        return [words for words, holds in found.items() if holds]
 
     @property
     def placeholder(self) -> int:

@@ -2,6 +2,7 @@
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat
 
+from k3.config.plug_ins import ImportPath
 from k3.config.section import Section
 
 
@@ -20,3 +21,7 @@ class OptimizerConfig(Section):
     """Largest norm of the whole gradient."""
     qk_clip: PositiveFloat = 100.0
     """Largest attention logit that QK-clip tolerates."""
+    per_head: bool = True
+    """Whether Muon orthogonalises queries, keys and values head by head, or whole as in K2."""
+    plug_in: ImportPath | None = None
+    """A `torch.optim.Optimizer` of your own, which takes the matrices in Muon's place."""

@@ -1,6 +1,6 @@
 """Pretraining and SFT."""
 
-from typing import Self
+from typing import Literal, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, model_validator
 
@@ -8,6 +8,7 @@ from k3.config.data import TextDomain
 from k3.config.inputs import Files
 from k3.config.model import LoRAConfig
 from k3.config.optimizer import OptimizerConfig
+from k3.config.plug_ins import ImportPath
 from k3.config.section import Section
 from k3.config.tasks import Domain, Effort
 
@@ -48,6 +49,12 @@ class PretrainSettings(Section):
     """Captioned pictures in a step."""
     mtp_weight: NonNegativeFloat = 0.3
     """Weight of the MTP layer's loss."""
+    objective: ImportPath | None = None
+    """A function of your own from a model and a batch to a `Loss`; null predicts the next token."""
+    balance: Literal["quantile", "sign", "loss"] = "quantile"
+    """Quantile Balancing, or a baseline: a bias that moves by fixed steps, or an auxiliary loss."""
+    balance_rate: NonNegativeFloat = 1e-3
+    """The step of `sign`, or the weight of `loss`."""
     balance_smoothing: float = Field(0.0, ge=0, lt=1)
     """The old router bias's share of the new one; it steadies small batches."""
     optimizer: OptimizerConfig
@@ -94,6 +101,8 @@ class SFTConfig(Section):
     """Demonstrations of each domain in a step."""
     files: tuple[ConversationFiles, ...] = ()
     """Your own conversations."""
+    objective: ImportPath | None = None
+    """A function of your own from a model and a batch to a `Loss`; null predicts the next token."""
     balance: bool = False
     """Whether Quantile Balancing goes on; on narrow data it would undo pretraining's biases."""
     qat: bool = True

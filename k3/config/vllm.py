@@ -24,6 +24,7 @@ class VLLMConfig(Section):
 def objections(model: ModelConfig, vllm: VLLMConfig) -> list[str]:
     """Why vLLM cannot run this shape: a sentence for each cause, which names the recipe's key."""
     found, mla, gpus = [], model.mla, vllm.tensor_parallel
+    found += [f"{key} is set; vLLM runs only the official layers" for key in model.foreign_parts]
     if (head := (mla.key_dim, mla.shared_key_dim, mla.value_dim)) not in MLA_HEADS:
         known = ", ".join(str(sizes) for sizes in MLA_HEADS if all(sizes))
         found.append(

@@ -7,6 +7,7 @@ from pathlib import Path
 from k3.artifacts.store import Store
 from k3.config import load_site
 from k3.config.model import ModelConfig
+from k3.config.plug_ins import require_plug_ins
 from k3.config.site import Site
 from k3.config.vllm import objections
 from k3.errors import UserError
@@ -24,6 +25,7 @@ def check_site(plan: Plan) -> None:
         _check_registration(plan.site)
     if plan.recipe is None:
         return
+    require_plug_ins(plan.recipe)
     loads = workloads(plan.recipe)
     stages = (plan.wanted.keys() & loads.keys()) - plan.imports.keys() - cached(plan).keys()
     if not ON_CLUSTER:

@@ -34,7 +34,7 @@ def _initial(name: str, shape: torch.Size, generator: torch.Generator) -> Tensor
         dt = torch.empty(shape).uniform_(math.log(0.001), math.log(0.1), generator=generator).exp()
         return dt.expm1().log()
     # Zero queries make every AttnRes mix start as a plain average.
-    if name.endswith(("A_log", "res_proj.weight")):
+    if name.endswith(("A_log", "res_proj.weight", ".bias")):
         return torch.zeros(shape)
     if len(shape) == 1:
         return torch.ones(shape)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from torch import Tensor, nn
 
 from k3.config.model import ModelConfig
+from k3.config.plug_ins import resolve
 from k3.kernels.attn_res import attn_res
 from k3.model.basic import MLP, Linear, RMSNorm
 from k3.model.cache import Window
@@ -58,16 +59,20 @@ class Layer(nn.Module):
         mixes = block_size is not None
         self.self_attention_res_norm, self.self_attention_res_proj = mix_parameters(config, mixes)
         self.input_layernorm = RMSNorm(width, eps)
-        self.self_attn = (
-            MLA(width, config.mla)
-            if is_mtp or config.uses_mla(index)
-            else KDA(width, config.kda, eps)
-        )
+        self.self_attn: MLA | KDA
+        if is_mtp or config.uses_mla(index):
+            self.self_attn = MLA(width, config.mla)
+        elif config.attention:
+            self.self_attn = resolve(config.attention, "model.attention", nn.Module)(config)
+        else:
+            self.self_attn = KDA(width, config.kda, eps)
         self.mlp_res_norm, self.mlp_res_proj = mix_parameters(config, mixes)
         self.post_attention_layernorm = RMSNorm(width, eps)
         self.sparse = index >= config.dense_layers
         if self.sparse:
             self.block_sparse_moe = LatentMoE(width, config.moe, config.situ, eps)
+        elif config.mlp:
+            self.mlp: nn.Module = resolve(config.mlp, "model.mlp", nn.Module)(config)
         else:
             self.mlp = MLP(width, config.dense_hidden, config.situ)
 

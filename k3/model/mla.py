@@ -8,6 +8,7 @@ from k3.kernels.attention import attention, latent_attention
 from k3.kernels.matmul import batched
 from k3.model.basic import Linear, RMSNorm, project
 from k3.model.cache import Window
+from k3.model.rotary import positions, rotate, turns
 
 LATENT_EPS = 1e-6
 
@@ -65,6 +66,11 @@ class MLA(nn.Module):
         q = q.view(-1, c.heads, size) * size**-0.5
         latent, shared_key = kv.split_with_sizes([c.kv_rank, c.shared_key_dim], -1)
         latent = self.kv_a_layernorm(latent)
+        if c.rope_base:
+            first = past.past if isinstance(past, Window) else len(past.steps) if past else 0
+            by = turns(positions(cu_seqlens, first), c.shared_key_dim, c.rope_base)
+            q = torch.cat([q[..., : c.key_dim], rotate(q[..., c.key_dim :], by[:, None])], -1)
+            shared_key = rotate(shared_key, by)
 
         if isinstance(past, Window):
             o, largest = self._in_latent_space(q, torch.cat([latent, shared_key], -1), past), None

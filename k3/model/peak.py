@@ -63,10 +63,18 @@ class Meter:
         trains = [p.requires_grad for p in model.layers.parameters()]
         # A frozen weight needs no gradient, and a frozen model no backward pass.
         self.passes = 3 if all(trains) else 2 if any(trains) else 1
+        self.flops = 0.0
+        """Of all that was counted so far."""
+
+    def count(self, lengths: Sequence[int], passes: int = 1) -> float:
+        """The FLOPs of these sequences; a forward pass is one of training's three passes."""
+        tokens = sum(lengths)
+        context = sum(length**2 for length in lengths) // max(1, tokens)
+        flops = tokens * self.size.flops_per_token(context) * passes / 3
+        self.flops += flops
+        return flops
 
     def read(self, lengths: Sequence[int], seconds: float) -> dict[str, float]:
         """`lengths` are those of the whole step's sequences, on all devices."""
-        tokens = max(1, sum(lengths))
-        context = sum(length**2 for length in lengths) // tokens
-        flops = tokens * self.size.flops_per_token(context) * self.passes / 3
+        tokens, flops = sum(lengths), self.count(lengths, self.passes)
         return {"tokens_per_second": tokens / seconds, "peak_share": flops / seconds / self.peak}

@@ -22,6 +22,8 @@ class Routing:
     """[experts]: tokens that each received."""
     histogram: Tensor | None
     """[experts, BINS]: counts of `cut-off − score`, while the router is being balanced."""
+    scores: Tensor
+    """[tokens, experts]"""
 
 
 class Router(nn.Module):
@@ -47,4 +49,5 @@ class Router(nn.Module):
         weights = scores.gather(1, experts)
         if c.renormalize and c.chosen > 1:
             weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
-        return Routing(experts, weights if c.scale == 1 else weights * c.scale, loads, histogram)
+        weights = weights if c.scale == 1 else weights * c.scale
+        return Routing(experts, weights, loads, histogram, scores)

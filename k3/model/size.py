@@ -25,7 +25,7 @@ class Size:
         c = self.config
         mla_layers = sum(map(c.uses_mla, range(c.layers)))
         mla = c.mla.heads * (c.mla.key_dim + c.mla.shared_key_dim + c.mla.value_dim) * context / 2
-        kda = c.kda.heads * 3 * c.kda.head_dim**2
+        kda = 0 if c.attention else c.kda.heads * 3 * c.kda.head_dim**2
         return 6 * (self.active + mla_layers * mla + (c.layers - mla_layers) * kda)
 
 

@@ -25,3 +25,16 @@ class QuantileBalancer:
         inside = ((load - (running.gather(1, index) - own)) / own).clamp(0, 1)
         estimate = low + (index + inside)[:, 0].float() * width
         bias.lerp_(estimate - estimate.mean(), 1 - self.smoothing)
+
+
+@dataclass(frozen=True)
+class SignBalancer:
+    """The baseline from DeepSeek-V3: b_j += rate · sign(mean load − load_j)."""
+
+    rate: float
+
+    @torch.no_grad()
+    def update(self, router: Router, loads: Tensor) -> None:
+        """loads: [experts], summed over the step's micro-batches and ranks."""
+        error = loads.sum() - loads * len(loads)
+        router.e_score_correction_bias.add_(error.sign(), alpha=self.rate)

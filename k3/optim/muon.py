@@ -59,7 +59,7 @@ class Muon:
         self.config = config
         trained = {n: p for n, p in model.named_parameters() if p.requires_grad}
         self.parameters: Mapping[str, Tensor] = trained if pieces is None else pieces
-        heads = _head_blocks(model)
+        heads = _head_blocks(model) if config.per_head else {}
         self.blocks = {
             n: heads.get(n, _whole) for n, p in self.parameters.items() if is_matrix(n, p)
         }

@@ -10,6 +10,7 @@ from k3.config.extras import needs_extra
 from k3.config.optimizer import OptimizerConfig
 from k3.model import K3
 from k3.model.layer import Depth, Layer, Signals
+from k3.optim.foreign import Foreign
 from k3.optim.muon import Muon, is_matrix
 from k3.parallel.mesh import Group
 from k3.parallel.share import Share, holders, is_routed, mesh_of
@@ -38,7 +39,7 @@ class ShardedMuon:
         for zero in self.zeros:
             pieces |= zero.pieces
             self.rows |= zero.rows
-        self.muon = Muon(model, config, pieces)
+        self.muon = (Foreign if config.plug_in else Muon)(model, config, pieces)
         # The pipeline's two ends meet only once a step, so they cannot reduce as they go.
         eager = self.mesh.config.zero == 2
         self._eager = [z for z in self.zeros if eager and not self._spans_stages(z.group)]

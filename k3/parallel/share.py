@@ -114,6 +114,8 @@ def cut(model: K3, mesh: Mesh) -> None:
         return
     if objection := mesh.config.objection(model.config.layers, model.config.moe.experts):
         raise UserError(objection)
+    if mesh.context.size > 1 and (model.config.attention or model.config.mla.rope_base):
+        raise UserError("context parallelism knows neither model.attention nor model.mla.rope_base")
     vars(model).update(outline=copy.deepcopy(model), mesh=mesh)
     model.__class__ = Share
     assert isinstance(model, Share)

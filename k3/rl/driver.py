@@ -56,6 +56,8 @@ class OnPolicy:
         ]
         world = self.learner.mesh.world
         shares, paused = zip(*world.gather((own, self.rollouts.unfinished)), strict=True)
+        read = [len(s.tokens) for g in groups for e in g.episodes for s in e.trajectory.segments]
+        self.learner.meter.count([length for part in world.gather(read) for length in part])
         graded = sorted((entry for share in shares for entry in share), key=lambda entry: entry[0])
         tallies = [entry[2] for entry in graded]
         useful = [examples for _, examples, _ in graded if examples]

@@ -10,14 +10,14 @@ from k3.records.manifest import Manifest
 
 _HEAD = """\
 ---
-library_name: transformers
+library_name: {library}
 pipeline_tag: {kind}
-tags: [kimi-k3]
+tags: [{tag}]
 ---
 
 # {name}
 
-A Kimi K3 model of {size.total:,} parameters, {size.active:,} of them active for a token, in
+{what} of {size.total:,} parameters, {size.active:,} of them active for a token, in
 {size.config.layers} layers{vision}.{packed}
 
 ```python
@@ -38,10 +38,13 @@ def write_card(
 ) -> None:
     """Describes the checkpoint in `folder`, as its README."""
     description = read_description(folder)
-    size = measure(description.model)
+    size, departures = measure(description.model), ", ".join(description.model.departures)
     parts = [
         _HEAD.format(
             name=name,
+            what=f"A variant of Kimi K3 (it has {departures})" if departures else "A Kimi K3 model",
+            tag="kimi-k3-variant" if departures else "kimi-k3",
+            library="k3" if description.model.foreign_parts else "transformers",
             size=size,
             kind="image-text-to-text" if size.vision else "text-generation",
             vision=f", and a vision tower of {size.vision:,}" if size.vision else "",

@@ -29,10 +29,13 @@ class Step:
     stage: Stage
     seed: int
     precision: Precision
+    layers: tuple[str, ...] = ()
+    """The plug-in layers of the model that it inherits."""
 
     @classmethod
     def of(cls, stage: Stage, recipe: Recipe, precision: Precision) -> Self:
-        return cls(stage, derive(recipe.seed, stage.name), precision)
+        own = (recipe.model.attention, recipe.model.mlp) if "model" in stage.parents else ()
+        return cls(stage, derive(recipe.seed, stage.name), precision, tuple(filter(None, own)))
 
     @classmethod
     def importing(cls, source: Path) -> Self:
@@ -49,7 +52,7 @@ class Step:
 
     def sources(self) -> dict[str, Path]:
         named = (value for _, mark, value in marked(self.stage.settings) if mark is Mark.PLUG_IN)
-        return closure([self.module, *(name.partition(":")[0] for name in named)])
+        return closure([self.module, *(name.partition(":")[0] for name in (*named, *self.layers))])
 
     def identity(self) -> Identity:
         settings = {name: _by_content(value) for name, value in self.stage.settings.items()}

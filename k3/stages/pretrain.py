@@ -5,14 +5,16 @@ from functools import partial
 from k3.chat import ChatFormat
 from k3.chat.pictures import patchify, read_picture
 from k3.config.model import ModelConfig
+from k3.config.plug_ins import resolve
 from k3.config.supervised import Phase, PretrainSettings
 from k3.data.mix import Mix, Stream
 from k3.data.shards import CAPTIONS, PICTURES, Shard, shuffled
-from k3.optim import QuantileBalancer
+from k3.optim import QuantileBalancer, SignBalancer
 from k3.records.batch import Example
 from k3.stages.job import Job, Metrics
 from k3.stages.training import fit, new_model, open_model, save_model
-from k3.train import Learner
+from k3.train import Learner, Objective
+from k3.train.balance_loss import WithBalanceLoss
 from k3.train.next_token import NextToken
 from k3.train.validation import read
 
@@ -28,7 +30,7 @@ def run(
         model, chat = open_model(job)
     else:
         model, chat = new_model(job, shape), ChatFormat.load(pack)
-    balancer = QuantileBalancer(config.balance_smoothing)
+    objective, balancer = _method(config)
     learner = Learner(model, config.optimizer, total_steps, job.compute, balancer)
     if "model" in job.parents:
         learner.load_optimizer(job.parents["model"])
@@ -52,7 +54,7 @@ def run(
             for i in shuffled(len(captions), index * count, count, job.seed):
                 picture = read_picture(pictures.document(i).tobytes())
                 examples.append(Example(captions.document(i), pictures=[patchify(picture)]))
-        metrics = learner.step(NextToken(config.mtp_weight), examples)
+        metrics = learner.step(objective, examples)
         if (index + 1) % config.validate_every == 0 or index + 1 == steps:
             reading = read(model, [Example(w) for w in dev], job.compute)
             metrics["validation_loss"] = reading.nats / reading.tokens
@@ -62,3 +64,14 @@ def run(
     save_model(job, model, chat)
     learner.save_optimizer(job.out)
     return metrics
+
+
+def _method(config: PretrainSettings) -> tuple[Objective, QuantileBalancer | SignBalancer | None]:
+    objective: Objective = NextToken(config.mtp_weight)
+    if config.objective:
+        objective = resolve(config.objective, "pretrain.objective")
+    if config.balance == "loss":
+        return WithBalanceLoss(objective, config.balance_rate), None
+    if config.balance == "sign":
+        return objective, SignBalancer(config.balance_rate)
+    return objective, QuantileBalancer(config.balance_smoothing)

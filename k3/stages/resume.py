@@ -12,7 +12,7 @@ from k3.checkpoint import state
 from k3.stages.job import Corrupt, Job, Saved
 from k3.train import Learner
 
-NEXT_STEP = "next-step.txt"
+NEXT_STEP, FLOPS = "next-step.txt", "flops.txt"
 
 
 class Resumable(Protocol):
@@ -32,6 +32,7 @@ def save_checkpoint(job: Job, learner: Learner, extra: Resumable | None, next_st
             extra.save(folder)
         if world.rank == 0:
             (folder / NEXT_STEP).write_text(str(next_step))
+            (folder / FLOPS).write_text(str(learner.meter.flops))
 
     name = world.first(f"checkpoint-{next_step}-{uuid.uuid4().hex[:8]}")
     files = world.gather(job.checkpoints.put(name, write))
@@ -49,6 +50,7 @@ def resume(job: Job, learner: Learner, extra: Resumable | None) -> int:
             faults = [fault for fault in world.gather(_fetch(job, learner, saved, folder)) if fault]
             if not faults:
                 learner.restore(folder)
+                learner.meter.flops = float((folder / FLOPS).read_text())
                 if extra:
                     extra.restore(folder)
                 return int((folder / NEXT_STEP).read_text())

@@ -9,6 +9,7 @@ from statistics import fmean, median
 from k3.chat import ChatFormat
 from k3.chat.pictures import patchify
 from k3.config.data import Inputs
+from k3.config.plug_ins import resolve
 from k3.config.sandbox import SandboxConfig
 from k3.config.supervised import SFTConfig
 from k3.config.tasks import TasksConfig
@@ -57,6 +58,7 @@ def _train(
     held_out = _examples(
         c for chats in own.values() for c in chats.held_out(config.validation_problems)
     )
+    objective = resolve(config.objective, "sft.objective") if config.objective else NextToken()
     balancer = QuantileBalancer() if config.balance else None
     learner = Learner(model, config.optimizer, config.steps, job.compute, balancer)
     exams = [Exam(t, t.distinct("dev", config.validation_problems)) for t in tasks_of(tasks)]
@@ -67,7 +69,7 @@ def _train(
         examples = [e for task, ps in drawn for e in _shown(task, ps, chat, rng, sandbox)]
         for key, chats in own.items():
             examples += _examples(chats.step(index, derive(job.seed, key)))
-        metrics = learner.step(NextToken(), examples)
+        metrics = learner.step(objective, examples)
         if (index + 1) % config.validate_every == 0 or index + 1 == config.steps:
             player = player_of(learner, chat)
             answers = {exam.task.domain: exam.sit(player) for exam in exams}

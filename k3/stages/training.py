@@ -76,4 +76,4 @@ def fit(
             if stopping:
                 raise Stopped
             saved = time.monotonic()
-    return metrics
+    return metrics | {"flops": learner.meter.flops}

@@ -18,7 +18,7 @@ from k3.model import K3
 from k3.model.device import autocast
 from k3.model.peak import Meter
 from k3.model.router import Router
-from k3.optim import QuantileBalancer, ShardedMuon, learning_rate, qk_clip
+from k3.optim import QuantileBalancer, ShardedMuon, SignBalancer, learning_rate, qk_clip
 from k3.parallel.memory import save_memory
 from k3.parallel.replica import Replica
 from k3.parallel.share import Share, holders, is_routed, mesh_of, outline_of, own_experts
@@ -37,7 +37,7 @@ class Learner:
         config: OptimizerConfig,
         steps: int,
         compute: Compute,
-        balancer: QuantileBalancer | None = None,
+        balancer: QuantileBalancer | SignBalancer | None = None,
     ) -> None:
         """`steps` is the schedule's length. Without a balancer the routers' biases stay frozen."""
         self.model, self.config, self.steps, self.compute = model, config, steps, compute
@@ -49,7 +49,7 @@ class Learner:
         save_memory(model, compute.parallel)
         for module in model.modules():
             if isinstance(module, Router):
-                module.balancing = balancer is not None
+                module.balancing = isinstance(balancer, QuantileBalancer)
 
     def step(self, objective: Objective, examples: Sequence[Example]) -> dict[str, float]:
         """Without any weighted token the schedule moves on and the weights do not."""
@@ -88,8 +88,9 @@ class Learner:
             if top > self.config.qk_clip and any(p.requires_grad for p in mla.parameters()):
                 qk_clip(mla, largest, self.config.qk_clip)
         if self.balancer:
-            for router, histogram in tally.histograms.items():
-                self.balancer.update(router, histogram)
+            seen = tally.loads if isinstance(self.balancer, SignBalancer) else tally.histograms
+            for router, counts in seen.items():
+                self.balancer.update(router, counts)
         if tally.loads:
             loads = torch.stack(list(tally.loads.values())).float()
             tops.append(("busiest_expert", float((loads.amax(1) / loads.mean(1)).max())))
