@@ -4,6 +4,7 @@ import json
 import math
 from collections.abc import Iterable, Iterator, Mapping
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional as F
@@ -40,41 +41,38 @@ class Foreign:
         self.has_moved = True
 
     def state(self) -> Iterator[tuple[str, str, Tensor]]:
-        """A checkpoint wants a row for each of the weight's, so the key carries the true shape."""
+        """A checkpoint takes a row for each of the weight's. What has another shape goes as bytes,
+        and its key says how to read them."""
         yield from self.rest.state()
         for name, weight in self.matrices.items():
             for key, value in self.own.state.get(weight, {}).items():
-                rows = len(weight)
-                if isinstance(value, int | float):
-                    kind = torch.float64 if isinstance(value, float) else None
-                    form, kept = "number", torch.tensor(value, dtype=kind).expand(rows)
-                elif isinstance(value, Tensor) and value.shape == weight.shape:
-                    form, kept = "rows", value
-                elif isinstance(value, Tensor) and not value.dim():
-                    form, kept = "scalar", value.expand(rows)
-                elif isinstance(value, Tensor) and self.alone:
-                    form = json.dumps(value.shape)
-                    kept = F.pad(value.flatten(), (0, -value.numel() % rows)).view(rows, -1)
-                else:
+                is_number, rows = isinstance(value, int | float), len(weight)
+                tensor = torch.from_numpy(np.array(value)) if is_number else value
+                if isinstance(tensor, Tensor) and tensor.shape == weight.shape:
+                    yield name, f":{key}", tensor
+                    continue
+                if not isinstance(tensor, Tensor) or (tensor.dim() and not self.alone):
                     raise UserError(
                         f"optimizer.plug_in: the state `{key}` of {self.path} cannot be saved; "
                         "keep numbers and tensors, and on several ranks only of the weight's shape"
                     )
-                yield name, f"{form}:{key}", kept
+                raw = tensor.flatten().view(torch.uint8)
+                raw = F.pad(raw, (0, -len(raw) % rows)) if tensor.dim() else raw.repeat(rows)
+                form = [str(tensor.dtype).removeprefix("torch."), tensor.shape, is_number]
+                yield name, f"{json.dumps(form)}:{key}", raw.view(rows, -1)
 
     def load_state(self, state: Iterable[tuple[str, str, Tensor]]) -> None:
-        for name, stored, kept in state:
+        for name, stored, value in state:
             if (weight := self.matrices.get(name)) is None:
-                self.rest.load_state([(name, stored, kept)])
+                self.rest.load_state([(name, stored, value)])
                 continue
             form, _, key = stored.partition(":")
-            value: Tensor | float
-            if form == "number":
-                value = kept[0].item()
-            elif form == "scalar":
-                value = kept[0].clone()
-            else:
-                shape = weight.shape if form == "rows" else json.loads(form)
-                value = kept.flatten()[: math.prod(shape)].view(shape).to(weight.device, copy=True)
-            self.own.state[weight][key] = value
+            is_number = False
+            if form:
+                kind, shape, is_number = json.loads(form)
+                dtype = getattr(torch, kind)
+                value = value.flatten()[: math.prod(shape) * dtype.itemsize].view(dtype).view(shape)
+            # PyTorch's own optimisers keep their scalars on the CPU.
+            value = value.to(weight.device if value.dim() else "cpu", copy=True)
+            self.own.state[weight][key] = value.item() if is_number else value
             self.has_moved = True

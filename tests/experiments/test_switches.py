@@ -74,12 +74,14 @@ def test_the_sign_step_moves_each_bias_against_its_load(tiny):
 def test_a_baseline_evens_the_loads(tiny, method):
     def busiest(rate):
         model = tiny(layers=2, mtp=False)
+        model.layers[1].block_sparse_moe.gate.e_score_correction_bias.zero_()
+        model.embed_tokens.weight.data += 0.15  # What all tokens share favours some experts.
         balancer = SignBalancer(rate / 50) if method == "sign" else None
         objective = WithBalanceLoss(NextToken(), rate) if method == "loss" else NextToken()
         learner = Learner(model, OptimizerConfig(lr=5e-3), 25, Compute(), balancer)
         return [learner.step(objective, text(count=8))["busiest_expert"] for _ in range(25)][-1]
 
-    assert busiest(1) < 1.4 < busiest(0)
+    assert busiest(1) < 1.5 < 2 < busiest(0)
 
 
 def test_the_balance_loss_is_one_for_a_router_that_scores_all_alike(tiny):
