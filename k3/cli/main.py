@@ -13,6 +13,7 @@ from k3.launch.mistakes import exit_on_mistake
 COMMANDS = (
     "run",
     "plan",
+    "keys",
     "show",
     "lineage",
     "ui",
