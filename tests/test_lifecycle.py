@@ -151,7 +151,7 @@ def test_mlflow_holds_the_run_its_stages_their_curves_and_the_release(cli, home)
     assert client.get_run(sft).data.tags["k3.kernels"] in ("c++", "torch")
     assert len({point.step for point in client.get_metric_history(sft, "loss")}) == recipe.sft.steps
     [version] = client.search_model_versions("name = 'smoke'")
-    assert version.source == outcomes["release"]["path"]
+    assert version.tags["k3.path"] == outcomes["release"]["path"]
 
 
 def test_lineage_goes_back_to_the_data(cli):

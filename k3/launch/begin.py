@@ -8,6 +8,7 @@ import psutil
 from k3.artifacts.volume import StoreFault, Volume
 from k3.errors import UserError
 from k3.launch.checks import check_site
+from k3.lineage.environment import environment
 from k3.stages.graph import stages
 from k3.stages.identity import IMPORT
 from k3.stages.journal import Entry, Journal
@@ -22,7 +23,13 @@ def begin(plan: Plan, site_name: str) -> Run:
     config = recipe.model_dump(mode="json") if recipe else {}
     names = [n for n in (stages(recipe) if recipe else [IMPORT]) if n in plan.given | plan.wanted]
     log = run.log()
-    log.describe(config | {"compute": site.compute.model_dump(mode="json")})
+    compute = site.compute.model_dump(mode="json")
+    log.describe(config | {"compute": compute})
+    log.note_environment()
+    parents = {
+        name: [parent for parent in dict.fromkeys(step.stage.parents.values()) if parent in names]
+        for name, step in plan.steps().items()
+    }
     try:
         log.flush("RUNNING")
         Journal(Volume(site.store_url)).open(
@@ -31,8 +38,12 @@ def begin(plan: Plan, site_name: str) -> Run:
                 startup_seconds=time.time() - launched,
                 launched=launched,
                 recipe=config,
+                compute=compute,
+                environment=environment(),
                 stages=names,
+                parents=parents,
                 wanted=plan.wanted,
+                chosen=plan.given | plan.kept,
             )
         )
     except (PermissionError, NotADirectoryError, FileExistsError) as error:

@@ -1,4 +1,7 @@
-"""Runs, metric curves and the model registry. Only `tracker` and `ui` meet MLflow."""
+"""Where each artifact came from: kept in the store, and told to MLflow.
+
+Only `tracker`, `registry` and `ui` meet MLflow.
+"""
 
 import os
 

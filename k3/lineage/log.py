@@ -8,8 +8,12 @@ from typing import Self
 
 from pydantic import JsonValue
 
+from k3.artifacts.digest import digest
 from k3.lineage.courier import Courier
-from k3.lineage.update import Status, Update
+from k3.lineage.environment import environment
+from k3.lineage.sources import Source
+from k3.lineage.update import SOURCES, Dataset, Point, Release, Status, Stored, Update
+from k3.records.manifest import Manifest
 
 FLUSH_SECONDS = 20.0
 
@@ -51,13 +55,47 @@ class Log:
     def descend_from(self, parents: Mapping[str, str]) -> None:
         self._next.parents |= parents
 
-    def record(self, metrics: Mapping[str, float], step: int | None = None) -> None:
-        """Without a step, the metrics join the end of the curves."""
-        self._step = self._step if step is None else step
-        now = _now()
-        self._next.points += ((name, float(v), now, self._step) for name, v in metrics.items())
+    def note_environment(self) -> None:
+        here = environment()
+        self.tag(version=here.k3, python=here.python, platform=here.platform)
+        if here.commit:
+            git = {"commit": here.commit, "dirty": str(here.dirty).lower()}
+            self._next.tags |= {f"mlflow.source.git.{name}": value for name, value in git.items()}
+        self._next.tags |= {"mlflow.source.name": "k3", "mlflow.source.type": "LOCAL"}
+        self.attach("requirements.txt", here.requirements())
+
+    def read_sources(self, sources: Sequence[Source]) -> None:
+        """A dataset for each, and one table of all their files."""
+        for source in sources:
+            profile: dict[str, JsonValue] = {"files": len(source.files), "bytes": source.bytes}
+            self._read(source.name, source.digest, source.path, "source", profile)
+        if rows := [{"source": s.name, **file._asdict()} for s in sources for file in s.files]:
+            self.attach(SOURCES, rows)
+
+    def read_artifact(self, manifest: Manifest, url: str) -> None:
+        profile: dict[str, JsonValue] = {"address": manifest.address, "files": len(manifest.files)}
+        self._read(manifest.stage, digest(manifest.files), url, "artifact", profile)
+
+    def _read(
+        self, name: str, sha256: str, url: str, context: str, profile: dict[str, JsonValue]
+    ) -> None:
+        profile = profile | {"sha256": sha256}
+        dataset = Dataset(name=name, digest=sha256, url=url, context=context, profile=profile)
+        self._next.datasets.append(dataset)
+
+    def record(self, metrics: Mapping[str, float], step: int) -> None:
+        self._step = step
+        self._next.points += self._points(metrics)
         if time.monotonic() - self._flushed > FLUSH_SECONDS:
             self.flush()
+
+    def conclude(self, metrics: Mapping[str, float]) -> None:
+        """The stage's results join the end of its curves."""
+        self._next.results = self._points(metrics)
+
+    def _points(self, metrics: Mapping[str, float]) -> list[Point]:
+        now = _now()
+        return [(name, float(value), now, self._step) for name, value in metrics.items()]
 
     def attach(self, name: str, content: str | Sequence[Mapping[str, JsonValue]]) -> None:
         if not isinstance(content, str):
@@ -71,10 +109,17 @@ class Log:
     def begin_making(self, address: str) -> None:
         """Call under the lease: whoever else claims to be making this artifact is dead."""
         self._next.makes = address
+        self.note_environment()
         self.flush("RUNNING")
 
-    def register(self, url: str, key: str) -> None:
-        self._next.release = url, key
+    def found(self, address: str) -> None:
+        self._next.found = address
+
+    def output_model(self, store: str, manifest: Manifest, release: Release | None = None) -> None:
+        files = digest(manifest.files)
+        self._next.model = Stored(store=store, address=manifest.address, digest=files)
+        self._next.requirements = environment().requirements(runtime=True)
+        self._next.release = release
 
     def flush(self, status: Status | None = None) -> None:
         self.courier.send(self._next.model_copy(update={"status": status, "sent": _now()}))

@@ -2,26 +2,44 @@
 
 import json
 import logging
+import math
 import posixpath
 import re
 from collections.abc import Iterator
-from functools import cache
+from functools import cache, cached_property
 from pathlib import Path
 
 from filelock import FileLock
 from mlflow import MlflowClient
-from mlflow.entities import Metric, Param, RunTag
+from mlflow.entities import (
+    Dataset,
+    DatasetInput,
+    InputTag,
+    LoggedModelInput,
+    Metric,
+    Param,
+    RunTag,
+)
 from mlflow.exceptions import MlflowException
-from mlflow.utils.mlflow_tags import MLFLOW_LOGGED_ARTIFACTS, MLFLOW_PARENT_RUN_ID
-from mlflow.utils.validation import MAX_ENTITY_KEY_LENGTH, MAX_PARAM_VAL_LENGTH
+from mlflow.utils.mlflow_tags import MLFLOW_LOGGED_ARTIFACTS, MLFLOW_PARENT_RUN_ID, MLFLOW_RUN_NOTE
+from mlflow.utils.validation import (
+    MAX_DATASET_NAME_SIZE,
+    MAX_ENTITY_KEY_LENGTH,
+    MAX_PARAM_VAL_LENGTH,
+    MAX_TAG_VAL_LENGTH,
+)
 from pydantic import JsonValue
 
 from k3.errors import UserError
-from k3.lineage.update import Refused, RunIds, Update
+from k3.lineage import registry
+from k3.lineage.notes import Notes
+from k3.lineage.update import REPORT, Refused, RunIds, Update
 
 SQLITE = "sqlite:///"
 LASTING = ("INVALID_PARAMETER_VALUE", "RESOURCE_DOES_NOT_EXIST", "INVALID_STATE")
 """The errors that waiting does not cure, such as that of a run which somebody deleted."""
+DIGEST_LENGTH = 16
+"""MLflow has no room for a whole SHA-256, which is in the dataset's profile."""
 
 
 @cache
@@ -55,6 +73,14 @@ class _Delivery:
         self.parent_id = self._find_or_create(None, {})
         self.run_id = self._find_or_create(update.stage, {MLFLOW_PARENT_RUN_ID: self.parent_id})
 
+    @cached_property
+    def experiment(self) -> str:
+        return _experiment(self.uri, self.update.experiment)
+
+    @cached_property
+    def notes(self) -> Notes:
+        return Notes(self.experiment, self.update, self.ids)
+
     def write(self) -> None:
         client, update = self.client, self.update
         tags = dict(update.tags)
@@ -63,11 +89,23 @@ class _Delivery:
         if update.makes:
             self._close_killed(update.makes)
             tags["makes"] = update.makes
+        self._log_inputs()
+        if note := self._note():
+            tags[MLFLOW_RUN_NOTE] = note[:MAX_TAG_VAL_LENGTH]
+        model = None
+        if update.model and update.stage:
+            model = registry.log_model(client, self.experiment, self.run_id, update)
+            self.ids.set_model(update.run, update.stage, model.model_id)
+        metrics = [Metric(_name(name), *rest) for name, *rest in update.points]
+        for name, value, time, step in update.results:
+            # A model's metric has no way to say NaN, and would read 0.
+            owner = model.model_id if model and math.isfinite(value) else None
+            metrics.append(Metric(_name(name), value, time, step, owner))
         client.log_batch(
             self.run_id,
-            [Metric(_name(name), value, time, step) for name, value, time, step in update.points],
+            metrics,
             list(_params(update.params)),
-            [RunTag(f"k3.{name}", value) for name, value in tags.items()],
+            [RunTag(n if n.startswith("mlflow.") else f"k3.{n}", v) for n, v in tags.items()],
         )
         if update.status:
             self._set_status(update.status)
@@ -75,14 +113,48 @@ class _Delivery:
             client.log_text(self.run_id, text, name)
         if update.tables:
             self._list_tables()
-        if update.release:
-            self._register(*update.release)
+        if model and update.release:
+            description = self.notes.of_version(update.release, model.model_id)
+            registry.register(client, model, self.run_id, update, description)
+
+    def _log_inputs(self) -> None:
+        update = self.update
+        datasets = [
+            DatasetInput(
+                Dataset(
+                    dataset.name[:MAX_DATASET_NAME_SIZE],
+                    dataset.digest[:DIGEST_LENGTH],
+                    dataset.url.partition("://")[0] if "://" in dataset.url else "local",
+                    json.dumps({"uri": dataset.url}),
+                    profile=json.dumps(dataset.profile),
+                ),
+                [InputTag("mlflow.data.context", dataset.context)],
+            )
+            for dataset in update.datasets
+        ]
+        known = (self.ids.model(update.run, stage) for stage in update.parents.values())
+        models = [LoggedModelInput(model) for model in dict.fromkeys(known) if model]
+        if datasets or models:
+            self.client.log_inputs(self.run_id, datasets, models)
+
+    def _note(self) -> str | None:
+        update = self.update
+        if update.stage is None:
+            return self.notes.of_run() if REPORT in update.files else None
+        if update.found:
+            return self.notes.of_stage(self._maker(update.found))
+        return self.notes.of_stage(None) if update.parents or update.datasets else None
+
+    def _maker(self, address: str) -> str | None:
+        query = f"tags.`k3.makes` = '{address}' AND status = 'FINISHED'"
+        runs = self.client.search_runs([self.experiment], query, max_results=1)
+        return str(runs[0].info.run_id) if runs else None
 
     def _find_or_create(self, stage: str | None, tags: dict[str, str]) -> str:
         update = self.update
         if known := self.ids.get(update.run, stage):
             return known
-        experiment = _experiment(self.uri, update.experiment)
+        experiment = self.experiment
         name, tags = stage or update.run, tags | {"k3.run": update.run}
         query = f"tags.`k3.run` = '{update.run}' AND run_name = '{name}'"
         found = self.client.search_runs([experiment], query) if self.late else []
@@ -101,8 +173,7 @@ class _Delivery:
 
     def _close_killed(self, address: str) -> None:
         query = f"tags.`k3.makes` = '{address}' AND status = 'RUNNING'"
-        experiment = _experiment(self.uri, self.update.experiment)
-        for run in self.client.search_runs([experiment], query):
+        for run in self.client.search_runs([self.experiment], query):
             if run.info.run_id != self.run_id:
                 for run_id in (run.info.run_id, run.data.tags[MLFLOW_PARENT_RUN_ID]):
                     self.client.set_terminated(run_id, "KILLED", self.update.sent)
@@ -115,23 +186,6 @@ class _Delivery:
         entries = [{"path": path, "type": "table"} for path in paths]
         self.client.set_tag(self.run_id, MLFLOW_LOGGED_ARTIFACTS, json.dumps(entries))
 
-    def _register(self, url: str, key: str) -> None:
-        """One version for each distinct release, however often it is found in the cache."""
-        client, name = self.client, self.update.experiment
-        try:
-            client.create_registered_model(name)
-        except MlflowException as error:
-            if error.error_code != "RESOURCE_ALREADY_EXISTS":
-                raise
-        if client.search_model_versions(f"name = '{name}' AND tags.`k3.key` = '{key}'"):
-            return
-        source = url
-        if self.uri.startswith("http") and "://" not in url:
-            # A server takes no folder of ours for a source, so the source says where it is.
-            client.log_text(self.run_id, url, "release/path.txt")
-            source = f"runs:/{self.run_id}/release"
-        client.create_model_version(name, source, self.run_id, {"k3.key": key, "k3.path": url})
-
 
 def _experiment(uri: str, name: str) -> str:
     client = connect(uri)
@@ -139,8 +193,10 @@ def _experiment(uri: str, name: str) -> str:
         # MLflow's own default is a folder in the working directory.
         database = Path(uri.removeprefix(SQLITE)).resolve()
         location = str(database.with_name("mlflow-files")) if uri.startswith(SQLITE) else None
+        # Without it, the interface asks whether the experiment is about an agent's traces.
+        kind = {"mlflow.experimentKind": "custom_model_development"}
         try:
-            return str(client.create_experiment(name, location))
+            return str(client.create_experiment(name, location, kind))
         except MlflowException:
             # Another run may have created it in the meantime.
             if (experiment := client.get_experiment_by_name(name)) is None:

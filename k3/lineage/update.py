@@ -5,10 +5,39 @@ from typing import Literal
 from pydantic import BaseModel, ConfigDict, JsonValue
 
 from k3.artifacts.volume import Volume
+from k3.records.manifest import Record
+
+REPORT, SOURCES = "report.html", "sources.json"
+"""Files of an MLflow run that other pages link to."""
 
 Status = Literal["RUNNING", "FINISHED", "FAILED", "KILLED"]
 Point = tuple[str, float, int, int]
 """A metric's name and value, the time in milliseconds, and the step."""
+
+
+class Dataset(Record):
+    name: str
+    digest: str
+    url: str
+    context: str
+    profile: dict[str, JsonValue]
+
+
+class Stored(Record):
+    """A model in the store. MLflow holds this in place of a second copy of the weights."""
+
+    version: Literal[1] = 1
+    store: str
+    address: str
+    digest: str
+    """Of its files: an artifact that is deleted and made again may have other bytes."""
+
+
+class Release(Record):
+    path: str
+    gates_failed: int
+    ancestors: list[str]
+    """The stages of the same run that it descends from, parents first."""
 
 
 class Update(BaseModel):
@@ -27,16 +56,25 @@ class Update(BaseModel):
     status: Status | None = None
     params: dict[str, JsonValue] = {}
     tags: dict[str, str] = {}
+    """With `k3.` before their names, unless those start with `mlflow.`."""
     parents: dict[str, str] = {}
     """The stages of the same run that this one reads, by role."""
+    datasets: list[Dataset] = []
     points: list[Point] = []
+    results: list[Point] = []
+    """The final metrics, which also belong to the stage's model."""
     files: dict[str, str] = {}
     tables: list[str] = []
     """Those of `files` that are tables."""
     makes: str | None = None
     """The address that the stage has just begun to work on, under the lease."""
-    release: tuple[str, str] | None = None
-    """The URL and the key of a model to register."""
+    found: str | None = None
+    """The address that it found in the store instead."""
+    model: Stored | None = None
+    requirements: str = ""
+    """What loading the model takes."""
+    release: Release | None = None
+    """Registers the model."""
 
 
 class Refused(Exception):
@@ -44,7 +82,7 @@ class Refused(Exception):
 
 
 class RunIds:
-    """MLflow chooses its runs' ids. The store remembers them for later tasks and attempts."""
+    """MLflow chooses its runs' and models' ids. The store remembers them for later tasks."""
 
     def __init__(self, volume: Volume) -> None:
         self._volume = volume
@@ -59,6 +97,12 @@ class RunIds:
     def set(self, run: str, stage: str | None, run_id: str) -> None:
         self._known[_name(run, stage)] = run_id
         self._volume.write(_name(run, stage), run_id)
+
+    def model(self, run: str, stage: str) -> str | None:
+        return self.get(run, f"{stage}.model")
+
+    def set_model(self, run: str, stage: str, model_id: str) -> None:
+        self.set(run, f"{stage}.model", model_id)
 
 
 def _name(run: str, stage: str | None) -> str:

@@ -1,5 +1,6 @@
 """The model card."""
 
+import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
@@ -7,6 +8,7 @@ from k3.checkpoint.description import read_description
 from k3.model.size import measure
 from k3.records.finding import Finding
 from k3.records.manifest import Manifest
+from k3.records.results import Results
 
 _HEAD = """\
 ---
@@ -34,7 +36,7 @@ The `distill`, `quantize` and `draft` rows describe this model, and the others i
 
 
 def write_card(
-    folder: Path, name: str, ancestry: Sequence[Manifest], findings: Sequence[Finding] = ()
+    folder: Path, name: str, ancestry: Sequence[Manifest], results: Results | None = None
 ) -> None:
     """Describes the checkpoint in `folder`, as its README."""
     description = read_description(folder)
@@ -51,8 +53,14 @@ def write_card(
             packed=" Its routed experts are packed as MXFP4." if description.packed else "",
         )
     ]
-    if findings:
-        parts += [_RESULTS, _table(Finding.COLUMNS, (finding.cells() for finding in findings))]
+    if results and results.findings:
+        parts += [_RESULTS, _table(Finding.COLUMNS, (row.cells() for row in results.findings))]
+    if results and results.verdicts:
+        gates = (
+            (v.gate, "none" if v.value is None else f"{v.value:.4g}", "yes" if v.passed else "NO")
+            for v in results.verdicts
+        )
+        parts += ["## Gates", _table(("gate", "value", "passed"), gates)]
     stages = (
         (m.stage, f"`{m.key}`", ", ".join(a.partition("/")[0] for a in m.parents.values()))
         for m in ancestry
@@ -63,4 +71,9 @@ def write_card(
 
 def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     lines = (header, ["---"] * len(header), *rows)
-    return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
+    return "\n".join(f"| {' | '.join(map(_cell, cells))} |" for cells in lines)
+
+
+def _cell(text: str) -> str:
+    """An environment's name must neither end its cell nor become markup."""
+    return re.sub(r"[|\[]|<(?=\S)(?!=)", r"\\\g<0>", " ".join(text.split()))

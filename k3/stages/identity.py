@@ -15,6 +15,7 @@ from k3.config.compute import Precision
 from k3.config.inputs import Mark, marked
 from k3.config.recipe import Recipe
 from k3.data.read.files import list_files
+from k3.lineage.sources import Source, SourceFile, public
 from k3.records.manifest import Identity
 from k3.seeds import derive
 from k3.stages.stage import Stage
@@ -53,6 +54,21 @@ class Step:
     def sources(self) -> dict[str, Path]:
         named = (value for _, mark, value in marked(self.stage.settings) if mark is Mark.PLUG_IN)
         return closure([self.module, *(name.partition(":")[0] for name in (*named, *self.layers))])
+
+    def inputs(self) -> list[Source]:
+        """The user's files among its settings."""
+        settings = self.stage.settings
+        paths = [value for _, mark, value in marked(settings) if mark is Mark.FILES]
+        paths += (str(value) for value in settings.values() if isinstance(value, Path))
+        return [
+            Source(
+                path=public(path),
+                files=[
+                    SourceFile(file.name, file.size, file.digest()) for file in list_files(path)
+                ],
+            )
+            for path in dict.fromkeys(paths)
+        ]
 
     def identity(self) -> Identity:
         settings = {name: _by_content(value) for name, value in self.stage.settings.items()}

@@ -2,14 +2,18 @@
 
 import time
 from collections.abc import Iterator
-from typing import Literal
+from typing import Literal, TypeVar
 
-from pydantic import JsonValue
+from pydantic import JsonValue, ValidationError
 
 from k3.artifacts.volume import Volume
+from k3.errors import UserError
+from k3.lineage.environment import Environment
 from k3.lineage.update import RunIds
 from k3.records.manifest import Identity, Record
 from k3.records.outcome import Outcome
+
+R = TypeVar("R", bound=Record)
 
 
 class Entry(Record):
@@ -25,9 +29,21 @@ class Entry(Record):
     """From then to the end of the last stage; None until then."""
     recipe: dict[str, JsonValue]
     """Plain JSON, so that a run stays readable after the recipe's keys have changed."""
+    compute: dict[str, JsonValue] = {}
+    environment: Environment | None = None
     stages: list[str]
+    parents: dict[str, list[str]] = {}
+    """The stages that each wanted one reads."""
     wanted: dict[str, Identity]
+    chosen: dict[str, str] = {}
+    """The addresses that it was given to start from, and those that `--reuse` kept."""
     outcomes: dict[str, Outcome] = {}
+    begun: dict[str, str] = {}
+    """The addresses of the stages that it has begun to make, and has not finished."""
+
+    @property
+    def name(self) -> str:
+        return str(self.recipe.get("name", "import"))
 
 
 class Journal:
@@ -42,7 +58,10 @@ class Journal:
     def close(self, run_id: str) -> None:
         if entry := self.read(run_id):
             seconds = time.time() - entry.launched
-            self.open(entry.model_copy(update={"seconds": seconds, "outcomes": {}}))
+            self.open(entry.model_copy(update={"seconds": seconds, "outcomes": {}, "begun": {}}))
+
+    def begin(self, run_id: str, stage: str, address: str) -> None:
+        self._volume.write(f"runs/{run_id}/{stage}.begun", address)
 
     def add(self, run_id: str, outcome: Outcome) -> None:
         self._volume.write(f"runs/{run_id}/{outcome.name}.json", outcome.model_dump_json(indent=2))
@@ -52,17 +71,31 @@ class Journal:
         return self._volume.names("runs")[::-1]
 
     def read(self, run_id: str) -> Entry | None:
-        if (raw := self._volume.read(f"runs/{run_id}/run.json")) is None:
+        if (entry := self._load(Entry, f"runs/{run_id}/run.json")) is None:
             return None
-        entry = Entry.model_validate_json(raw)
-        files = {name: self._volume.read(f"runs/{run_id}/{name}.json") for name in entry.stages}
-        outcomes = {name: Outcome.model_validate_json(file) for name, file in files.items() if file}
+        outcomes, begun = {}, {}
+        for name in entry.stages:
+            if outcome := self._load(Outcome, f"runs/{run_id}/{name}.json"):
+                outcomes[name] = outcome
+            elif address := self._volume.read(f"runs/{run_id}/{name}.begun"):
+                begun[name] = address.decode()
         ids = RunIds(self._volume)
         for name, outcome in outcomes.items():
             if outcome.mlflow_run_id is None:
                 outcomes[name] = outcome.model_copy(update={"mlflow_run_id": ids.get(run_id, name)})
         tracked = entry.mlflow_run_id or ids.get(run_id, None)
-        return entry.model_copy(update={"outcomes": outcomes, "mlflow_run_id": tracked})
+        return entry.model_copy(
+            update={"outcomes": outcomes, "begun": begun, "mlflow_run_id": tracked}
+        )
+
+    def _load(self, kind: type[R], name: str) -> R | None:
+        try:
+            return kind.model_validate_json(raw) if (raw := self._volume.read(name)) else None
+        except ValidationError as error:
+            raise UserError(
+                f"{self._volume.url(name)} is damaged or of another version; "
+                "delete its folder to forget that run"
+            ) from error
 
     def __iter__(self) -> Iterator[Entry]:
         return filter(None, map(self.read, self.ids()))

@@ -11,6 +11,7 @@ from k3.stages.job import Job, Metrics
 def run(job: Job, config: ReleaseConfig, name: str) -> Metrics:
     checkpoint.convert(job.parents["model"], job.out, shard_bytes=config.shard_bytes)
     results = Results.loads((job.parents["evaluate"] / RESULTS_FILE).read_bytes())
-    write_card(job.out, name, job.ancestry, results.findings)
+    write_card(job.out, name, job.ancestry, results)
     size = measure(checkpoint.read_config(job.out))
-    return {"parameters": size.total, "active_parameters": size.active}
+    failed = sum(not verdict.passed for verdict in results.verdicts)
+    return {"parameters": size.total, "active_parameters": size.active, "gates_failed": failed}

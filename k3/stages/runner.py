@@ -14,6 +14,9 @@ from k3.artifacts.store import Store, contents, key_of
 from k3.artifacts.work import Work
 from k3.config.site import Site
 from k3.errors import UserError
+from k3.lineage.curves import Recorder
+from k3.lineage.sources import read_sources, write_sources
+from k3.lineage.update import Release
 from k3.local import ON_CLUSTER
 from k3.records.manifest import Manifest
 from k3.records.outcome import Outcome
@@ -24,6 +27,9 @@ from k3.stages.progress import Progress, clock
 from k3.stages.ranks import TRAINING, run_on_ranks
 from k3.stages.run import Run
 from k3.stages.stop import Stopped, deferred
+
+DATASETS = ("data", "pack", "budgets")
+"""The stages whose artifacts MLflow shows as their readers' datasets."""
 
 
 def run_stage(run: Run, name: str) -> Run:
@@ -61,16 +67,18 @@ class _Attempt:
         with log:
             log.tag(stage=self.name, address=address, path=path, reused=reused)
             log.descend_from({role: parent.name for role, parent in parents.items()})
+            self._log_inputs(step, address, manifests)
             made = False
             if step and not reused and not self.store.find(address):
                 made = self._make(step, address, manifests)
             manifest = self.store.get(address)
             if not made:
                 log.describe(manifest.config)
-            log.tag(cached=not made, kernels=manifest.kernels)
-            log.record(manifest.metrics)
-            if manifest.stage == "release" and plan.recipe:
-                log.register(path, manifest.key)
+                log.found(address)
+            log.tag(cached=not made, kernels=manifest.kernels, source=manifest.identity.source)
+            log.conclude(manifest.metrics)
+            if "config.json" in manifest.files:
+                log.output_model(self.store.volume.url(""), manifest, self._release(manifest, path))
 
         seconds = time.monotonic() - started
         found = "kept by --reuse" if reused else "cached"
@@ -90,6 +98,23 @@ class _Attempt:
         )
         Journal(self.store.volume).add(self.run.id, outcome)
         return outcome
+
+    def _log_inputs(self, step: Step | None, address: str, parents: Mapping[str, Manifest]) -> None:
+        volume = self.store.volume
+        identity = self.plan.wanted[self.name] if step else self.store.get(address).identity
+        sources = read_sources(volume, identity)
+        if step and not sources and (sources := step.inputs()):
+            write_sources(volume, identity, sources)
+        self.log.read_sources(sources)
+        for parent in parents.values():
+            if parent.stage in DATASETS:
+                self.log.read_artifact(parent, volume.url(parent.address))
+
+    def _release(self, manifest: Manifest, path: str) -> Release | None:
+        if manifest.stage != "release" or not self.plan.recipe:
+            return None
+        failed = int(manifest.metrics.get("gates_failed", 0))
+        return Release(path=path, gates_failed=failed, ancestors=list(self.run.outcomes))
 
     def _parents(self, step: Step | None) -> dict[str, Outcome]:
         outcomes = self.run.outcomes
@@ -115,6 +140,7 @@ class _Attempt:
             self._load_code(step)
             self.log.describe(step.config)
             self.log.begin_making(address)
+            Journal(store.volume).begin(self.run.id, self.name, address)
             work = Work(store.volume, key)
             try:
                 work.begin()
@@ -160,12 +186,13 @@ class _Attempt:
     def _compute(
         self, step: Step, key: str, parents: Mapping[str, Manifest], check: Check
     ) -> Metrics:
-        site = self.plan.site
+        site, curves = self.plan.site, Recorder(self.store.volume, key)
 
         def report(done: int, total: int, metrics: Metrics) -> None:
             check()
             self.progress.update(done, total, metrics)
             self.log.record(metrics, done)
+            curves.add(done, total, metrics)
 
         join = partial(_job, site, step.stage.name, step.seed, key, dict(parents))
         job = join(verified=False)
@@ -173,7 +200,7 @@ class _Attempt:
             self.progress.say("resuming from a checkpoint")
         module, trains = importlib.import_module(step.module), step.module in TRAINING
         started = time.monotonic()
-        with deferred(site.grace_seconds if trains else 0) as stopping:
+        with curves, deferred(site.grace_seconds if trains else 0) as stopping:
             job = dataclasses.replace(job, report=report, attach=self.log.attach, stopping=stopping)
             if trains:
                 metrics = run_on_ranks(job, step.module, step.stage.settings, join)

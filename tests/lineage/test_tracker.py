@@ -1,6 +1,4 @@
 import json
-import math
-import sys
 import uuid
 from pathlib import Path
 
@@ -48,19 +46,6 @@ def test_a_curve_is_held_back_and_then_written_whole(log, client):
         assert not client.get_run(sft.mlflow_run_id).data.metrics
     curve = client.get_metric_history(sft.mlflow_run_id, "loss/_nats_")
     assert sorted((m.step, m.value) for m in curve) == [(step, step / 2) for step in range(1200)]
-
-
-def test_a_run_and_its_model_are_logged_though_metrics_are_not_finite(log, client):
-    for _ in range(2):
-        with log("release", "diverged") as release:
-            release.record({"a": math.nan, "b": math.inf}, 1)
-            release.record({"a": math.nan})
-            release.register("/store/release/key", "key")
-    run = client.get_run(release.mlflow_run_id)
-    assert run.info.status == "FINISHED"
-    assert math.isnan(run.data.metrics["a"]) and run.data.metrics["b"] >= sys.float_info.max
-    [version] = client.search_model_versions("name = 'diverged'")
-    assert version.source == "/store/release/key"
 
 
 def test_a_failed_stage_fails_its_run_and_a_retry_extends_the_same_curve(log, client):

@@ -143,4 +143,4 @@ def test_smoke_runs_in_containers_that_share_only_s3_and_mlflow(cluster, s3_url,
     steps = load_recipe("smoke").sft.steps
     assert sorted(point.step for point in curve)[:steps] == list(range(1, steps + 1))
     [version] = client.search_model_versions(f"run_id = '{run.outcomes['release'].mlflow_run_id}'")
-    assert version.source == release
+    assert version.tags["k3.path"] == release

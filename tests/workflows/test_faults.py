@@ -165,7 +165,7 @@ def test_a_run_goes_on_without_mlflow_and_lineage_catches_up(
     assert sft.data.tags["mlflow.parentRunId"] == shown["mlflow_run_id"]
     assert sft.data.tags["k3.parent.model"] == runs["pretrain-4"].info.run_id
     assert len(client.get_metric_history(sft.info.run_id, "loss")) == 2
-    assert [file.path for file in client.list_artifacts(sft.info.run_id)] == ["notes.txt"]
+    assert "notes.txt" in [file.path for file in client.list_artifacts(sft.info.run_id)]
     [version] = client.search_model_versions("name = 'offline'")
     assert version.tags["k3.path"] == bench.outcomes["release"].path
     assert bench.store.volume.names(courier.WAITING) == []
