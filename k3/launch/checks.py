@@ -1,5 +1,6 @@
 """Whether a site can carry a plan out. A run asks before any work starts."""
 
+import importlib.util
 import os
 import tempfile
 from pathlib import Path
@@ -69,6 +70,11 @@ def _check_machine(site: Site) -> None:
     if compute.parallel.nodes > 1 and (site.flyte or "WORLD_SIZE" not in os.environ):
         how = "launch it on its Flyte cluster" if site.flyte else "start k3 on each with torchrun"
         raise UserError(f"the site's compute.parallel.nodes is {compute.parallel.nodes}; {how}")
+    if compute.parallel.ranks > 1 and not importlib.util.find_spec("deepspeed"):
+        raise UserError(
+            f"the site's compute.parallel makes {compute.parallel.ranks} ranks, which needs "
+            "deepspeed; install k3's `cluster` extra: pip install '.[cluster]'"
+        )
     if compute.device != "cpu":
         needed = max(site.gpus("training"), int(compute.device.partition(":")[2] or 0) + 1)
         if needed > (found := gpus_here()):

@@ -3,8 +3,11 @@
 import ctypes
 import functools
 import platform
+import resource
+import sys
 import warnings
 from contextlib import AbstractContextManager
+from pathlib import Path
 
 import torch
 
@@ -39,6 +42,16 @@ def _keep_memory() -> None:
     libc = ctypes.CDLL(None)
     libc.mallopt(_M_MMAP_THRESHOLD, 2**25)
     libc.mallopt(_M_TRIM_THRESHOLD, -1)
+
+
+def peak_memory(device: torch.device) -> int:
+    """The most bytes that this process has held so far: on a GPU, in PyTorch's allocator."""
+    if device.type == "cuda":
+        return torch.cuda.max_memory_reserved(device)
+    if sys.platform != "linux":
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    # On Linux, `ru_maxrss` starts at the peak of the process that started this one.
+    return 1024 * int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0])
 
 
 def autocast(compute: Compute) -> AbstractContextManager[object]:

@@ -65,8 +65,9 @@ def launch(
     parallel = compute.parallel
     os.environ.setdefault("DS_ACCELERATOR", compute.device.partition(":")[0])
     context = multiprocessing.get_context("forkserver")
-    shares_weights = parallel.ranks > parallel.pipeline
-    context.set_forkserver_preload(["k3.local", *preload, *["k3.parallel.zero"] * shares_weights])
+    # Importing DeepSpeed may start CUDA, which a forked process could then not use.
+    zero = ["k3.parallel.zero"] if compute.device == "cpu" else []
+    context.set_forkserver_preload(["k3.local", *preload, *zero])
     ranks: dict[Connection, BaseProcess] = {}
     with tempfile.TemporaryDirectory(prefix="k3-ranks-") as folder:
         try:

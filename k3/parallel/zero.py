@@ -5,6 +5,7 @@ on its rank and gathers the new weights. Muon needs whole matrices, so a rank al
 of the two, at most, that lie across its shard's ends, and updates them as its neighbour does.
 """
 
+import warnings
 from collections.abc import Collection, Iterable, Mapping
 
 import deepspeed
@@ -21,6 +22,8 @@ BUCKET = 2**25
 
 # Or DeepSpeed tries the compiler on all its operations, and builds one that only inference uses.
 vars(deepspeed.ops).setdefault("__compatible_ops__", {})
+# DeepSpeed's own call, which every rank would report.
+warnings.filterwarnings("ignore", r".*all_gather_into_tensor` is deprecated", FutureWarning)
 
 
 class _Engine(DeepSpeedZeroOptimizer):  # type: ignore[misc]

@@ -110,7 +110,7 @@ def _supervise(job: Job, order: _Order) -> Metrics:
 
     with tempfile.TemporaryDirectory(prefix="k3-out-") as scratch:
         work = functools.partial(order.serve, job.out, scratch)
-        return launch(work, job.compute, hear, job.stopping, preload=[order.module])
+        return launch(work, job.compute, hear, job.stopping, preload=sorted(TRAINING))
 
 
 def launched(compute: Compute, lead: Callable[[], T]) -> T | None:

@@ -12,6 +12,7 @@ from k3.artifacts.digest import digest, file_digests
 from k3.artifacts.lease import Check, lease
 from k3.artifacts.store import Store, contents, key_of
 from k3.artifacts.work import Work
+from k3.config.compute import Compute
 from k3.config.site import Site
 from k3.errors import UserError
 from k3.lineage.curves import Recorder
@@ -30,6 +31,7 @@ from k3.stages.stop import Stopped, deferred
 
 DATASETS = ("data", "pack", "budgets")
 """The stages whose artifacts MLflow shows as their readers' datasets."""
+NO_MODEL = (IMPORT, "data", "tokenizer", "pack", "release")
 
 
 def run_stage(run: Run, name: str) -> Run:
@@ -160,7 +162,7 @@ class _Attempt:
                     config=step.config,
                     seed=step.seed,
                     precision=step.precision,
-                    kernels=_kernels(step, self.plan.site.compute.device),
+                    kernels=_kernels(step, self.plan.site.compute),
                     metrics={name: float(value) for name, value in metrics.items()},
                     seconds=work.seconds,
                     created=datetime.now(UTC),
@@ -236,9 +238,12 @@ def _job(
     )
 
 
-def _kernels(step: Step, device: str) -> str | None:
-    if step.stage.name == IMPORT or "k3/kernels/dispatch.py" not in step.sources():
+def _kernels(step: Step, compute: Compute) -> str | None:
+    """A stage without a model may run in an image that lacks the device's kernels."""
+    if step.stage.name in NO_MODEL or "k3/kernels/dispatch.py" not in step.sources():
         return None
-    from k3.kernels.dispatch import describe
+    from k3.kernels.dispatch import describe, select
 
-    return describe(device)
+    # On several ranks, this process has not computed anything itself.
+    select(compute.kernels)
+    return describe(compute.device)

@@ -11,6 +11,7 @@ from k3.chat import ChatFormat
 from k3.checkpoint.write import copy_companions
 from k3.config.model import LoRAConfig, ModelConfig
 from k3.model import K3
+from k3.model.device import peak_memory
 from k3.model.lora import merge_lora
 from k3.model.packed import PackedStack
 from k3.parallel.share import mesh_of
@@ -62,7 +63,8 @@ def fit(
     """Runs `step(0)` to `step(steps − 1)`, from the last sound checkpoint if there is one.
 
     A step's data and samples depend on its number alone, so a resumed run equals an unbroken one.
-    Returns the last step's metrics; no checkpoint follows it, so it always runs.
+    Returns the fullest rank's peak memory, and the metrics of the last step, which always runs,
+    since no checkpoint follows it.
     """
     first = resume(job, learner, extra)
     metrics, saved = {}, time.monotonic()
@@ -76,4 +78,5 @@ def fit(
             if stopping:
                 raise Stopped
             saved = time.monotonic()
-    return metrics | {"flops": learner.meter.flops}
+    peaks = learner.mesh.world.gather(peak_memory(learner.model.device))
+    return metrics | {"flops": learner.meter.flops, "peak_memory": max(peaks)}

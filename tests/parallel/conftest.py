@@ -18,10 +18,11 @@ class Pool:
         import on_ranks
 
         from k3.parallel.launch import launch
+        from k3.stages.ranks import TRAINING
 
         self.pipe, theirs = multiprocessing.Pipe()
         work, compute = partial(on_ranks.serve, theirs), on_ranks.compute(data=4)
-        preload = ["k3.stages.training", "k3.train.next_token", "k3.rl.policy"]
+        preload = sorted(TRAINING)
         self.ended = ThreadPoolExecutor(1).submit(launch, work, compute, preload=preload)
 
     def __call__(self, function, *arguments, **keywords):
@@ -30,7 +31,7 @@ class Pool:
         while not self.pipe.poll(0.05):
             if self.ended.done():
                 self.ended.result()
-        return pickle.loads(self.pipe.recv_bytes())
+        return [pickle.loads(result) for result in self.pipe.recv()]
 
     def close(self):
         if not self.ended.done():

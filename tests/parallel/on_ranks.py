@@ -1,5 +1,7 @@
 """What the tests run, alike in one process and on several ranks."""
 
+import importlib
+import io
 import pickle
 import weakref
 from dataclasses import dataclass
@@ -12,6 +14,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from k3 import checkpoint
+from k3.artifacts.volume import Volume
+from k3.artifacts.work import Work
 from k3.config.compute import Compute
 from k3.config.model import LoRAConfig, ModelConfig
 from k3.config.optimizer import OptimizerConfig
@@ -22,6 +26,7 @@ from k3.optim import QuantileBalancer
 from k3.parallel.mesh import Mesh
 from k3.records.batch import Batch, Example
 from k3.rl.policy import PolicyLoss
+from k3.stages.job import Job
 from k3.train import Learner, Loss, opening
 from k3.train.acceptance import Acceptance
 from k3.train.next_token import NextToken
@@ -40,7 +45,7 @@ SHAPE = ModelConfig(
 )
 # The threshold is low enough for QK-clip to act.
 OPTIMIZER = OptimizerConfig(lr=3e-3, qk_clip=0.5)
-TIMINGS = ("tokens_per_second", "peak_share")
+TIMINGS = ("tokens_per_second", "peak_share", "peak_memory")
 LENGTHS = ((47, 3, 25, 2, 31, 12, 9), (4, 3), (2,), (26, 26, 19))
 """Of each step's examples: more than ranks, fewer, and fewer tokens than ranks."""
 
@@ -50,12 +55,20 @@ def compute(tokens=48, precision="fp32", **parallel):
     return Compute(parallel=config, micro_batch_tokens=tokens, precision=precision, threads=1)
 
 
+class _Pickler(pickle.Pickler):
+    """PyTorch would write an archive for each tensor."""
+
+    dispatch_table = {torch.Tensor: lambda x: (torch.from_numpy, (x.numpy(force=True),))}
+
+
 def serve(pipe, link):
     world = Mesh.of(compute(data=4).parallel).world
     while call := world.first(pipe.recv() if world.rank == 0 else None):
-        results = world.gather(call())
+        result = io.BytesIO()
+        _Pickler(result).dump(call())
+        results = world.gather(result.getvalue())
         if world.rank == 0:
-            pipe.send_bytes(pickle.dumps(results))
+            pipe.send(results)
 
 
 def store_parent(folder, shape=SHAPE):
@@ -244,3 +257,13 @@ def error_of(function, *arguments):
 
 def step_with_own_examples(parent, site):
     Training().learner(parent, site).step(NextToken(), [Example([1, 2, distributed.get_rank()])])
+
+
+def run_stage(stage, parents, folder, site):
+    """All ranks write into one folder, as if their files had been collected."""
+    work, curve = Work(Volume(str(folder)), "key"), []
+    work.out.mkdir(parents=True, exist_ok=True)
+    job = Job(stage.name, 0, parents, work.out, site, work, lambda *point: curve.append(point[2]))
+    last = importlib.import_module(f"k3.stages.{stage.module}").run(job, **stage.settings)
+    untimed = [{k: v for k, v in point.items() if k not in TIMINGS} for point in (*curve, last)]
+    return untimed, work.out

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 import signal
 import socket
 import subprocess
@@ -227,6 +228,23 @@ class Backend:
         raise RuntimeError(error.message)
 
     def run_container(self, task, prefix, output, vault):
+        command, pod, environment = self.pod(task, prefix, output, vault)
+        with subprocess.Popen(command, cwd=pod, env=environment) as process:
+            threading.Thread(target=self.watch, args=(task, process), daemon=True).start()
+        assert process.returncode == 0
+
+    def run_pytorch_job(self, task, prefix, network):
+        """A pod for each replica, with the variables that Kubeflow's operator gives it."""
+        replicas, script = int(task.custom["workerReplicas"]["replicas"]), ""
+        for _ in range(replicas):
+            command, pod, environment = self.pod(task, prefix, f"{prefix}/output", {})
+            environment |= {"PET_NNODES": str(replicas), "PET_RDZV_ENDPOINT": "localhost:23456"}
+            variables = [f"{name}={value}" for name, value in environment.items()]
+            script += shlex.join(["env", "-i", "-C", str(pod), *variables, *command]) + " &\n"
+        subprocess.run([*network, "sh", "-c", script + "wait"], check=True, timeout=600)
+
+    def pod(self, task, prefix, output, vault):
+        """The container's command, an empty folder, and the container's variables."""
         places = {
             "{{.input}}": f"{prefix}/inputs.pb",
             "{{.outputPrefix}}": output,
@@ -240,9 +258,7 @@ class Backend:
         environment = image_environment(pod) | {"FLYTE_INTERNAL_EXECUTION_ID": "test"}
         environment |= {variable.key: variable.value for variable in task.container.env}
         environment |= {s.env_var: vault[s.group, s.key] for s in task.security_context.secrets}
-        with subprocess.Popen(command, cwd=pod, env=environment) as process:
-            threading.Thread(target=self.watch, args=(task, process), daemon=True).start()
-        assert process.returncode == 0
+        return command, pod, environment
 
 
 def image_environment(pod):
