@@ -26,7 +26,7 @@ from k3.errors import UserError
 
 CONFIG = "config.json"
 
-MXFP4 = {
+MXFP4: dict[str, Any] = {
     "quant_method": "compressed-tensors",
     "format": "mxfp4-pack-quantized",
     "quantization_status": "compressed",
@@ -43,13 +43,14 @@ MXFP4 = {
     "ignore": [
         "re:.*self_attn.*",
         "re:.*shared_experts.*",
-        "re:.*routed_expert_(down|up)_proj.*",
         r"re:.*mlp\.(gate|up|gate_up|down)_proj.*",
         "re:.*lm_head.*",
         "re:.*vision_tower.*",
         "re:.*mm_projector.*",
     ],
 }
+# Without a vision tower vLLM goes by `ignore`, and would take the latent projections for MXFP4.
+TEXT_MXFP4 = MXFP4 | {"ignore": [*MXFP4["ignore"], "re:.*routed_expert_(down|up)_proj.*"]}
 
 
 @dataclass(frozen=True)
@@ -125,7 +126,7 @@ def _to_official(description: Description) -> dict[str, Any]:
     # Tools disagree on the default of q_lora_rank, so it is written even when null.
     text |= {"architectures": ["KimiLinearForCausalLM"], "q_lora_rank": model.mla.q_rank}
     if description.packed:
-        text["quantization_config"] = MXFP4
+        text["quantization_config"] = MXFP4 if model.vision else TEXT_MXFP4
     if model.vision is None:
         return text
     return {

@@ -10,6 +10,7 @@ from k3.chat.reserved import RESERVED_IDS, Reserved
 from k3.checkpoint import shards
 from k3.checkpoint.description import CONFIG, Description, read_description, write_description
 from k3.checkpoint.layout import FUSION, FUSION_FILE, Stream, parts, recode
+from k3.checkpoint.preprocessor import PREPROCESSOR
 from k3.checkpoint.read import read_weights
 from k3.checkpoint.schema import Settings, Usage
 from k3.errors import UserError
@@ -83,7 +84,7 @@ def _write(
     try:
         folder.mkdir(parents=True, exist_ok=True)
         # The description goes first and comes back last, so that half a checkpoint never loads.
-        for stale in (CONFIG, FUSION_FILE):
+        for stale in (CONFIG, FUSION_FILE, PREPROCESSOR):
             (folder / stale).unlink(missing_ok=True)
     except OSError as error:
         raise UserError(f"{folder}: cannot be written: {error.strerror}") from None
