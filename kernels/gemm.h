@@ -18,8 +18,8 @@ struct Strided {
 struct Fp32 {
   static constexpr i64 STEPS = 1;
   INLINE static vec fma(vec sums, float a, vec b) { return sums + a * b; }
-  // Words from n floats that lie along k; they may stay where they are.
-  static const float* along(const float* from, i64, float*) { return from; }
+  // Words from n floats that lie along k.
+  static void along(const float* from, i64 n, float* to) { across(from, 0, 1, n, to); }
   // A row of words from `steps` rows of n floats.
   static void across(const float* from, i64, i64, i64 n, float* to) {
     i64 j = 0;
@@ -37,10 +37,9 @@ struct Bf16 {
   INLINE static vec fma(vec sums, float a, vec b) {
     return _mm512_dpbf16_ps(sums, (__m512bh)_mm512_set1_ps(a), (__m512bh)b);
   }
-  static const float* along(const float* from, i64 n, float* to) {
+  static void along(const float* from, i64 n, float* to) {
     for (i64 k = 0; k < n; k += 32)
       at(to + k / 2) = (vec)_mm512_cvtne2ps_pbh(load(from + k + 16, n - k - 16), load(from + k, n - k));
-    return to;
   }
   static void across(const float* from, i64 ld, i64 steps, i64 n, float* to) {
     const __m512i woven = _mm512_add_epi32(
@@ -63,8 +62,9 @@ constexpr int HEIGHT = 6, VECTORS = LANES == 8 ? 2 : 4, WIDTH = VECTORS * LANES;
 // In words. The panels of b stay in the second-level cache while all rows of a pass them.
 constexpr i64 DEPTH = 512, PANELS = DEPTH * 256, STRIP = 48, PITCH = DEPTH + 16;
 
-// c[m, n] (+)= a[m, depth] panel[depth, V * LANES], held in registers throughout.
-template <class Format, int M, int V>
+// c[m, n] (+)= a[m, depth] panel[depth, V * LANES], held in registers throughout. The words of a row
+// of a are STEP apart.
+template <class Format, int STEP, int M, int V>
 void multiply(i64 m, i64 n, i64 depth, const float* a, i64 lda, const float* panel, float* c,
               i64 ldc, bool add) {
   const bool whole = m == M && n == V * LANES;
@@ -79,7 +79,7 @@ void multiply(i64 m, i64 n, i64 depth, const float* a, i64 lda, const float* pan
   vec sums[M][V];
 #pragma GCC unroll 8
   for (int i = 0; i < M; i++) {
-    rows[i] = a + std::min<i64>(i, m - 1) * lda;
+    rows[i] = a + std::min<i64>(i, m - 1) * (STEP == 1 ? lda : 1);
 #pragma GCC unroll 8
     for (int j = 0; j < V; j++) {
       sums[i][j] = add ? at(out + i * ld + j * LANES) : vec{};
@@ -92,7 +92,7 @@ void multiply(i64 m, i64 n, i64 depth, const float* a, i64 lda, const float* pan
     for (int i = 0; i < M; i++) {
 #pragma GCC unroll 8
       for (int j = 0; j < V; j++)
-        sums[i][j] = Format::fma(sums[i][j], rows[i][k], at(panel + k * WIDTH + j * LANES));
+        sums[i][j] = Format::fma(sums[i][j], rows[i][k * STEP], at(panel + k * WIDTH + j * LANES));
     }
   }
 #pragma GCC unroll 8
@@ -104,42 +104,60 @@ void multiply(i64 m, i64 n, i64 depth, const float* a, i64 lda, const float* pan
     for (i64 i = 0; i < m; i++) std::copy_n(edge + i * ld, n, c + i * ldc);
 }
 
-// Copies b[depth, n] to rows of WIDTH words, padded with zeros.
-template <class Format>
-void pack(i64 depth, i64 n, Strided b, float* panel, float* scratch) {
-  constexpr i64 STEPS = Format::STEPS;
-  const i64 words = (depth + STEPS - 1) / STEPS;
-  if (n < WIDTH) std::fill_n(panel, words * WIDTH, 0.f);
-  if (b.column == 1) {
-    for (i64 k = 0; k < depth; k += STEPS)
-      Format::across(b(k, 0), b.row, depth - k, n, panel + k / STEPS * WIDTH);
-  } else if (STEPS == 1) {
-    transpose(n, depth, b.data, b.column, panel, WIDTH);
-  } else {
-    for (i64 j = 0; j < n; j++) Format::along(b(0, j), depth, scratch + j * PITCH);
-    transpose(n, words, scratch, PITCH, panel, WIDTH);
-  }
+// c[m, n] (+)= a[m, words] panels[words, n]
+template <class Format, int STEP>
+void sweep(i64 m, i64 n, i64 words, Strided a, const float* panels, float* c, i64 ldc, bool add) {
+  for (i64 i = 0; i < m; i += HEIGHT)
+    for (i64 j = 0; j < n; j += WIDTH) {
+      const i64 height = std::min<i64>(HEIGHT, m - i), width = std::min<i64>(WIDTH, n - j);
+      const auto kernel = width <= WIDTH / 2 ? multiply<Format, STEP, HEIGHT, VECTORS / 2>
+                          : height <= 2      ? multiply<Format, STEP, 2, VECTORS>
+                          : height <= 4      ? multiply<Format, STEP, 4, VECTORS>
+                                             : multiply<Format, STEP, HEIGHT, VECTORS>;
+      kernel(height, width, words, a(i, 0), a.row, panels + j * words, c + i * ldc + j, ldc, add);
+    }
 }
 
-// a[m, depth] as rows of words: where they are, or in `strip`.
+// Copies b[depth, n] to panels, each of them rows of WIDTH words. The last is padded with zeros.
 template <class Format>
-Strided lay_out(i64 m, i64 depth, Strided a, float* strip, float* scratch) {
+void pack(i64 depth, i64 n, Strided b, float* panels, float* scratch) {
   constexpr i64 STEPS = Format::STEPS;
-  if (a.column == 1 && STEPS == 1) return a;
-  if (a.column == 1) {
-    for (i64 i = 0; i < m; i++) Format::along(a(i, 0), depth, strip + i * PITCH);
-  } else if (STEPS == 1) {
-    transpose(depth, m, a.data, a.column, strip, PITCH);
-  } else {
-    for (i64 k = 0; k < depth; k += STEPS)
-      Format::across(a(0, k), a.column, depth - k, m, scratch + k / STEPS * STRIP);
-    transpose((depth + STEPS - 1) / STEPS, m, scratch, STRIP, strip, PITCH);
+  const i64 words = (depth + STEPS - 1) / STEPS;
+  if (n % WIDTH) std::fill_n(panels + n / WIDTH * WIDTH * words, words * WIDTH, 0.f);
+  // Eight rows at a time: b is read nearly in order, and a panel is written in whole cache lines.
+  const i64 run = b.column == 1 ? 8 * STEPS : depth;
+  for (i64 top = 0; top < depth; top += run)
+    for (i64 j = 0; j < n; j += WIDTH) {
+      const i64 width = std::min<i64>(WIDTH, n - j);
+      float* panel = panels + j * words;
+      if (b.column == 1) {
+        for (i64 k = top; k < std::min(depth, top + run); k += STEPS)
+          Format::across(b(k, j), b.row, depth - k, width, panel + k / STEPS * WIDTH);
+      } else if (STEPS == 1) {
+        transpose(width, depth, b(0, j), b.column, panel, WIDTH);
+      } else {
+        for (i64 i = 0; i < width; i++) Format::along(b(0, j + i), depth, scratch + i * PITCH);
+        transpose(width, words, scratch, PITCH, panel, WIDTH);
+      }
+    }
+}
+
+// a[m, depth] as words: where they are, or in `strip`. It is never transposed.
+template <class Format>
+Strided lay_out(i64 m, i64 depth, Strided a, float* strip) {
+  if (a.column != 1) {
+    for (i64 k = 0; k < depth; k += Format::STEPS)
+      Format::across(a(0, k), a.column, depth - k, m, strip + k / Format::STEPS * STRIP);
+    return {strip, 1, STRIP};
   }
+  // Rows that are whole pages apart would all compete for one set of the first-level cache.
+  if (Format::STEPS == 1 && a.row % 1024) return a;
+  for (i64 i = 0; i < m; i++) Format::along(a(i, 0), depth, strip + i * PITCH);
   return {strip, PITCH, 1};
 }
 
 inline float* workspace() {
-  static thread_local Floats storage(PANELS + (STRIP + std::max<i64>(STRIP, WIDTH)) * PITCH);
+  static thread_local Floats storage(PANELS + (STRIP + WIDTH) * PITCH);
   return storage.data();
 }
 }  // namespace tile
@@ -155,28 +173,27 @@ void gemm(i64 m, i64 n, i64 k, Strided a, Strided b, float* c, i64 ldc, bool add
   float *const panels = workspace(), *strip = panels + PANELS, *scratch = strip + STRIP * PITCH;
   // A few rows use each panel at once, while it is still in the first-level cache.
   const bool few = m <= 2 * HEIGHT && a.column == 1 && STEPS == 1;
-  const i64 deepest = (a.column == 1 ? DEPTH : DEPTH / 4) * STEPS;
+  const i64 deepest = (a.column == 1 ? DEPTH : 128) * STEPS;
   for (i64 k0 = 0; k0 < k; k0 += deepest) {
     const i64 depth = std::min(deepest, k - k0), words = (depth + STEPS - 1) / STEPS;
     const i64 widest = few ? WIDTH : PANELS / words / WIDTH * WIDTH;
     for (i64 j0 = 0; j0 < n; j0 += widest) {
       const i64 span = std::min(widest, n - j0);
-      for (i64 j = 0; j < span; j += WIDTH)
-        pack<Format>(depth, std::min<i64>(WIDTH, span - j), b.from(k0, j0 + j), panels + j * words, scratch);
+      pack<Format>(depth, span, b.from(k0, j0), panels, scratch);
       for (i64 i0 = 0; i0 < m; i0 += STRIP) {
         const i64 height = std::min(STRIP, m - i0);
-        const Strided rows = lay_out<Format>(height, depth, a.from(i0, k0), strip, scratch);
-        for (i64 i = 0; i < height; i += HEIGHT)
-          for (i64 j = 0; j < span; j += WIDTH) {
-            const i64 own = std::min<i64>(HEIGHT, height - i), width = std::min<i64>(WIDTH, span - j);
-            const auto kernel = width <= WIDTH / 2 ? multiply<Format, HEIGHT, VECTORS / 2>
-                                : own <= 2         ? multiply<Format, 2, VECTORS>
-                                : own <= 4         ? multiply<Format, 4, VECTORS>
-                                                   : multiply<Format, HEIGHT, VECTORS>;
-            kernel(own, width, words, rows(i, 0), rows.row, panels + j * words,
-                   c + (i0 + i) * ldc + j0 + j, ldc, add || k0 > 0);
-          }
+        const Strided rows = lay_out<Format>(height, depth, a.from(i0, k0), strip);
+        const auto run = a.column == 1 ? sweep<Format, 1> : sweep<Format, STRIP>;
+        run(height, span, words, rows, panels, c + i0 * ldc + j0, ldc, add || k0 > 0);
       }
     }
   }
+}
+
+// `gemm`, to the bit, where all of b is in panels already and a's rows are contiguous.
+inline void gemm_panels(i64 m, i64 n, i64 k, Strided a, Strided b, float* c, i64 ldc, bool add) {
+  using namespace tile;
+  const i64 widest = std::max<i64>(1, PANELS / k / WIDTH) * WIDTH;
+  for (i64 j = 0; j < n; j += widest)
+    sweep<Fp32, 1>(m, std::min(widest, n - j), k, a, b.data + j * k, c + j, ldc, add);
 }

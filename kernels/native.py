@@ -8,6 +8,7 @@ import functools
 import hashlib
 import os
 import platform
+import re
 import subprocess
 import tempfile
 import warnings
@@ -25,15 +26,17 @@ _FLAGS = "-O3 -std=c++17 -shared -fPIC -fopenmp -fno-math-errno -fno-trapping-ma
 _FLAGS += ["-fno-strict-aliasing", "-fvisibility-inlines-hidden", "-march=native"]
 if platform.machine() == "x86_64":
     _FLAGS += ["-mprefer-vector-width=512"]
+if platform.system() == "Darwin":
+    _FLAGS += ["-undefined", "dynamic_lookup"]
 
 _functions: dict[str, Any] = {}
 
 
 @functools.cache
-def library() -> ctypes.CDLL | None:
+def library() -> ctypes.PyDLL | None:
     """The compiled kernels, or None, with a warning, where they cannot be built."""
     try:
-        return ctypes.CDLL(str(_build(os.environ.get("CXX", "g++"))))
+        return ctypes.PyDLL(str(_build(os.environ.get("CXX", "g++"))))
     except (OSError, subprocess.CalledProcessError) as error:
         cause = getattr(error, "stderr", None) or error
         warnings.warn(
@@ -62,10 +65,18 @@ def _build(compiler: str) -> Path:
         folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=folder) as scratch:
             built = Path(scratch) / target.name
-            source = "".join(f'#include "{unit.parent.name}/cpu.cpp"\n' for unit in units)
-            compile_("-I", str(_SOURCES), "-o", str(built), source=source)
+            compile_("-iquote", str(_SOURCES), "-o", str(built), source=_source(units))
             built.replace(target)
     return target
+
+
+def _source(units: list[Path]) -> str:
+    lines = ['#include "python.h"']
+    for unit in units:
+        lines.append(f'#include "{unit.parent.name}/cpu.cpp"')
+        names = re.findall(r'extern "C" void (\w+)', unit.read_text())
+        lines += [f"EXPORT({name})" for name in names]
+    return "\n".join(lines)
 
 
 @functools.cache
@@ -76,15 +87,13 @@ def bf16_unit() -> Literal["amx", "avx512"] | None:
     return "avx512" if torch.cpu._is_avx512_bf16_supported() else None
 
 
-def call(name: str, *arguments: Tensor | int | float | None) -> None:
-    """Tensors pass as pointers, ints as int64 and floats as float."""
-    values = [a.data_ptr() if isinstance(a, Tensor) else a or 0 for a in arguments]
+def call(name: str, *arguments: Tensor | tuple[Tensor, ...] | int | float | None) -> None:
+    """Each argument takes its parameter's C++ type: a tensor is its address, and None is null."""
     if name not in _functions:
-        _functions[name] = getattr(library(), name)
-        _functions[name].argtypes = [
-            ctypes.c_float if type(a) is float else ctypes.c_int64 for a in arguments
-        ]
-    _functions[name](*values)
+        bind = getattr(library(), f"python_{name}")
+        bind.restype = ctypes.py_object
+        _functions[name] = bind()
+    _functions[name](*arguments)
 
 
 class _Unrecorded:

@@ -67,18 +67,26 @@ INLINE float lane_sum(const float* lanes) {
 }
 INLINE float total(vec v) { return lane_sum(reinterpret_cast<const float*>(&v)); }
 
-// Every other lane of a and then of b, from lane FIRST on.
-template <int FIRST, int... I>
+// The lanes of a and then of b that have SIDE in one bit of their index; the rounds N = 2, 4, ...
+// LANES take each bit once. AVX is slow to cross a vector's halves, so only its last round does.
+template <int N, int SIDE, int... I>
 INLINE vec alternate(vec a, vec b, std::integer_sequence<int, I...>) {
+  constexpr auto source = [](int i) {
+    if (LANES != 8) return 2 * i + SIDE;
+    return N == 8 ? i / 4 * 8 + 4 * SIDE + i % 4 : i / 4 * 4 + i % 4 / 2 * 8 + i % 2 * 2 + SIDE;
+  };
 #ifdef __clang__
-  return __builtin_shufflevector(a, b, (2 * I + FIRST)...);
+  return __builtin_shufflevector(a, b, source(I)...);
 #else
   typedef int32_t lanes __attribute__((vector_size(LANES * 4)));
-  return __builtin_shuffle(a, b, lanes{(2 * I + FIRST)...});
+  constexpr lanes sources = {source(I)...};
+  return __builtin_shuffle(a, b, sources);
 #endif
 }
-INLINE vec evens(vec a, vec b) { return alternate<0>(a, b, std::make_integer_sequence<int, LANES>{}); }
-INLINE vec odds(vec a, vec b) { return alternate<1>(a, b, std::make_integer_sequence<int, LANES>{}); }
+template <int N, int SIDE>
+INLINE vec alternate(vec a, vec b) {
+  return alternate<N, SIDE>(a, b, std::make_integer_sequence<int, LANES>{});
+}
 
 // Lane i is the total of the i-th of LANES vectors, at a third of the cost of taking each alone.
 template <int N = LANES>
@@ -87,28 +95,33 @@ INLINE vec totals(const float* vectors) {
     return at(vectors);
   } else {
     const vec a = totals<N / 2>(vectors), b = totals<N / 2>(vectors + N / 2 * LANES);
-    return evens(a, b) + odds(a, b);
+    return alternate<N, 0>(a, b) + alternate<N, 1>(a, b);
   }
 }
 
-// to[n, m] = from[m, n]^T. Each round of `evens` and `odds` rotates an element's index by one bit.
+// Each round swaps one bit of an element's row with one of its column.
+template <int N = 2>
+INLINE void transpose(vec (&rows)[LANES]) {
+  vec next[LANES];
+#pragma GCC unroll 8
+  for (int r = 0; r < LANES / 2; r++) {
+    next[r] = alternate<N, 0>(rows[2 * r], rows[2 * r + 1]);
+    next[r + LANES / 2] = alternate<N, 1>(rows[2 * r], rows[2 * r + 1]);
+  }
+#pragma GCC unroll 16
+  for (int r = 0; r < LANES; r++) rows[r] = next[r];
+  if constexpr (N < LANES) transpose<2 * N>(rows);
+}
+
+// to[n, m] = from[m, n]^T
 inline void transpose(i64 m, i64 n, const float* from, i64 ld_from, float* to, i64 ld_to) {
   const i64 rows = m / LANES * LANES, columns = n / LANES * LANES;
   for (i64 i = 0; i < rows; i += LANES)
     for (i64 j = 0; j < columns; j += LANES) {
-      vec a[LANES], b[LANES];
+      vec a[LANES];
 #pragma GCC unroll 16
       for (int r = 0; r < LANES; r++) a[r] = at(from + (i + r) * ld_from + j);
-#pragma GCC unroll 4
-      for (int round = 1; round < LANES; round *= 2) {
-#pragma GCC unroll 8
-        for (int r = 0; r < LANES / 2; r++) {
-          b[r] = evens(a[2 * r], a[2 * r + 1]);
-          b[r + LANES / 2] = odds(a[2 * r], a[2 * r + 1]);
-        }
-#pragma GCC unroll 16
-        for (int r = 0; r < LANES; r++) a[r] = b[r];
-      }
+      transpose(a);
 #pragma GCC unroll 16
       for (int r = 0; r < LANES; r++) at(to + (j + r) * ld_to + i) = a[r];
     }
@@ -132,10 +145,15 @@ INLINE To bits(From from) {
   return to;
 }
 
+// Written so that GCC makes no separate copies of what follows for the two ends. NaN stays NaN.
+INLINE float clamp(float x, float most) {
+  const float size = std::fabs(x);
+  return std::copysign(bits<float>(size > most ? bits<int32_t>(most) : bits<int32_t>(size)), x);
+}
+
 // exp(x) = 2^n exp(r) with |r| <= ln(2)/2, to about 1e-7. Unlike libm's, it vectorises.
 INLINE float fast_exp(float x) {
-  x = x < -87.f ? -87.f : x;
-  x = x > 88.f ? 88.f : x;
+  x = clamp(x, 87.f);
   float shifted = x * 1.44269504f + 12582912.f, n = shifted - 12582912.f;
   float r = x - n * 0.693359375f + n * 2.12194440e-4f;
   float p = 1 / 5040.f;
@@ -151,12 +169,18 @@ INLINE float fast_exp(float x) {
 
 INLINE float sigmoid(float x) { return 1.f / (1.f + fast_exp(-x)); }
 
-// The series keeps the relative error small near 0, where the closed form cancels.
+// Lambert's x / (1 + x² / (3 + x² / (5 + ... x² / 25))), multiplied out. Past 9, tanh is 1 in fp32.
 INLINE float fast_tanh(float x) {
-  float s = x * x;
-  float series = x * (1.f + s * (-1 / 3.f + s * (2 / 15.f + s * (-17 / 315.f + s * (62 / 2835.f)))));
-  float closed = 1.f - 2.f / (fast_exp(2.f * x) + 1.f);
-  return s < 0.0625f ? series : closed;
+  constexpr float ABOVE[] = {1.26488556e-13f, 5.17970635e-10f, 3.22868363e-07f,
+                             6.62525880e-05f, 5.21739130e-03f, 1.46666667e-01f};
+  constexpr float BELOW[] = {1.15104586e-11f, 1.51938053e-08f, 5.23046747e-06f,
+                             6.62525880e-04f, 3.18840580e-02f, 4.80000000e-01f};
+  x = clamp(x, 9.f);
+  const float s = x * x;
+  float above = ABOVE[0], below = BELOW[0];
+#pragma GCC unroll 5
+  for (int i = 1; i < 6; i++) above = above * s + ABOVE[i], below = below * s + BELOW[i];
+  return x * (above * s + 1.f) / (below * s + 1.f);
 }
 
 // Decayed states and far attention weights reach the subnormal range, where x86 is very slow.

@@ -131,7 +131,7 @@ class BuiltinEngine(Engine):
         with torch.no_grad():
             if self._frozen is None:
                 self._frozen = ExitStack()
-                self._frozen.enter_context(self.model.frozen())
+                self._frozen.enter_context(self.model.held())
             try:
                 yield
             finally:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from k3.config.model import ModelConfig
 from k3.errors import UserError
+from k3.kernels.matmul import holding
 from k3.model.basic import Linear, RMSNorm
 from k3.model.cache import Window
 from k3.model.layer import Depth, Layer, Signals, mix_parameters
@@ -154,12 +155,23 @@ class K3(nn.Module):
 
     @contextmanager
     def frozen(self) -> Iterator[None]:
-        """Inference with weights that stand still, so that experts are rounded only once."""
+        """Inference with weights that stand still."""
+        with torch.no_grad(), self.held():
+            yield
+
+    @contextmanager
+    def held(self) -> Iterator[None]:
+        """A promise that the weights stand still, so that they are rounded and laid out only once.
+
+        It leaves autograd's mode alone, so it may be entered and left from different calls.
+        """
         stacks = [m for m in self.modules() if isinstance(m, StackedLinear) and m.rounds]
         try:
             with torch.no_grad():
-                for stack in stacks:
-                    stack.held = stack.matrices()
+                rounded = [stack.matrices() for stack in stacks]
+            for stack, matrices in zip(stacks, rounded, strict=True):
+                stack.held = matrices
+            with holding([*self.parameters(), *rounded]):
                 yield
         finally:
             for stack in stacks:

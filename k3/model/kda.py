@@ -16,9 +16,10 @@ class ShortConv(nn.Module):
         self.weight = nn.Parameter(torch.empty(channels, 1, taps))
 
     def forward(self, x: Tensor, cu_seqlens: Tensor, window: Window | None) -> Tensor:
-        channels, _, taps = self.weight.shape
+        weight = self.weight.squeeze(1)
+        channels, taps = weight.shape
         carry = window.carry(self, taps - 1, channels) if window else None
-        return short_conv(x, self.weight[:, 0], cu_seqlens, carry)
+        return short_conv(x, weight, cu_seqlens, carry)
 
 
 class KDA(nn.Module):

@@ -127,14 +127,17 @@ void forward(const Inputs& in, i64 sequences, const i64* cu, const i64* rows, co
     for (i64 task = 0; task < sequences * in.heads; task++) {
       const i64 s = task / in.heads, h = task % in.heads, kept = (rows ? rows[s] : s) * in.heads + h;
       const float rate = fast_exp(in.log_rate[h]);
-      load_state(in, start, kept, state.data());
+      // A decoded token steps a cached state where it lies, if that needs no padding.
+      const bool in_place = start && start == end && height == in.dk && dv == N * LANES;
+      Row<N>* own = in_place ? reinterpret_cast<Row<N>*>(end) + kept * height : state.data();
+      if (!in_place) load_state(in, start, kept, own);
       for (i64 t = cu[s]; t < cu[s + 1]; t++) {
         const i64 index = t * in.heads + h;
         token.read(in, index, h, rate);
         Row<N> error = Row<N>::load(in.v + index * dv, dv);
-        step<N>(token, height, state.data(), state.data(), error).store(o + index * dv, dv);
+        step<N>(token, height, own, own, error).store(o + index * dv, dv);
       }
-      store_state(in, end, kept, state.data());
+      if (!in_place) store_state(in, end, kept, own);
     }
   }
 }

@@ -125,7 +125,9 @@ def sweep_back(
     for done in range(count):
         tile = count - 1 - done
         if (tile % TILES.value == TILES.value - 1) or done == 0:
-            write_state(dstates, first_chunk + tile // TILES.value, keys, columns, H, DK, DV, dstate)
+            write_state(
+                dstates, first_chunk + tile // TILES.value, keys, columns, H, DK, DV, dstate
+            )
         rows, inside = tile_rows(begin + tile * TILE.value, end, H)
         dout = read(do, rows, inside, columns, DV)
         dwritten = product(tl.trans(read(mixing, rows, inside, places, TILE)), dout, dtype)

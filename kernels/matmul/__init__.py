@@ -8,7 +8,10 @@ from torch.nn import functional as F
 
 from k3.kernels.dispatch import use_native, use_triton
 from k3.kernels.matmul import cpu, reference
+from k3.kernels.matmul.cpu import holding
 from k3.kernels.native import bf16_unit
+
+__all__ = ["batched", "exact_linear", "grouped_linear", "holding", "linear", "linears"]
 
 
 def _bf16() -> bool:

@@ -1,10 +1,17 @@
 #include "gemm.h"
 
+// weight: [groups, n, k] -> panels: [groups, room, k], where 64 divides the room.
+extern "C" void pack_panels(i64 groups, i64 n, i64 k, i64 room, const float* weight, float* panels) {
+  for (i64 g = 0; g < groups; g++)
+    tile::pack<Fp32>(k, n, {weight + g * n * k, 1, k}, panels + g * room * k, nullptr);
+}
+
 // c[rows, n] (+)= a[rows, k] b[group of the row]. Without offsets there is one group.
-extern "C" void grouped_product(i64 bf16, i64 groups, const i64* offsets, i64 rows, i64 n, i64 k,
+// The format is 0 for fp32, 1 for bf16, and 2 for a b from `pack_panels`.
+extern "C" void grouped_product(i64 format, i64 groups, const i64* offsets, i64 rows, i64 n, i64 k,
                                 const float* a, const float* b, i64 b_group, i64 b_row,
                                 i64 b_column, i64 add, float* c) {
-  const auto multiply = bf16 ? gemm<Bf16> : gemm<Fp32>;
+  const auto multiply = format == 2 ? gemm_panels : format ? gemm<Bf16> : gemm<Fp32>;
 #pragma omp parallel if ((rows + 16) * n * k > 64 * PARALLEL)
   {
     FlushSubnormals flush;

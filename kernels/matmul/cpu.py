@@ -1,10 +1,50 @@
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from k3.kernels.native import call, dense
+
+PANELS = 2
+"""A format of cpu.cpp."""
+HELD_WEIGHTS = 2**28
+"""The most weights of which `holding` keeps a second copy."""
+
+_held: dict[int, Tensor | None] = {}
+"""By a weight's id, its panels, once they have been needed."""
+
+
+@contextmanager
+def holding(weights: Sequence[Tensor]) -> Iterator[None]:
+    """While these weights stand still, each is laid out for the product once, not in every call.
+
+    For a decoded token that takes several times as long as the product itself.
+    """
+    own = [id(w) for w in weights] if sum(w.numel() for w in weights) <= HELD_WEIGHTS else []
+    _held.update(dict.fromkeys(own))
+    try:
+        yield
+    finally:
+        for key in own:
+            _held.pop(key, None)
+
+
+def _unrecorded(x: Tensor, weight: Tensor, offsets: Tensor | None, bf16: bool) -> Tensor:
+    if bf16 or id(weight) not in _held:
+        return _product(x, dense(weight), offsets, bf16, transposed=True)
+    (rows, k), (groups, n, depth) = x.shape, (1, *weight.shape)[-3:]
+    if depth != k:
+        raise ValueError(f"cannot multiply {rows} × {k} by {depth} × {n}")
+    room, panels = -(-n // 64) * 64, _held[id(weight)]
+    if panels is None:
+        panels = x.new_empty(groups, room, k)
+        call("pack_panels", groups, n, k, room, dense(weight), panels)
+        _held[id(weight)] = panels
+    out = x.new_empty((rows, n))
+    call("grouped_product", PANELS, groups, offsets, rows, n, k, x, panels, room * k, 1, k, 0, out)
+    return out
 
 
 def _product(
@@ -62,7 +102,7 @@ def linears(
 ) -> Sequence[Tensor]:
     x = dense(x)
     if not torch.is_grad_enabled():
-        return [_product(x, dense(weight), offsets, bf16, True) for weight in weights]
+        return [_unrecorded(x, weight, offsets, bf16) for weight in weights]
     function: type[torch.autograd.Function] = _Linears
     products: Sequence[Tensor] = function.apply(x, offsets, bf16, *map(dense, weights))
     return products

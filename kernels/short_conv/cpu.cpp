@@ -13,8 +13,18 @@ inline void convolve(i64 t, i64 taps, i64 n, const float* x, const float* window
   }
 }
 
-extern "C" void conv_forward(i64 sequences, i64 taps, i64 n, const i64* cu, const float* x,
-                             const float* w, float* carry, const i64* rows, i64 update, float* y) {
+// weight: [n, taps] -> [taps, n]
+inline Floats by_tap(const float* weight, i64 taps, i64 n) {
+  Floats w(taps * n);
+  transpose(n, taps, weight, taps, w.data(), n);
+  return w;
+}
+
+extern "C" void conv_forward(i64 sequences, i64 n, i64 taps, const i64* cu, const float* x,
+                             const float* weight, float* carry, const i64* rows, i64 update,
+                             float* y) {
+  const Floats transposed = by_tap(weight, taps, n);
+  const float* w = transposed.data();
 #pragma omp parallel for schedule(guided) if (cu[sequences] * n > PARALLEL)
   for (i64 s = 0; s < sequences; s++) {
     const i64 length = cu[s + 1] - cu[s];
@@ -35,8 +45,10 @@ extern "C" void conv_forward(i64 sequences, i64 taps, i64 n, const i64* cu, cons
 }
 
 // dw: [sequences, taps, n], zeroed.
-extern "C" void conv_backward(i64 sequences, i64 taps, i64 n, const i64* cu, const float* x,
-                              const float* w, const float* dy, float* dx, float* dw) {
+extern "C" void conv_backward(i64 sequences, i64 n, i64 taps, const i64* cu, const float* x,
+                              const float* weight, const float* dy, float* dx, float* dw) {
+  const Floats transposed = by_tap(weight, taps, n);
+  const float* w = transposed.data();
 #pragma omp parallel for schedule(dynamic)
   for (i64 s = 0; s < sequences; s++) {
     std::vector<float> buffer(n);

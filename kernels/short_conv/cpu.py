@@ -25,10 +25,10 @@ class _ShortConv(torch.autograd.Function):
             raise RuntimeError("a carried window is for inference only")
         x, taps, cu_seqlens = ctx.saved_tensors
         sequences = cu_seqlens.shape[0] - 1
-        dx, dtaps = torch.empty_like(x), x.new_zeros(sequences, *taps.shape)
+        dx, dtaps = torch.empty_like(x), x.new_zeros(sequences, *taps.T.shape)
         call("conv_backward", sequences, *taps.shape, cu_seqlens, x, taps, dense(dy), dx, dtaps)
-        return dx, dtaps.sum(0), None, None
+        return dx, dtaps.sum(0).T, None, None
 
 
 def short_conv(x: Tensor, weight: Tensor, cu_seqlens: Tensor, carry: Carry | None = None) -> Tensor:
-    return run(_ShortConv, dense(x), dense(weight.T), cu_seqlens, carry)
+    return run(_ShortConv, dense(x), dense(weight), cu_seqlens, carry)

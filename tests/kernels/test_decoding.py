@@ -1,9 +1,11 @@
-"""The two operations that only the engine uses."""
+"""What only the engine uses."""
 
 import pytest
 import torch
 from scipy import stats
 
+from k3.kernels import native
+from k3.kernels.matmul import grouped_linear, holding, linear
 from k3.kernels.matmul import reference as dense
 from k3.kernels.packed import packed_linear
 from k3.kernels.sample import reference, sample
@@ -57,3 +59,25 @@ def test_the_packed_product_equals_the_unpacked_one(kernels, loads):
     torch.testing.assert_close(
         packed_linear(x, codes, scales, offsets), expected, atol=1e-4, rtol=1e-5
     )
+
+
+@pytest.mark.parametrize("shape", [(1, 1, 1), (3, 70, 130), (200, 1030, 300)])
+def test_a_held_weight_gives_the_bits_of_one_that_is_not(shape):
+    torch.manual_seed(0)
+    rows, inputs, outputs = shape
+    x, stack = torch.randn(rows, inputs), torch.randn(3, outputs, inputs)
+    matrix, offsets = stack[1], torch.tensor([0, rows // 3, rows // 3, rows])
+    with torch.no_grad():
+        expected = linear(x, matrix), grouped_linear(x, stack, offsets)
+        with holding([matrix, stack]):
+            got = linear(x, matrix), grouped_linear(x, stack, offsets)
+    assert all(map(torch.equal, got, expected))
+
+
+def test_a_kernel_refuses_arguments_of_the_wrong_number_or_kind():
+    if not native.library():
+        pytest.skip("the C++ kernels cannot be built here")
+    x = torch.zeros(8)
+    for arguments in [(8, 1.0, 1.0, x, x), (8.5, 1.0, 1.0, x, x, x), (8, 1.0, 1.0, x, "x", x)]:
+        with pytest.raises((TypeError, AttributeError)):
+            native.call("situ_glu_forward", *arguments)

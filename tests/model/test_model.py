@@ -1,10 +1,11 @@
+from contextlib import ExitStack
 from functools import partial
 
 import pytest
 import torch
 
 from k3.errors import UserError
-from k3.model import Cache
+from k3.model import Cache, Quantization
 from k3.model.initialize import initialize
 from k3.model.mla import Unrolled
 from k3.records.batch import Batch, offsets
@@ -101,3 +102,21 @@ def test_a_weight_depends_on_the_seed_and_its_name_alone(tiny):
 def test_a_picture_for_a_text_model_is_refused(tiny):
     with pytest.raises(UserError, match="no vision tower"):
         tiny().logits(torch.tensor([[85]]), torch.zeros(4, 3, 14, 14), torch.tensor([[1, 2, 2]]))
+
+
+def test_held_weights_give_the_same_bits_and_are_forgotten_afterwards(tiny):
+    model, tokens = tiny(), torch.arange(14).view(2, 7)
+    model.quantize(Quantization(weights=True, activations=True))
+    for _ in range(2):
+        with torch.no_grad():
+            expected = model.logits(tokens)
+        with model.frozen():
+            assert all(torch.equal(model.logits(tokens), expected) for _ in range(2))
+        model.load_state_dict(tiny(seed=1).state_dict())
+
+
+def test_a_hold_that_ends_late_leaves_gradients_on(tiny):
+    """As when an engine with open requests is collected in the middle of training."""
+    with ExitStack() as late, torch.no_grad():
+        late.enter_context(tiny().held())
+    assert torch.is_grad_enabled()
