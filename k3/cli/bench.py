@@ -5,24 +5,35 @@ import sys
 from argparse import ArgumentParser, Namespace
 from contextlib import redirect_stdout
 
+from k3.artifacts.store import Store
 from k3.bench import NAMES
 from k3.bench.ratio import Ratio
 from k3.cli.options import add_json, print_json
 from k3.config import load_site
+from k3.errors import UserError
+from k3.launch.models import find_model, model_folder
 from k3.launch.report import console, table
 
 
 def configure(parser: ArgumentParser) -> None:
     parser.add_argument("name", nargs="?", choices=NAMES, help="one benchmark (default: all)")
+    parser.add_argument(
+        "model", nargs="?", metavar="MODEL", help="for serve (default: a small one, trained first)"
+    )
     add_json(parser)
 
 
 def execute(args: Namespace) -> None:
-    compute = load_site(args.site).compute
+    site, models = load_site(args.site), []
+    if args.model is not None:
+        if args.name != "serve":
+            raise UserError(f"`k3 bench {args.name}` takes no MODEL; only `k3 bench serve` does")
+        store = Store(site.store_url)
+        models = [model_folder(store, find_model(store, args.model))]
     ratios: list[Ratio] = []
     with redirect_stdout(sys.stderr):
         for name in [args.name] if args.name else NAMES:
-            for ratio in importlib.import_module(f"k3.bench.{name}").measure(compute):
+            for ratio in importlib.import_module(f"k3.bench.{name}").measure(site.compute, *models):
                 print(f"{ratio.name}: {ratio.ratio:.3g} ({ratio.detail})")
                 ratios.append(ratio)
     if args.json:

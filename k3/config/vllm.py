@@ -7,8 +7,8 @@ from k3.config.section import Section
 
 VERSION = "0.35.0"
 """The release whose source the adapter and these limits are tested against."""
-MLA_HEADS = ((128, 64, 128), (192, 64, 256), (64, 64, 128), (256, 0, 256))
-"""Each `key_dim`, `shared_key_dim` and `value_dim` that one of its prefill kernels takes."""
+MLA_SIZES = {"kv_rank": 512, "key_dim": 128, "shared_key_dim": 64, "value_dim": 128}
+"""Its kernels for K3 are compiled for the official sizes alone."""
 KDA_HEAD = 256
 
 
@@ -25,10 +25,11 @@ def objections(model: ModelConfig, vllm: VLLMConfig) -> list[str]:
     """Why vLLM cannot run this shape: a sentence for each cause, which names the recipe's key."""
     found, mla, gpus = [], model.mla, vllm.tensor_parallel
     found += [f"{key} is set; vLLM runs only the official layers" for key in model.foreign_parts]
-    if (head := (mla.key_dim, mla.shared_key_dim, mla.value_dim)) not in MLA_HEADS:
-        known = ", ".join(str(sizes) for sizes in MLA_HEADS if all(sizes))
+    if any(getattr(mla, key) != size for key, size in MLA_SIZES.items()):
+        sizes = tuple(getattr(mla, key) for key in MLA_SIZES)
         found.append(
-            f"model.mla's (key_dim, shared_key_dim, value_dim) are {head}; vLLM takes {known}"
+            f"model.mla's ({', '.join(MLA_SIZES)}) are {sizes}; "
+            f"vLLM takes only {tuple(MLA_SIZES.values())}"
         )
     if model.kda.head_dim > KDA_HEAD:
         found.append(f"model.kda.head_dim is {model.kda.head_dim}; vLLM takes at most {KDA_HEAD}")

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from k3.config.compute import Compute
 from k3.infer.engine import Completion, Engine, Finish, Request, Sampling, require_idle
+from k3.infer.pace import Pace
 from k3.infer.prefix import Chain
 from k3.infer.prompt import Prompt
 from k3.infer.sampler import Sampler
@@ -49,7 +50,10 @@ class BuiltinEngine(Engine):
         self._sampler = Sampler(rows)
         # Read back as an input, a sampled placeholder would claim a picture that is not there.
         self._written = Written(rows, config.placeholder if config.vision else -1)
-        self._speculator = Speculator(self._target, self._sampler, self._written, self.draft_tokens)
+        self._pace = Pace(config.layers) if self.serving else None
+        self._speculator = Speculator(
+            self._target, self._sampler, self._written, self.draft_tokens, self._pace
+        )
 
     @property
     def batch_size(self) -> int:
@@ -140,8 +144,10 @@ class BuiltinEngine(Engine):
                     self._frozen = None
 
     def _worth_drafting(self, rows: int) -> bool:
-        most = self.compute.engine.serve.draft_sequences if self.serving else rows
-        return self.draft_tokens > 0 and 0 < rows <= most
+        if not (self.draft_tokens and rows):
+            return False
+        most = self.compute.engine.serve.draft_sequences
+        return self._pace is None or (rows <= most and not self._pace.rests())
 
     def _read(self, rows: Ints, chunks: dict[Job, int]) -> None:
         """One pass over the last token of each of `rows`, and over the chunks of prompts."""

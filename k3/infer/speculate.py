@@ -6,7 +6,9 @@ draws the same token. So the draft can be switched on and off at any step, and m
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
+from k3.infer.pace import Pace
 from k3.infer.sampler import Sampler
 from k3.infer.target import Target
 from k3.infer.written import Written
@@ -19,8 +21,12 @@ CONTEXT = 256
 
 
 class Speculator:
-    def __init__(self, target: Target, sampler: Sampler, written: Written, depth: int) -> None:
-        self.target, self.sampler, self.written, self.depth = target, sampler, written, depth
+    def __init__(
+        self, target: Target, sampler: Sampler, written: Written, depth: int, pace: Pace | None
+    ) -> None:
+        """With a `pace`, the draft stops short of `depth` once its guesses are in doubt."""
+        self.target, self.sampler, self.written = target, sampler, written
+        self.depth, self.pace = depth, pace
         self.cache = Cache(len(sampler.seeds), target.cache.device)
         self._read = np.zeros_like(sampler.seeds)
         """How far the draft has followed each row."""
@@ -32,7 +38,7 @@ class Speculator:
     def step(self, rows: Ints) -> None:
         """One pass of the target over each row's unread token and the draft's guesses."""
         known = self.target.cache.lengths.numpy()[rows]
-        inputs = self._draft(rows, known)
+        inputs, confidence = self._draft(rows, known)
         width = inputs.shape[1]
         bounds = np.arange(len(rows) + 1) * width
         batch = Batch(torch.from_numpy(inputs.ravel()), torch.from_numpy(bounds))
@@ -40,14 +46,17 @@ class Speculator:
         positions = (known[:, None] + np.arange(1, width + 1)).ravel()
         draws = self.sampler.draw(self.target.logits(hidden), rows.repeat(width), positions)
         right = draws.tokens.reshape(inputs.shape)[:, :-1] == inputs[:, 1:]
-        kept = self.written.extend(rows, draws, right.cumprod(1).sum(1) + 1)
+        accepted = right.cumprod(1).sum(1)
+        kept = self.written.extend(rows, draws, accepted + 1)
+        if self.pace:
+            self.pace.learn(confidence, accepted)
         self.target.commit(rows, hidden, bounds[:-1], kept)
 
-    def _draft(self, rows: Ints, known: Ints) -> Ints:
-        """[rows, 1 + guesses]: the unread token, and what may follow it."""
+    def _draft(self, rows: Ints, known: Ints) -> tuple[Ints, NDArray[np.float32]]:
+        """[rows, 1 + guesses]: the unread token and the guesses; and their log-probabilities."""
         model, histories, device = self.target.model, self.target.cache.histories, self.cache.device
         assert model.mtp is not None
-        line = [self.written.last(rows)]
+        line, confidence, standing = [self.written.last(rows)], [], np.ones(len(rows))
 
         # First the draft reads the target's true features for all that was accepted since.
         behind = known - self._read[rows]
@@ -72,7 +81,13 @@ class Speculator:
                 hidden, features = hidden.index_select(0, ends), features.index_select(0, ends)
             draws = self.sampler.draw(self.target.logits(hidden), rows, known + ahead)
             line.append(draws.tokens)
+            confidence.append(draws.log_probs)
+            if self.pace:
+                standing *= self.pace.chances(draws.log_probs)
+                standing *= self.written.goes_on(rows, draws.tokens, ahead + 1)
+                if standing.sum() < self.pace.floor * len(rows):
+                    break
             tokens, bounds = torch.from_numpy(draws.tokens).to(device), singles
         # The draft has no recurrent state, so forgetting its guesses is only a change of length.
         self.cache.lengths.numpy()[rows] = settled
-        return np.stack(line, 1)
+        return np.stack(line, 1), np.stack(confidence, 1)

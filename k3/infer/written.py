@@ -1,6 +1,7 @@
 """The tokens of every row so far, in arrays, so that a step costs no Python for each row."""
 
 import numpy as np
+from numpy.typing import NDArray
 
 from k3.infer.sampler import Draws
 from k3.model.cache import Ints
@@ -26,6 +27,10 @@ class Written:
 
     def stopped(self, row: int) -> bool:
         return int(self.tokens[row, self.lengths[row] - 1]) in (self.stops[row], self.always_stop)
+
+    def goes_on(self, rows: Ints, guesses: Ints, ahead: int) -> NDArray[np.bool_]:
+        """Whether each guess is no stop, and its row has room for over `ahead` more tokens."""
+        return (guesses != self.stops[rows]) & (self.lengths[rows] + ahead < self.limits[rows])
 
     def extend(self, rows: Ints, draws: Draws, valid: Ints | int = 1) -> Ints:
         """Each row has as many draws. Returns how many it keeps, up to a stop or its limit."""

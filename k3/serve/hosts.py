@@ -1,6 +1,7 @@
 """Where a worker lives: in a thread of this process, or in a Ray actor."""
 
 import asyncio
+import gc
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -9,6 +10,15 @@ from typing import Any, Protocol
 from k3.config.compute import Compute
 from k3.errors import UserError
 from k3.serve.worker import Order, Report, Worker
+
+
+def overlook_imports() -> None:
+    """Python puts a full collection off until it has a quarter as many new objects as old ones.
+
+    With PyTorch's among them, a server would hoard garbage, and then stall for a long pause.
+    """
+    gc.freeze()
+    gc.collect()
 
 
 class Host(Protocol):
@@ -53,7 +63,7 @@ class RayHost:
     async def start(self) -> None:
         import ray
 
-        self.actor = ray.remote(num_cpus=0, num_gpus=self.gpus)(_Actor).remote()
+        self.actor = ray.remote(num_cpus=0, num_gpus=self.gpus)(ReplicaActor).remote()
         if refusal := await self.actor.load.remote(*self._arguments):
             raise refusal
 
@@ -70,9 +80,10 @@ class RayHost:
             self.actor = None
 
 
-class _Actor:
+class ReplicaActor:
     def load(self, folder: Path, compute: Compute, draft: bool) -> UserError | None:
         """A mistake is returned, since Ray would wrap a raised one in a traceback."""
+        overlook_imports()
         try:
             self._worker = Worker(folder, compute, draft)
         except UserError as mistake:

@@ -1,20 +1,20 @@
 """Starts the replicas and the HTTP server, and stops them."""
 
 import asyncio
-import os
 import signal
 import socket
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager, nullcontext
 from pathlib import Path
 
+import torch
 from aiohttp import web
 
 from k3.chat import ChatFormat
 from k3.config.compute import Compute
 from k3.errors import UserError
 from k3.serve.api import Access, Api
-from k3.serve.hosts import Host, RayHost, ThreadHost
+from k3.serve.hosts import Host, RayHost, ThreadHost, overlook_imports
 from k3.serve.plans import Planner
 from k3.serve.replica import Replica
 from k3.serve.router import Router
@@ -70,6 +70,10 @@ def serve(
     """Until SIGINT or SIGTERM. One replica is a thread of this process, and several are actors."""
     chat, on_ray = ChatFormat.load(folder), replicas > 1 or compute.ray.address is not None
 
+    # One core is left to HTTP: the threads of a kernel all wait for one that was set aside.
+    threads = compute.threads or max(1, (torch.get_num_threads() - 1) // replicas)
+    compute = compute.model_copy(update={"threads": threads})
+
     async def run(hosts: Sequence[Host]) -> None:
         async with serving(hosts, chat, compute, access, listener):
             stopped = asyncio.Event()
@@ -80,17 +84,15 @@ def serve(
 
     with ray_session(compute.ray.address) if on_ray else nullcontext():
         hosts = _actors(folder, compute, draft, replicas) if on_ray else None
+        overlook_imports()
         asyncio.run(run(hosts or [ThreadHost(folder, compute, draft)]))
 
 
 def _actors(folder: Path, compute: Compute, draft: bool, count: int) -> Sequence[Host]:
     import ray
 
-    threads = compute.threads or max(1, (os.cpu_count() or 1) // count)
     # Ray shows each actor its own GPUs, numbered from zero.
-    own = compute.model_copy(
-        update={"threads": threads, "device": compute.device.partition(":")[0]}
-    )
+    own = compute.model_copy(update={"device": compute.device.partition(":")[0]})
     hosts = [RayHost(folder, own, draft) for _ in range(count)]
     wanted, found = count * hosts[0].gpus, ray.cluster_resources().get("GPU", 0)
     if wanted > found:

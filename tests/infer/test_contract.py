@@ -7,10 +7,13 @@ import numpy as np
 import pytest
 import torch
 
+from k3 import checkpoint
 from k3.config.compute import Compute
 from k3.errors import UserError
 from k3.infer import Engine, Request, Sampling, open_engine
-from k3.model import K3
+from k3.infer.site import open_served
+from k3.infer.vllm import stand_in_tokenizer
+from k3.model import K3, Quantization
 from k3.records.batch import Example
 
 NEVER = -1
@@ -159,3 +162,15 @@ def test_a_request_that_cannot_run_is_refused_alone(subject):
         with pytest.raises(UserError, match=cause):
             subject.engine.submit(request, Sampling(NEVER))
     subject.check(good, *subject.engine.generate([good], Sampling(NEVER)))
+
+
+def test_a_packed_release_is_served_as_it_is(subject, tmp_path):
+    model, compute = subject.reference, subject.engine.compute
+    subject.engine.sleep()
+    model.mtp.add_fusion()
+    model.quantize(Quantization(weights=True))
+    checkpoint.save(model, tmp_path, packed=True)
+    stand_in_tokenizer(max(512, model.config.vocab_size)).save(tmp_path)
+    request = Request(PROMPTS[3], 8)
+    (completion,) = open_served(tmp_path, compute).generate([request], Sampling(NEVER))
+    subject.check(request, completion)

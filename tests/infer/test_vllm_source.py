@@ -1,7 +1,7 @@
 """The adapter and the checkpoints, held against the source of the pinned vLLM, which needs no GPU.
 
-`make test` fetches its wheel, without installing it, and names it in `K3_VLLM_SOURCE`. That may also
-be a folder that holds the package, and an installed vLLM serves too.
+`make test` fetches its wheel, without installing it, and names it in `K3_VLLM_SOURCE`. That may
+also be a folder that holds the package, and an installed vLLM serves too.
 """
 
 import ast
@@ -24,9 +24,10 @@ from safetensors import safe_open
 
 from k3 import checkpoint
 from k3.chat import Tokenizer, pictures
+from k3.cli.main import main
 from k3.config import load_recipe
 from k3.config.compute import Compute
-from k3.config.vllm import KDA_HEAD, MLA_HEADS, VERSION, VLLMConfig, objections
+from k3.config.vllm import KDA_HEAD, MLA_SIZES, VERSION, VLLMConfig, objections
 from k3.errors import UserError
 from k3.infer import open_engine
 from k3.infer import vllm as adapter
@@ -38,14 +39,19 @@ VISION = {"layers": 1, "width": 16, "heads": 2, "qkv_width": 16, "hidden": 16, "
 
 
 @functools.cache
-def source(module):
+def package():
     if named := os.environ.get("K3_VLLM_SOURCE"):
         root = zipfile.Path(named) if Path(named).is_file() else Path(named)
     elif installed := importlib.util.find_spec("vllm"):
         root = Path(installed.origin).parents[1]
     else:
         pytest.skip("K3_VLLM_SOURCE is not set; `make test` sets it")
-    return (root / f"{module.replace('.', '/')}.py").read_text(encoding="utf-8")
+    return root / "vllm"
+
+
+def source(module):
+    path = module.removeprefix("vllm.").replace(".", "/")
+    return (package() / f"{path}.py").read_text(encoding="utf-8")
 
 
 @functools.cache
@@ -158,7 +164,13 @@ def test_the_size_limits_are_vllms():
         for call in (call for call in calls if ast.unparse(call.func) == "MLADimensions"):
             sizes = {keyword.arg: keyword.value.value for keyword in call.keywords}
             heads.add((sizes["qk_nope_head_dim"], sizes["qk_rope_head_dim"], sizes["v_head_dim"]))
-    assert heads == set(MLA_HEADS)
+    rank, key, shared_key, value = MLA_SIZES.values()
+    assert {head for head in heads if head[:2] == (key, shared_key)} == {(key, shared_key, value)}
+    # The CUDA sources are not in the wheel, but the messages of their checks are.
+    compiled = (package() / "_C_stable_libtorch.abi3.so").read_bytes()
+    for name, size in {"kv_c_normed": rank, "k_nope": key, "k_pe": shared_key}.items():
+        assert f"{name} shape [Tp, {'H, ' * (name == 'k_nope')}{size}]".encode() in compiled
+    assert "fused_mla_key_concat_kv_cache_insert(" in source(f"{K3_MODULES}.mla")
     assert f"assert K <= {KDA_HEAD}" in source(
         "vllm.third_party.flash_linear_attention.ops.chunk_delta_h"
     )
@@ -171,8 +183,16 @@ def test_the_gpu_recipes_fit_vllm(name):
 
 def test_a_shape_that_vllm_cannot_run_is_refused_with_its_keys(tiny):
     site = Compute(engine={"name": "vllm", "vllm": {"tensor_parallel": 4}})
-    with pytest.raises(UserError, match=r"model\.mla's .* \(8, 4, 12\).*kda\.heads is 2.*builtin"):
+    with pytest.raises(
+        UserError, match=r"model\.mla's .* \(16, 8, 4, 12\).*kda\.heads is 2.*builtin"
+    ):
         open_engine(tiny(), site)
+
+
+def test_k3_plan_warns_of_a_shape_that_vllm_cannot_run(capsys):
+    main(["plan", "smoke", "--json"])
+    warnings = json.loads(capsys.readouterr().out)["warnings"]
+    assert any("vLLM cannot run" in warning and "model.mla" in warning for warning in warnings)
 
 
 def test_the_stand_in_tokenizer_has_the_placeholder_in_its_place(tiny, tmp_path):
