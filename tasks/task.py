@@ -9,6 +9,7 @@ from flytekit.core.type_engine import SimpleTransformer, TypeEngine
 from flytekit.exceptions.user import FlyteRecoverableException
 from flytekit.models.literals import Literal, Primitive, Scalar
 from flytekit.models.types import LiteralType, SimpleType
+from pydantic import BaseModel
 
 from k3.config import load_site
 from k3.config.flyte import Kind
@@ -27,16 +28,21 @@ R = TypeVar("R")
 with exit_on_mistake():
     SITE = load_site()
 
-# A run travels as JSON text, since Flyte's structs would turn its integers into floats.
-TypeEngine.register(
-    SimpleTransformer(
-        "k3 run",
-        Run,
-        LiteralType(SimpleType.STRING),
-        lambda run: Literal(Scalar(Primitive(string_value=run.model_dump_json()))),
-        lambda literal: Run.model_validate_json(literal.scalar.primitive.string_value),
+
+def travels_as_json(record: type[BaseModel]) -> None:
+    """As text, since Flyte's structs would turn its integers into floats."""
+    TypeEngine.register(
+        SimpleTransformer(
+            f"k3 {record.__name__.lower()}",
+            record,
+            LiteralType(SimpleType.STRING),
+            lambda value: Literal(Scalar(Primitive(string_value=value.model_dump_json()))),
+            lambda literal: record.model_validate_json(literal.scalar.primitive.string_value),
+        )
     )
-)
+
+
+travels_as_json(Run)
 
 
 def task(kind: Kind) -> Callable[[Callable[P, R]], Callable[P, R]]:

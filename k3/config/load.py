@@ -19,14 +19,17 @@ DEFAULT_SITE = "local"
 def load_recipe(
     name_or_path: str | Path, sets: Iterable[str] = (), *, files_must_exist: bool = True
 ) -> Recipe:
-    root = _layers(str(name_or_path), "recipe", sets)
+    return recipe_of(layers(str(name_or_path), "recipe", sets), files_must_exist=files_must_exist)
+
+
+def recipe_of(root: Node, *, files_must_exist: bool = True) -> Recipe:
     anchor_files(root, validate(root, Recipe), must_exist=files_must_exist)
     return validate(root, Recipe)
 
 
 def load_site(name_or_path: str | Path | None = None) -> Site:
     """Without an argument, the site that `K3_SITE` names, or else `local`."""
-    root = _layers(str(name_or_path or os.environ.get("K3_SITE") or DEFAULT_SITE), "site", ())
+    root = layers(str(name_or_path or os.environ.get("K3_SITE") or DEFAULT_SITE), "site", ())
     store = root.find(("store",))
     if store and store.value and isinstance(store.value, str) and "://" not in store.value:
         store.value = str(_relative_to_its_file(store.value, store.origin))
@@ -37,14 +40,14 @@ def _relative_to_its_file(path: str, origin: Origin) -> Path:
     return (origin.folder / Path(path).expanduser()).resolve()
 
 
-def _layers(name: str, kind: str, sets: Iterable[str]) -> Node:
+def layers(name: str, kind: str, sets: Iterable[str]) -> Node:
     origin = Origin(f"the {kind}", Path(), layer=0)
     # A cluster cannot see the launcher's files, so the content may stand in place of a path.
     if "\n" in name or name.startswith("{"):
-        root = _extended(parse(name, Origin(f"<{kind}>", Path(), 0, line=1)), kind, ())
+        root = extended(parse(name, Origin(f"<{kind}>", Path(), 0, line=1)), kind, ())
     else:
         path = _locate(name, kind, origin)
-        root = _extended(read(path, layer=0), kind, (path.resolve(),))
+        root = extended(read(path, layer=0), kind, (path.resolve(),))
     for layer, assignment in enumerate(sets, start=1):
         _assign(root, assignment, Origin(f"--set {assignment}", Path(), layer))
     return root
@@ -65,7 +68,7 @@ def _locate(name: str, kind: str, origin: Origin) -> Path:
     )
 
 
-def _extended(root: Node, kind: str, chain: tuple[Path, ...]) -> Node:
+def extended(root: Node, kind: str, chain: tuple[Path, ...]) -> Node:
     if not isinstance(root.value, dict):
         raise root.origin.error(f"a {kind} must be a mapping of keys to values")
     extends = root.value.pop("extends", None)
@@ -82,7 +85,7 @@ def _extended(root: Node, kind: str, chain: tuple[Path, ...]) -> Node:
         raise extends.origin.error(
             f"`extends` makes a cycle: {' -> '.join(p.name for p in longer)}"
         )
-    base = _extended(read(path, root.origin.layer - 1), kind, longer)
+    base = extended(read(path, root.origin.layer - 1), kind, longer)
     base.override(root)
     return base
 

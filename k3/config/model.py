@@ -109,8 +109,10 @@ class ModelConfig(Section):
     """Width of the embedding and of every module's output."""
     layers: PositiveInt
     """Layers, each an attention module and an MLP."""
+    mla_every: PositiveInt = 4
+    """One layer in so many uses MLA, and so does the last; 1 leaves no KDA."""
     mla_layers: tuple[NonNegativeInt, ...] | None = None
-    """Layers that use MLA, counted from 0; null means every fourth and the last."""
+    """Layers that use MLA, counted from 0; null follows `mla_every`."""
     dense_layers: NonNegativeInt = 1
     """Leading layers that have a dense MLP in place of experts."""
     dense_hidden: PositiveInt
@@ -150,7 +152,7 @@ class ModelConfig(Section):
     def uses_mla(self, layer: int) -> bool:
         if self.mla_layers is not None:
             return layer in self.mla_layers
-        return layer % 4 == 3 or layer == self.layers - 1
+        return (layer + 1) % self.mla_every == 0 or layer == self.layers - 1
 
     @property
     def foreign_parts(self) -> list[str]:

@@ -22,6 +22,7 @@ def begin(plan: Plan, site_name: str) -> Run:
     launched = psutil.Process().create_time()
     config = recipe.model_dump(mode="json") if recipe else {}
     names = [n for n in (stages(recipe) if recipe else [IMPORT]) if n in plan.given | plan.wanted]
+    names = list(plan.wanted) if plan.trial else names
     log = run.log()
     compute = site.compute.model_dump(mode="json")
     log.describe(config | {"compute": compute})

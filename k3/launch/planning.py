@@ -30,7 +30,7 @@ def plan_lifecycle(
     _require("--until", [until], graph)
     names = _upstream(graph, [until])
     _require("--reuse", reuse, names)
-    _check_tasks(recipe, site, vision=recipe.model.vision is not None)
+    check_tasks(recipe, site, vision=recipe.model.vision is not None)
     wanted = {
         name: Step.of(graph[name], recipe, site.compute.precision).identity() for name in names
     }
@@ -55,7 +55,7 @@ def plan_from_model(
     _require("--teachers", teachers, SPECIALISTS)
     models = {name: find_model(store, m) for name, m in {stands_for: model, **teachers}.items()}
     start = models[stands_for]
-    _check_tasks(recipe, site, vision=sees(store, start))
+    check_tasks(recipe, site, vision=sees(store, start))
     if isinstance(start, Path):
         Tokenizer.load(start)  # Before hours of copying weights that no stage could use.
 
@@ -99,7 +99,7 @@ def cached(plan: Plan) -> dict[str, Manifest]:
     return found
 
 
-def _check_tasks(recipe: Recipe, site: Site, *, vision: bool) -> None:
+def check_tasks(recipe: Recipe, site: Site, *, vision: bool) -> None:
     judge, sandbox = recipe.judge is not None, site.compute.sandbox
     envs.check(recipe.tasks, vision=vision, judge=judge, sandbox=sandbox)
 

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Self
 
 from k3.artifacts.volume import Volume
+from k3.config.experiment import Trial
 from k3.config.recipe import Recipe
 from k3.config.site import Site
 from k3.lineage.courier import Courier
@@ -13,6 +14,7 @@ from k3.records.manifest import Identity, Record
 from k3.records.outcome import Outcome
 from k3.stages.graph import stages
 from k3.stages.identity import IMPORT, Step
+from k3.stages.trial import trial_steps
 
 
 class Plan(Record):
@@ -27,10 +29,14 @@ class Plan(Record):
     """The addresses that a run in the middle starts from, by the stage that they stand for."""
     imports: dict[str, Path] = {}
     """The checkpoints that it starts from, likewise."""
+    trial: Trial | None = None
+    """Set if the run is one of an experiment's."""
 
     def steps(self) -> dict[str, Step]:
         steps = {name: Step.importing(source) for name, source in self.imports.items()}
-        if self.recipe:
+        if self.recipe and self.trial:
+            steps |= trial_steps(self.recipe, self.trial, self.site.compute.precision)
+        elif self.recipe:
             for name, stage in stages(self.recipe).items():
                 steps.setdefault(name, Step.of(stage, self.recipe, self.site.compute.precision))
         return {name: steps[name] for name in self.wanted}

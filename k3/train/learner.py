@@ -13,7 +13,7 @@ from torch import Tensor
 from k3.checkpoint import state
 from k3.config.compute import Compute
 from k3.config.optimizer import OptimizerConfig
-from k3.errors import UserError
+from k3.errors import Diverged
 from k3.model import K3
 from k3.model.device import autocast
 from k3.model.peak import Meter
@@ -76,7 +76,7 @@ class Learner:
     def _require_finite(self, **values: float) -> None:
         for name, value in values.items():
             if not math.isfinite(value):
-                raise UserError(
+                raise Diverged(
                     f"step {self.done}: the {name} is {value}, so training has diverged; "
                     "lower this stage's optimizer.lr"
                 )

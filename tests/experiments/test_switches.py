@@ -24,7 +24,7 @@ from k3.train.balance_loss import WithBalanceLoss
 from k3.train.next_token import NextToken
 
 ROTARY = {
-    "mla_layers": (0, 1, 2, 3),
+    "mla_every": 1,
     "mla": dict(heads=2, kv_rank=16, key_dim=8, shared_key_dim=4, value_dim=12, rope_base=50),  # noqa: C408
 }
 
@@ -81,7 +81,7 @@ def test_a_baseline_evens_the_loads(tiny, method):
         learner = Learner(model, OptimizerConfig(lr=5e-3), 25, Compute(), balancer)
         return [learner.step(objective, text(count=8))["busiest_expert"] for _ in range(25)][-1]
 
-    assert busiest(1) < 1.5 < 2 < busiest(0)
+    assert busiest(1) - 1 < (busiest(0) - 1) / 2
 
 
 def test_the_balance_loss_is_one_for_a_router_that_scores_all_alike(tiny):

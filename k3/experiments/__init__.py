@@ -1,0 +1,1 @@
+"""Sweeps, ablations and scaling laws: which trials to run, and what they show."""

@@ -1,0 +1,99 @@
+"""The tasks of `sweep`, `ablate` and `scaling`. A trial is a run, with a task for each stage."""
+
+import flytekit
+
+from k3.experiments import design, trials
+from k3.experiments.publish import publish
+from k3.experiments.study import Attempt, Kind, Result, Study
+from k3.launch.mistakes import exit_on_mistake
+from k3.stages.run import Plan, Run
+from k3.tasks.container import options
+from k3.tasks.task import SITE, task, travels_as_json
+
+for record in (Study, Attempt, Plan, Result):
+    travels_as_json(record)
+
+
+@task("data")
+def design_sweep(
+    recipe: str,
+    over: list[str],
+    sets: list[str],
+    site: str,
+    until: str,
+    seeds: int,
+    seeds_from: str,
+) -> Study:
+    study = design.sweep(recipe, over, sets, site, until=until, seeds=seeds, seeds_from=seeds_from)
+    return trials.checked(study)
+
+
+@task("data")
+def design_comparison(experiment: str, sets: list[str], site: str, ladder: bool) -> Study:
+    kind: Kind = "scaling" if ladder else "ablate"
+    return trials.checked(design.comparison(kind, experiment, sets, site))
+
+
+@task("data")
+def open_trial(study: Study, attempt: Attempt, plan: Plan) -> Run:
+    return trials.open_trial(study, attempt, plan)
+
+
+@task("data")
+def prepare(run: Run, stage: str) -> Run:
+    return trials.advance(run, stage)
+
+
+@task("training")
+def train(run: Run, stage: str) -> Run:
+    return trials.advance(run, stage)
+
+
+@task("on_policy")
+def practise(run: Run, stage: str) -> Run:
+    return trials.advance(run, stage)
+
+
+@task("sampling")
+def measure(run: Run, stage: str) -> Run:
+    return trials.advance(run, stage)
+
+
+@task("data")
+def close_trial(attempt: Attempt, run: Run) -> Result:
+    return trials.close_trial(attempt, run)
+
+
+@task("data")
+def gather(study: Study, results: list[Result]) -> Study:
+    return study.after(results)
+
+
+@task("data")
+def conclude(study: Study) -> str:
+    return publish(study)
+
+
+TASKS = {
+    **dict.fromkeys(("data", "tokenizer", "pack", "average"), prepare),
+    **dict.fromkeys(("pretrain", "sft", "reward_model"), train),
+    **dict.fromkeys(("specialist", "distill"), practise),
+}
+"""By a stage's module; `measure` takes the others."""
+
+
+@flytekit.dynamic(**options(SITE, "data"))  # type: ignore[untyped-decorator]
+def conduct(study: Study) -> Study:
+    """A wave of trials side by side, and then the waves that follow from their results.
+
+    Of trials that share a stage, one makes it while the others wait for its lease.
+    """
+    with exit_on_mistake():
+        study, wave = trials.next_wave(study)
+    results = []
+    for attempt, plan in wave:
+        run = open_trial(study, attempt, plan)
+        for name, step in plan.steps().items():
+            run = TASKS.get(step.stage.module, measure)(run, name)
+        results.append(close_trial(attempt, run))
+    return conduct(gather(study, results)) if results else study
