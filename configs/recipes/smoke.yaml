@@ -45,4 +45,8 @@ distill: {steps: 3, problems: {low: 1, high: 1, max: 1}, policy: {updates: 2}}
 
 draft: {steps: 8, episodes: 12, batch_episodes: 3}
 
-evaluate: {problems: 12, draft_problems: 3}
+evaluate:
+  problems: 12
+  draft_problems: 3
+  pass_at_k: {problems: 4, samples: 2}
+  needle: {lines: [16], depths: 3, samples: 2}

@@ -11,6 +11,9 @@ def configure(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--until", default="release", metavar="STAGE", help="plan only this stage and what it needs"
     )
+    parser.add_argument(
+        "--online", action="store_true", help="also check what the recipe takes from the Hub"
+    )
     add_json(parser)
 
 
@@ -18,7 +21,7 @@ def execute(args: Namespace) -> None:
     recipe, site = load_recipe(args.recipe, args.sets), load_site(args.site)
     from k3.launch.forecast import forecast, print_forecast
 
-    document = forecast(recipe, site, args.until)
+    document = forecast(recipe, site, args.until, online=args.online)
     if args.json:
         print_json(document)
     else:

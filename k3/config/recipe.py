@@ -5,6 +5,7 @@ from typing import Literal, Self
 from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
 from k3.config.data import DataConfig
+from k3.config.evaluate import EvaluateConfig
 from k3.config.judge import JudgeConfig
 from k3.config.model import RESERVED_TOKENS, ModelConfig
 from k3.config.optimizer import OptimizerConfig
@@ -32,17 +33,6 @@ class DraftConfig(Section):
     """Steps that the draft runs on its own outputs, and tokens that it proposes."""
     optimizer: OptimizerConfig
     """Per-head Muon and AdamW."""
-
-
-class EvaluateConfig(Section):
-    split: Literal["dev", "test"] = "test"
-    """The held-out split; tune on `dev`."""
-    problems: PositiveInt = 400
-    """Problems of each domain."""
-    documents: PositiveInt = 1000
-    """Most held-out documents on which bits per byte are measured."""
-    draft_problems: PositiveInt = 32
-    """Problems of each domain on which the draft is measured."""
 
 
 class ReleaseConfig(Section):

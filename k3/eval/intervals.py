@@ -1,30 +1,54 @@
 """Findings from samples."""
 
+import math
 import operator
 from collections.abc import Callable
 from dataclasses import replace
+from statistics import NormalDist
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
-from scipy import stats
 
 from k3.records.finding import Finding
 
 RESAMPLES = 2000
 Values = NDArray[np.float64]
 
+_Z = NormalDist().inv_cdf(0.975)
+_AT_ONCE = 100
 _RELATIONS = {">": operator.gt, ">=": operator.ge, "<": operator.lt, "<=": operator.le}
 
 
 def share(stage: str, measure: str, outcomes: ArrayLike) -> Finding:
-    """Of true outcomes, with Wilson's interval."""
-    flags = np.asarray(outcomes, bool)
-    low, high = stats.binomtest(int(flags.sum()), len(flags)).proportion_ci(method="wilson")
-    return Finding(stage, measure, float(flags.mean()), len(flags), low, high, percent=True)
+    """Of true outcomes, with Wilson's interval; of partial credit, with the bootstrap's."""
+    values = np.asarray(outcomes, float)
+    if not _binary(values):
+        return mean(stage, measure, values, percent=True)
+    n, hits = len(values), int(values.sum())
+    middle, half = hits + _Z**2 / 2, _Z * math.sqrt(hits * (n - hits) / n + _Z**2 / 4)
+    low = (middle - half) / (n + _Z**2) if hits else 0.0
+    high = (middle + half) / (n + _Z**2) if hits < n else 1.0
+    return Finding(stage, measure, hits / n, n, low, high, percent=True)
+
+
+def gain(stage: str, measure: str, ours: ArrayLike, theirs: ArrayLike) -> Finding:
+    """The difference of two shares of the same problems.
+
+    True outcomes get Bonett and Price's interval. Where two models never disagree, the bootstrap
+    would claim to know that they never will.
+    """
+    a, b = np.asarray(ours, float), np.asarray(theirs, float)
+    if not (_binary(a) and _binary(b)):
+        return mean(stage, measure, a - b, percent=True)
+    n = len(a)
+    won, lost = (((a > b).sum() + 1) / (n + 2), ((a < b).sum() + 1) / (n + 2))
+    half = _Z * math.sqrt((won + lost - (won - lost) ** 2) / (n + 2))
+    low, high = np.clip([won - lost - half, won - lost + half], -1, 1).tolist()
+    return Finding(stage, measure, float((a - b).mean()), n, low, high, percent=True)
 
 
 def mean(stage: str, measure: str, values: ArrayLike, *, percent: bool = False) -> Finding:
-    """With a bootstrap interval. Pass differences for a paired comparison."""
+    """With a bootstrap interval."""
     column = np.asarray(values, float)
     return ratio(stage, measure, column, np.ones_like(column), percent=percent)
 
@@ -44,14 +68,15 @@ def bootstrap(
     percent: bool = False,
 ) -> Finding:
     """A function of the columns' sums, with the percentile interval over resampled rows."""
-    table = np.array(columns, float)
+    table, rng = np.array(columns, float), np.random.default_rng(0)
     n = table.shape[1]
-    repeats = np.random.default_rng(0).multinomial(n, np.full(n, 1 / n), RESAMPLES)
+    draws = (rng.integers(n, size=(_AT_ONCE, n)) for _ in range(RESAMPLES // _AT_ONCE))
+    sums = np.concatenate([table[:, rows].sum(2) for rows in draws], 1)
     with np.errstate(divide="ignore", invalid="ignore"):
-        value, resampled = float(of_sums(*table.sum(1))), of_sums(*(table @ repeats.T))
-    if n < 2 or not np.isfinite(resampled).all():
+        value, resampled = float(of_sums(*table.sum(1))), of_sums(*sums)
+    if n < 2 or not np.isfinite(value) or np.isnan(resampled).any():
         return Finding(stage, measure, value, n, percent=percent)
-    low, high = np.quantile(resampled, [0.025, 0.975]).tolist()
+    low, high = np.quantile(resampled, [0.025, 0.975], method="nearest").tolist()
     return Finding(stage, measure, value, n, low, high, percent)
 
 
@@ -60,3 +85,7 @@ def aim(finding: Finding, relation: str, bound: float) -> Finding:
     target = f"{relation} {bound:.0%}" if finding.percent else f"{relation} {bound:.4g}"
     met = bool(_RELATIONS[relation](finding.value, bound)) and finding.met is not False
     return replace(finding, target=", ".join(filter(None, [finding.target, target])), met=met)
+
+
+def _binary(values: Values) -> bool:
+    return bool(np.isin(values, (0, 1)).all())

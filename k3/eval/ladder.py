@@ -1,71 +1,58 @@
 """What SFT, each specialist and the student achieve in one domain, against each other."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from itertools import pairwise
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
-from numpy.typing import NDArray
 
-from k3.config.tasks import EFFORTS, Domain, Effort
-from k3.eval.exam import Answers, Exam
-from k3.eval.intervals import aim, mean, ratio, share
+from k3.config.tasks import EFFORTS, Effort
+from k3.eval.environments import Marks
+from k3.eval.intervals import Values, aim, gain, ratio, share
 from k3.records.finding import Finding
-from k3.rl.rollout import Player
+from k3.records.results import Score, Subject
 
 PARSED = 0.95
 SFT_SUCCESS = (0.15, 0.80)
 RL_GAIN = 0.10
 GAIN_KEPT = 0.80
+SEEING = 0.80
+
+_LONGER = {"high": (">", "low"), "max": (">=", "high")}
 
 
-@dataclass(frozen=True)
-class Marks:
-    """A model, or three specialists, at each effort; and greedy at `max`."""
+def with_targets(findings: Sequence[Finding]) -> list[Finding]:
+    """Mean tokens must be ordered low < high <= max, and a model that has eyes must see."""
+    values = {finding.key: finding.value for finding in findings}
 
-    domain: Domain
-    sampled: dict[Effort, Answers]
-    greedy: Answers
+    def aimed(finding: Finding) -> Finding:
+        match finding.key.split("/"):
+            case ["tokens", domain, effort] if effort in _LONGER:
+                relation, less = _LONGER[effort]
+                return aim(finding, relation, values[f"tokens/{domain}/{less}"])
+            case ["vision", _, _, "seen"]:
+                return aim(finding, ">=", SEEING)
+        return finding
 
-    @classmethod
-    def of(cls, exam: Exam, players: Mapping[Effort, Player]) -> "Marks":
-        sampled = {effort: exam.sit(players[effort], effort) for effort in EFFORTS}
-        return cls(exam.task.domain, sampled, exam.sit(players["max"], temperature=0))
-
-    def success(self, stage: str) -> list[Finding]:
-        return [
-            share(stage, f"{self.domain}: success at max", self.sampled["max"].success),
-            share(stage, f"{self.domain}: greedy success at max", self.greedy.success),
-        ]
-
-    def lengths(self, stage: str) -> list[Finding]:
-        """Mean tokens, which must be ordered low < high <= max."""
-        rows = [
-            mean(stage, f"{self.domain}: tokens at {e}", self.sampled[e].spent) for e in EFFORTS
-        ]
-        steps = zip(pairwise(rows), (">", ">="), strict=True)
-        return [rows[0], *(aim(row, relation, less.value) for (less, row), relation in steps)]
+    return [aimed(finding) for finding in findings]
 
 
 def sft_findings(marks: Sequence[Marks]) -> list[Finding]:
     replies = [p for m in marks for p in m.sampled["max"].parsed]
     findings = [aim(share("sft", "replies that parse", replies), ">=", PARSED)]
-    for domain in marks:
-        sampled, greedy = domain.success("sft")
-        findings += [aim(aim(sampled, ">=", SFT_SUCCESS[0]), "<=", SFT_SUCCESS[1]), greedy]
-    return findings
+    for own in marks:
+        sampled = aim(own.success("max").finding("sft"), ">=", SFT_SUCCESS[0])
+        findings += [aim(sampled, "<=", SFT_SUCCESS[1]), own.greedy_success().finding("sft")]
+    return _of_ancestors(findings)
 
 
-def rl_findings(
-    sft: Marks, specialists: Marks, budgets: Mapping[Effort, NDArray[np.float64]]
-) -> list[Finding]:
+def rl_findings(sft: Marks, specialists: Marks, budgets: Mapping[Effort, Values]) -> list[Finding]:
     """`budgets` holds each problem's limit. SFT is asked for the same effort as its rival."""
-    domain = sft.domain
-    gain = specialists.sampled["max"].success - sft.sampled["max"].success
+    domain, after, before = sft.domain, specialists.success("max"), sft.success("max")
     findings = [
-        *specialists.success("rl"),
-        aim(mean("rl", f"{domain}: gain over SFT at max", gain, percent=True), ">=", RL_GAIN),
-        *specialists.lengths("rl"),
+        after.finding("rl"),
+        specialists.greedy_success().finding("rl"),
+        aim(gain("rl", f"{domain}: gain over SFT at max", after.top, before.top), ">=", RL_GAIN),
+        *with_targets([specialists.tokens(effort).finding("rl") for effort in EFFORTS]),
     ]
     for effort in EFFORTS[:-1]:
         ours, theirs = (
@@ -73,9 +60,9 @@ def rl_findings(
             for marks in (specialists, sft)
         )
         name = f"{domain}: success within {effort}'s budget"
-        gained = mean("rl", f"{name}, gain over SFT", ours - theirs, percent=True)
+        gained = gain("rl", f"{name}, gain over SFT", ours, theirs)
         findings += [share("rl", name, ours), aim(gained, ">", 0)]
-    return findings
+    return _of_ancestors(findings)
 
 
 def gain_kept(
@@ -91,3 +78,16 @@ def gain_kept(
     if (teachers - before).sum() <= 0:
         kept = Finding("distill", f"{name} (they gained nothing)", 0, kept.n, percent=True)
     return aim(kept, ">=", GAIN_KEPT)
+
+
+def scores(subject: Subject, marks: Iterable[Marks]) -> list[Score]:
+    return [
+        Score(subject, m.domain, e, m.success(e).finding(subject), m.tokens(e).finding(subject))
+        for m in marks
+        for e in EFFORTS
+    ]
+
+
+def _of_ancestors(findings: Iterable[Finding]) -> list[Finding]:
+    """No gate may mistake them for the release's own."""
+    return [replace(finding, key="") for finding in findings]

@@ -1,19 +1,18 @@
 """Whether a model really looks: success with an environment's pictures, and with blank ones."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
 
+from k3.config.sandbox import SandboxConfig
 from k3.data.splits import Split
 from k3.envs import Env, Problem, Task
 from k3.envs.task import env_class
-from k3.eval.exam import Exam
-from k3.eval.intervals import aim, share
-from k3.records.finding import Finding
+from k3.eval.exam import Candidate, Exam
+from k3.eval.keys import env_labels
+from k3.eval.sample import Sample
 from k3.records.message import Message, Picture
-from k3.rl.rollout import Player
-
-SEEING = 0.80
 
 
 def _blank(message: Message) -> Message:
@@ -25,23 +24,23 @@ def _blank(message: Message) -> Message:
 
 @dataclass(frozen=True)
 class _Withheld(Problem):
-    def start(self) -> tuple[Env, list[Message]]:
-        env, messages = super().start()
+    def start(self, sandbox: SandboxConfig | None = None) -> tuple[Env, list[Message]]:
+        """The pictures that tools return are withheld too."""
+        env, messages = super().start(sandbox)
+        step = env.step
+        vars(env)["step"] = lambda reply: replace(
+            seen := step(reply), messages=tuple(map(_blank, seen.messages))
+        )
         return env, [_blank(message) for message in messages]
 
 
-def picture_findings(
-    stage: str, player: Player, task: Task, split: Split, count: int
-) -> list[Finding]:
-    findings = []
-    for source in task.config.envs:
+def picture_samples(candidate: Candidate, task: Task, split: Split, count: int) -> Iterator[Sample]:
+    for label, source in zip(env_labels(task.config), task.config.envs, strict=True):
         if env_class(source.name).needs_vision:
             alone = Task(task.domain, task.config.model_copy(update={"envs": (source,)}))
             problems = alone.distinct(split, count)
-            seen = Exam(alone, problems).sit(player)
-            blind = Exam(alone, [_Withheld(p.source, p.content) for p in problems]).sit(player)
-            findings += [
-                aim(share(stage, f"{source.name}: success", seen.success), ">=", SEEING),
-                share(stage, f"{source.name}: success, picture withheld", blind.success),
-            ]
-    return findings
+            seen = Exam(alone, problems).sit(candidate)
+            blind = Exam(alone, [_Withheld(p.source, p.content) for p in problems]).sit(candidate)
+            key = f"vision/{task.domain}/{label}"
+            yield Sample(f"{key}/seen", f"{label}: success", seen.success)
+            yield Sample(f"{key}/withheld", f"{label}: success, picture withheld", blind.success)

@@ -5,6 +5,7 @@ import os
 import random
 import time
 from dataclasses import dataclass
+from typing import Any
 
 from k3.chat.openai import messages_from_openai
 from k3.config.language import LanguageModelConfig
@@ -30,6 +31,10 @@ class Endpoint:
         self.url = config.url.rstrip("/").removesuffix("/chat/completions") + "/chat/completions"
 
     def answer(self, request: Request) -> Message:
+        return self.complete(request)[0]
+
+    def complete(self, request: Request) -> tuple[Message, dict[str, Any]]:
+        """The reply, and the whole document that it came in."""
         tries = 0
         while True:
             try:
@@ -47,7 +52,7 @@ class Endpoint:
                 )
                 time.sleep(wait)
 
-    def _try(self, request: Request) -> Message:
+    def _try(self, request: Request) -> tuple[Message, dict[str, Any]]:
         import requests
 
         key = self._key()
@@ -72,8 +77,9 @@ class Endpoint:
                 raise RequestRefused(f"{self.url}: {cause}")
             raise UserError(f"{self.url}: {cause}; check url, model and api_key_env")
         try:
-            reply = response.json()["choices"][0]["message"]
-            return messages_from_openai([reply | {"role": "assistant"}], "reply")[0]
+            document = response.json()
+            reply = document["choices"][0]["message"]
+            return messages_from_openai([reply | {"role": "assistant"}], "reply")[0], document
         except (ValueError, LookupError, TypeError, UserError) as error:
             raise _Setback(f"the answer is no chat completion: {error!r}") from None
 

@@ -8,6 +8,7 @@ from k3.config.compute import Compute
 from k3.config.recipe import Recipe
 from k3.config.site import Site
 from k3.config.vllm import objections
+from k3.launch.hub import on_the_hub
 from k3.launch.planning import cached, plan_lifecycle
 from k3.launch.report import console, table
 from k3.launch.sizing.device import capacity, peak_rate
@@ -55,9 +56,15 @@ class Forecast:
     warnings: list[str]
 
 
-def forecast(recipe: Recipe, site: Site, until: str) -> Forecast:
-    plan = plan_lifecycle(recipe, site, until)
+def forecast(recipe: Recipe, site: Site, until: str, *, online: bool = False) -> Forecast:
+    unread = [] if online else on_the_hub(recipe)
+    plan = plan_lifecycle(recipe, site, until, unread=unread)
     warnings = []
+    if unread:
+        warnings.append(
+            f"{len(unread)} inputs on the Hugging Face Hub were not read, so no stage that needs "
+            "one counts as cached; --online reads them, as `k3 run` does before it starts"
+        )
     try:
         keys = {name: found.key for name, found in cached(plan).items()}
     except StoreFault as error:

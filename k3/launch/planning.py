@@ -11,11 +11,15 @@ from k3.config.site import Site
 from k3.config.tasks import DOMAINS, EFFORTS
 from k3.config.validate import suggest
 from k3.errors import UserError
+from k3.eval.benchmarks import check_benchmarks
+from k3.eval.gates import check_gates
+from k3.launch.hub import generated_in_place_of, readable
 from k3.launch.models import find_model, sees
 from k3.records.manifest import Manifest
 from k3.stages.graph import stages
 from k3.stages.identity import IMPORT, Step
 from k3.stages.journal import Journal
+from k3.stages.ladder import REWARD_MODEL, judging
 from k3.stages.names import SPECIALISTS, specialist_name
 from k3.stages.run import Plan
 from k3.stages.stage import Stage
@@ -24,16 +28,23 @@ LAST = "release"
 
 
 def plan_lifecycle(
-    recipe: Recipe, site: Site, until: str = LAST, reuse: Sequence[str] = ()
+    recipe: Recipe,
+    site: Site,
+    until: str = LAST,
+    reuse: Sequence[str] = (),
+    unread: Collection[str] = (),
 ) -> Plan:
+    """With anything left `unread`, the plan is only fit to be shown."""
     graph = stages(recipe)
     _require("--until", [until], graph)
     names = _upstream(graph, [until])
     _require("--reuse", reuse, names)
-    check_tasks(recipe, site, vision=recipe.model.vision is not None)
-    wanted = {
-        name: Step.of(graph[name], recipe, site.compute.precision).identity() for name in names
-    }
+    tasks = generated_in_place_of(unread, recipe.tasks)
+    vision = recipe.model.vision is not None
+    check_tasks(recipe.model_copy(update={"tasks": tasks}), site, vision=vision)
+    _check_evaluation(recipe, site, names, unread)
+    precision = site.compute.precision
+    wanted = {name: Step.of(graph[name], recipe, precision).identity(unread) for name in names}
     kept: dict[str, str] = {}
     for name in reversed(names):
         if name in reuse and name not in kept:
@@ -69,6 +80,11 @@ def plan_from_model(
     wanted = {name: Step.importing(source).identity() for name, source in imports.items()}
     for name in _upstream(graph, goals, start=models):
         wanted[name] = Step.of(graph[name], recipe, site.compute.precision).identity()
+    if "evaluate" in wanted:
+        present = given.keys() | wanted.keys()
+        _check_evaluation(recipe, site, present)
+        if judging(recipe) and REWARD_MODEL not in present:
+            check_tasks(recipe.model_copy(update={"judge": None}), site, vision=sees(store, start))
     return Plan(recipe=recipe, site=site, wanted=wanted, given=given, imports=imports)
 
 
@@ -102,6 +118,15 @@ def cached(plan: Plan) -> dict[str, Manifest]:
 def check_tasks(recipe: Recipe, site: Site, *, vision: bool) -> None:
     judge, sandbox = recipe.judge is not None, site.compute.sandbox
     envs.check(recipe.tasks, vision=vision, judge=judge, sandbox=sandbox)
+
+
+def _check_evaluation(
+    recipe: Recipe, site: Site, names: Collection[str], unread: Collection[str] = ()
+) -> None:
+    if "evaluate" in names:
+        check_gates(recipe, text="data" in names and "pretrain-4" in names)
+        benchmarks = recipe.evaluate.active_benchmarks.items()
+        check_benchmarks({n: b for n, b in benchmarks if readable(b, unread)}, site.compute.sandbox)
 
 
 def _require(option: str, names: Iterable[str], known: Collection[str]) -> None:

@@ -39,6 +39,17 @@ def findings_table(findings: Iterable[Finding]) -> Table:
     return rows
 
 
+def print_results(out: Console, results: Results) -> None:
+    out.print(findings_table(results.findings))
+    if results.verdicts:
+        rows = table("gate", "value", "passed", right=("value",))
+        for verdict in results.verdicts:
+            value = "not measured" if verdict.value is None else f"{verdict.value:.4g}"
+            passed, style = ("yes", None) if verdict.passed else ("NO", "red")
+            rows.add_row(verdict.gate, value, passed, style=style)
+        out.print(rows)
+
+
 def print_run(out: Console, store: Store, run: Entry) -> None:
     out.print(f"Run {run.id}" + (f" of {run.recipe['name']}" if run.recipe else ""), style="bold")
     rows = table("stage", "time", "artifact", right=("time",))
@@ -55,7 +66,7 @@ def print_run(out: Console, store: Store, run: Entry) -> None:
     out.print(rows)
     evaluation = run.outcomes.get("evaluate")
     if evaluation and (raw := store.volume.read(f"{evaluation.address}/{RESULTS_FILE}")):
-        out.print(findings_table(Results.loads(raw).findings))
+        print_results(out, Results.loads(raw))
 
 
 def print_closing(run: Run) -> None:

@@ -18,6 +18,8 @@ class Finding:
     percent: bool = False
     target: str = ""
     met: bool | None = None
+    key: str = ""
+    """By which a gate names it; empty for what describes only an ancestor of the release."""
 
     COLUMNS: ClassVar = ("stage", "measure", "value", "95% interval", "n", "target", "met")
 

@@ -1,4 +1,4 @@
-"""All that one evaluation found, as the `evaluate` stage and `k3 eval --save` store it."""
+"""All that one evaluation found, as the `evaluate` stage and `k3 eval --json` write it."""
 
 import json
 from dataclasses import dataclass
@@ -83,6 +83,8 @@ class Results:
     acceptance: tuple[Finding, ...] = ()
     """For each guess of the draft, from the first: how often it stood, if those before it did."""
     mixes: tuple[Mix, ...] = ()
+    expert_loads: tuple[tuple[float, ...], ...] = ()
+    """[MoE layers, experts]: the held-out tokens that the base model sends to each."""
     transcripts: tuple[Transcript, ...] = ()
     verdicts: tuple[Verdict, ...] = ()
 

@@ -11,10 +11,11 @@ from k3.stages.job import Job, Metrics
 
 
 def run(job: Job, config: BudgetsConfig, tasks: TasksConfig) -> Metrics:
-    player, pools = Examinee.load(job.parents["model"], job.compute).player(), {}
-    for task in tasks_of(tasks):
-        problems = task.distinct("train", config.problems, job.seed)
-        pools[task.domain] = measure_budgets(player, task, problems, config, job.seed)
-        job.report(len(pools), len(DOMAINS), {})
+    pools = {}
+    with Examinee.load(job.parents["model"], job.compute).playing() as player:
+        for task in tasks_of(tasks):
+            problems = task.distinct("train", config.problems, job.seed)
+            pools[task.domain] = measure_budgets(player, task, problems, config, job.seed)
+            job.report(len(pools), len(DOMAINS), {})
     write_budgets(job.out, pools, tasks)
     return {f"budget_{domain}": fmean(b.base for b in pool) for domain, pool in pools.items()}

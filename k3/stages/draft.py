@@ -23,7 +23,8 @@ def run(job: Job, config: DraftConfig, tasks: TasksConfig) -> Metrics:
         for task in tasks_of(tasks)
         for problem in task.sample(-(-config.episodes // len(DOMAINS)), rng)
     ]
-    played = player_of(learner, chat).play(assignments, job.seed)
+    with player_of(learner, chat) as player:
+        played = player.play(assignments, job.seed)
 
     def step(index: int) -> Metrics:
         drawn = shuffled(

@@ -1,30 +1,40 @@
 """Measures every stage on held-out data. A stage that is not among the parents is left out."""
 
-from collections.abc import Iterator, Mapping
+import logging
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from itertools import count, islice
 from random import Random
 
 import numpy as np
 
-from k3.config.recipe import EvaluateConfig
+from k3.config.evaluate import EvaluateConfig
+from k3.config.judge import JudgeConfig
 from k3.config.rl import BudgetsConfig
-from k3.config.tasks import EFFORTS, Domain, Effort, TasksConfig
-from k3.data.corpus import read_split
+from k3.config.tasks import DOMAINS, EFFORTS, Domain, Effort, TasksConfig
+from k3.data.corpus import split_entries
+from k3.eval.depth import depth_weights
 from k3.eval.draft import draft_findings
+from k3.eval.environments import Marks, exams_of
 from k3.eval.exam import Exam, Examinee
-from k3.eval.ladder import Marks, gain_kept, rl_findings, sft_findings
-from k3.eval.model import exams_of
-from k3.eval.pictures import picture_findings
+from k3.eval.gates import verdicts
+from k3.eval.ladder import gain_kept, rl_findings, scores, sft_findings, with_targets
+from k3.eval.model import profile
 from k3.eval.quantization import quantization_findings
-from k3.eval.text import text_findings
+from k3.eval.text import Readings, pretraining_findings
+from k3.eval.transcripts import transcripts
 from k3.records.finding import Finding, metric_name
 from k3.records.results import RESULTS_FILE, Results
 from k3.rl.budgets import measure_budgets
-from k3.stages.demonstrations import demonstrations
+from k3.rl.judges import open_judge
+from k3.stages.demonstrations import specimens
 from k3.stages.job import Job, Metrics
 from k3.stages.names import SPECIALISTS, specialist_name
 
 Factors = Mapping[Domain, Mapping[Effort, float]]
-PARTS = 8
+Load = Callable[[str], Examinee]
+MIXED_EXAMPLES = 32
 
 
 def run(
@@ -35,58 +45,99 @@ def run(
     factors: Factors,
     unroll: int,
     tasks: TasksConfig,
+    judge: JudgeConfig | None,
 ) -> Metrics:
+    if judge and judge.reward_model and "judge" not in job.parents:
+        logging.getLogger(__name__).warning("this run has no reward model, so only verifiers score")
+        judge = None
+    opened, loaded = open_judge(judge, job.compute, job.parents.get("judge")), count()
+    models = len(job.parents.keys() - {"data", "judge"})
+
+    def load(role: str) -> Examinee:
+        job.report(next(loaded), models, {})
+        return Examinee.load(job.parents[role], job.compute, opened)
+
     exams, few = (exams_of(tasks, config, n) for n in (config.problems, config.draft_problems))
+    findings, loads = _pretraining(job, load, config, context)
+    sft, specialists, taught = _teachers(job, load, exams, budgets, factors)
+    findings += taught
 
-    def parts() -> Iterator[list[Finding]]:
-        yield _pretraining(job, config, context) if {"base", "data"} <= set(job.parents) else []
-        yield from _post_training(job, exams, config, budgets, factors)
-        packed, unpacked = _load(job, "model"), _load(job, "unpacked")
-        examples = demonstrations(packed.chat, [p for e in few for p in e.problems], Random(0))
-        yield quantization_findings(packed.model, unpacked.model, examples, job.compute)
-        yield draft_findings(few, packed, unpacked, unroll)
+    packed = load("model")
+    released = profile(packed, tasks, config)
+    student = [marks for _, marks in released.marked]
+    findings += [gain_kept(sft, specialists, student)] if specialists else []
+    findings += with_targets([sample.finding("distill") for sample in released.samples])
 
-    findings = []
-    for done, part in enumerate(parts(), 1):
-        findings += part
-        job.report(done, PARTS, {})
-    (job.out / RESULTS_FILE).write_bytes(Results(tuple(findings)).dumps())
-    missed = sum(finding.met is False for finding in findings)
-    return {metric_name(f): f.value for f in findings} | {"targets_missed": missed}
+    unpacked, problems = load("unpacked"), [p for exam in few for p in exam.problems]
+    examples = specimens(packed.chat, problems, Random(0), job.compute.sandbox)
+    findings += quantization_findings(packed.model, unpacked.model, examples, job.compute)
+    unjudged = replace(packed, judge=None), replace(unpacked, judge=None)
+    drafting, acceptance = draft_findings(few, *unjudged, unroll)
+    findings += drafting
+    job.report(models, models, {})
+
+    mixed = examples[:: max(1, len(examples) // MIXED_EXAMPLES)]
+    results = Results(
+        findings=tuple(findings),
+        scores=(
+            *scores("sft", sft),
+            *scores("specialist", specialists),
+            *scores("student", student),
+        ),
+        needle=tuple(cell for length in released.haystacks for cell in length.cells("distill")),
+        acceptance=acceptance,
+        mixes=depth_weights(packed.model, mixed),
+        expert_loads=loads,
+        transcripts=tuple(t for marked in released.marked for t in transcripts(*marked)),
+        verdicts=verdicts(config.gates, findings),
+    )
+    (job.out / RESULTS_FILE).write_bytes(results.dumps())
+    return _metrics(results)
 
 
-def _load(job: Job, role: str) -> Examinee:
-    return Examinee.load(job.parents[role], job.compute)
+def _metrics(results: Results) -> Metrics:
+    failed = [verdict.gate for verdict in results.verdicts if not verdict.passed]
+    if failed:
+        logging.getLogger(__name__).warning("gates failed: %s", "; ".join(failed))
+    missed = sum(finding.met is False for finding in results.findings)
+    values = {metric_name(f): f.value for f in results.findings if math.isfinite(f.value)}
+    return values | {"targets_missed": missed, "gates_failed": len(failed)}
 
 
-def _pretraining(job: Job, config: EvaluateConfig, context: int) -> list[Finding]:
-    base, documents = _load(job, "base"), read_split(job.parents["data"], config.split)
-    documents = documents[: config.documents]
-    return text_findings(base.model, base.chat.tokenizer, documents, context, job.compute)
+def _pretraining(
+    job: Job, load: Load, config: EvaluateConfig, context: int
+) -> tuple[list[Finding], tuple[tuple[float, ...], ...]]:
+    if not {"base", "data"} <= job.parents.keys():
+        return [], ()
+    documents = list(islice(split_entries(job.parents["data"], config.split), config.documents))
+    readings = Readings.of(load("base"), documents, context)
+    return pretraining_findings(readings), tuple(map(tuple, readings.loads.tolist()))
 
 
-def _post_training(
-    job: Job, exams: list[Exam], config: EvaluateConfig, budgets: BudgetsConfig, factors: Factors
-) -> Iterator[list[Finding]]:
-    sft, specialists = [], []
-    if "sft" in job.parents:
-        start = _load(job, "sft").player()
-        sft = [Marks.of(exam, dict.fromkeys(EFFORTS, start)) for exam in exams]
-        yield sft_findings(sft)
-    if sft and set(SPECIALISTS) <= set(job.parents):
-        for exam, before in zip(exams, sft, strict=True):
-            domain = exam.task.domain
-            players = {e: _load(job, specialist_name(domain, e)).player() for e in EFFORTS}
-            specialists.append(Marks.of(exam, players))
-            measured = measure_budgets(start, exam.task, exam.problems, budgets, job.seed)
-            base = np.array([b.base for b in measured])
-            limits = {effort: factor * base for effort, factor in factors[domain].items()}
-            yield rl_findings(before, specialists[-1], limits)
+def _teachers(
+    job: Job, load: Load, exams: Sequence[Exam], budgets: BudgetsConfig, factors: Factors
+) -> tuple[list[Marks], list[Marks], list[Finding]]:
+    """The SFT model's marks, the specialists', and what they show. One model plays at a time."""
+    if "sft" not in job.parents:
+        return [], [], []
+    with load("sft").playing() as start:
+        sft = [Marks.of(exam, start) for exam in exams]
+        if not SPECIALISTS.keys() <= job.parents.keys():
+            return sft, [], sft_findings(sft)
+        unjudged = replace(start, judge=None)
+        pools = [measure_budgets(unjudged, e.task, e.problems, budgets, job.seed) for e in exams]
+    specialists, findings = [_specialists(load, exam) for exam in exams], sft_findings(sft)
+    for domain, before, after, pool in zip(DOMAINS, sft, specialists, pools, strict=True):
+        base = np.array([budgeted.base for budgeted in pool])
+        findings += rl_findings(before, after, {e: f * base for e, f in factors[domain].items()})
+    return sft, specialists, findings
 
-    player = _load(job, "model").player()
-    student = [Marks.of(exam, dict.fromkeys(EFFORTS, player)) for exam in exams]
-    findings = [gain_kept(sft, specialists, student)] if specialists else []
-    for exam, marks in zip(exams, student, strict=True):
-        findings += marks.success("distill") + marks.lengths("distill")
-        findings += picture_findings("distill", player, exam.task, config.split, config.problems)
-    yield findings
+
+def _specialists(load: Load, exam: Exam) -> Marks:
+    domain, sampled = exam.task.domain, {}
+    for effort in EFFORTS:
+        with load(specialist_name(domain, effort)).playing() as player:
+            sampled[effort] = exam.sit(player, effort)
+            if effort == "max":
+                greedy = exam.sit(player, temperature=0)
+    return Marks(domain, sampled, greedy)

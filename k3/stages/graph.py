@@ -4,7 +4,7 @@ from k3.config.data import Inputs
 from k3.config.recipe import Recipe
 from k3.config.supervised import PretrainSettings
 from k3.config.tasks import DOMAINS, EFFORTS
-from k3.stages.ladder import teaching
+from k3.stages.ladder import judging, teaching
 from k3.stages.names import SPECIALISTS
 from k3.stages.stage import Stage
 
@@ -19,6 +19,7 @@ def stages(recipe: Recipe) -> dict[str, Stage]:
         "budgets": recipe.budgets,
         "factors": {d: {e: recipe.rl.specialist(d, e).budget for e in EFFORTS} for d in DOMAINS},
         "unroll": recipe.draft.unroll,
+        "judge": recipe.judge,
     }
     data = recipe.data
     own = Inputs(paths=(data.tokenizer,) if data.tokenizer else ())
@@ -45,9 +46,9 @@ def stages(recipe: Recipe) -> dict[str, Stage]:
         Stage(
             "evaluate",
             "evaluate",
-            {"model": "draft", "unpacked": "distill", **earlier, **SPECIALISTS},
+            {"model": "draft", "unpacked": "distill", **earlier, **SPECIALISTS, **judging(recipe)},
             {**evaluation, **tasks},
-            optional=frozenset({*earlier, *SPECIALISTS}),
+            optional=frozenset({*earlier, *SPECIALISTS, "judge"}),
         ),
         Stage(
             "release",

@@ -1,5 +1,6 @@
 """What makes two runs of a stage the same, apart from their parents."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 from functools import reduce
 from operator import getitem
@@ -70,22 +71,23 @@ class Step:
             for path in dict.fromkeys(paths)
         ]
 
-    def identity(self) -> Identity:
-        settings = {name: _by_content(value) for name, value in self.stage.settings.items()}
+    def identity(self, unread: Collection[str] = ()) -> Identity:
+        """A file that stays `unread` counts by its address, which gives no artifact's key."""
+        settings = {name: _by_content(v, unread) for name, v in self.stage.settings.items()}
         return Identity(
             settings=digest([self.stage.name, settings, self.seed, self.precision]),
             source=digest(file_digests(self.sources().items())),
         )
 
 
-def _by_content(setting: object) -> object:
+def _by_content(setting: object, unread: Collection[str]) -> object:
     """A user's files count by what is in them, not by where they lie."""
     if isinstance(setting, Path):
         return file_digests((file.name, file) for file in setting.iterdir() if file.is_file())
     document = [to_jsonable_python(setting)]
     for (*path, last), mark, value in marked([setting]):
         parent: Any = reduce(getitem, path, document)
-        if mark is Mark.FILES:
+        if mark is Mark.FILES and value not in unread:
             parent[last] = {file.name: file.digest() for file in list_files(value)}
         elif mark is Mark.UNKEYED:
             parent[last] = None

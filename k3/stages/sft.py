@@ -71,8 +71,8 @@ def _train(
             examples += _examples(chats.step(index, derive(job.seed, key)))
         metrics = learner.step(objective, examples)
         if (index + 1) % config.validate_every == 0 or index + 1 == config.steps:
-            player = player_of(learner, chat)
-            answers = {exam.task.domain: exam.sit(player) for exam in exams}
+            with player_of(learner, chat) as player:
+                answers = {exam.task.domain: exam.sit(player) for exam in exams}
             metrics |= {f"success_{domain}": fmean(a.success) for domain, a in answers.items()}
             metrics["parsed"] = fmean(p for a in answers.values() for p in a.parsed)
             if held_out:

@@ -4,13 +4,14 @@ import math
 import numpy as np
 import pytest
 
-from k3.chat import train_tokenizer
+from k3.chat import ChatFormat, train_tokenizer
 from k3.config.compute import Compute
-from k3.eval.exam import Answers
+from k3.data.corpus import Entry
+from k3.eval.environments import Marks
+from k3.eval.exam import Answers, Attempt, Examinee
 from k3.eval.intervals import aim, mean, share
-from k3.eval.ladder import Marks, gain_kept, rl_findings
-from k3.eval.text import text_findings
-from k3.records.trajectory import Trajectory
+from k3.eval.ladder import gain_kept, rl_findings
+from k3.eval.text import Readings, pretraining_findings
 
 
 def test_a_share_has_wilsons_interval():
@@ -36,7 +37,11 @@ def test_a_uniform_model_costs_log_vocabulary_bits_a_token(tiny):
     model, documents = tiny(vocab_size=512), ["é" * 40, "abc"]
     model.lm_head.weight.data.zero_()
     bytes_only = train_tokenizer(["x"], 512)
-    ours, xz, difference, *_ = text_findings(model, bytes_only, documents, 16, Compute())
+    examinee = Examinee(model, ChatFormat(bytes_only), Compute())
+    readings = Readings.of(examinee, [Entry(documents[0], "web"), Entry(documents[1], "code")], 16)
+    ours, code, web, xz, difference, *_ = pretraining_findings(readings)
+    assert (code.key, code.value) == ("bits_per_byte/code", pytest.approx(9 * 4 / 3))
+    assert (web.key, web.value) == ("bits_per_byte/web", pytest.approx(9 * 81 / 80))
     assert ours.value == pytest.approx(math.log2(512) * (83 + 2) / 83)
     assert xz.value == 8 * sum(len(lzma.compress(d.encode(), preset=9)) for d in documents) / 83
     assert difference.value == pytest.approx(ours.value - xz.value)
@@ -44,7 +49,7 @@ def test_a_uniform_model_costs_log_vocabulary_bits_a_token(tiny):
 
 def marks(hits, low, high, longest):
     def answers(spent):
-        return Answers([Trajectory(reward=float(i < hits), spent=spent) for i in range(20)])
+        return Answers([Attempt(reward=float(i < hits), spent=spent) for i in range(20)])
 
     sampled = {"low": answers(low), "high": answers(high), "max": answers(longest)}
     return Marks("general", sampled, sampled["max"])

@@ -1,0 +1,154 @@
+"""Our models and endpoints, as `lm-eval` asks for a language model."""
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+from lm_eval.api.model import LM
+from lm_eval.models.utils import normalize_gen_kwargs
+from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
+
+from k3.config.evaluate import BenchmarkConfig
+from k3.errors import UserError
+from k3.eval.exam import Candidate, Examinee, Local
+from k3.eval.likelihood import Pair, likelihoods
+from k3.eval.remote import Remote
+from k3.infer import Engine, Request, Sampling
+from k3.records.message import Message
+from k3.seeds import derive
+
+
+def language_model(subject: Examinee | Remote, candidate: Candidate, config: BenchmarkConfig) -> LM:
+    if isinstance(subject, Remote):
+        return RemoteModel(subject, config)
+    assert isinstance(candidate, Local)
+    return LocalModel(subject, candidate.engine, config)
+
+
+class _Model(LM):  # type: ignore[misc]
+    tokenizer_name = "k3"
+
+    def __init__(self, config: BenchmarkConfig) -> None:
+        super().__init__()
+        self.settings = config
+
+    def apply_chat_template(self, chat_history: list[dict[str, str]], **_: Any) -> str:
+        """A message a line. Markup would not survive as text, since no text encodes to it."""
+        return "".join(json.dumps(message) + "\n" for message in chat_history)
+
+    def _conversation(self, context: str) -> tuple[list[Message], str]:
+        """The messages, and the words that the task puts at the start of the reply."""
+        if not self.settings.chat:
+            return [Message("user", context)], ""
+        messages = [Message(m["role"], m["content"]) for m in map(json.loads, context.splitlines())]
+        started = bool(messages) and messages[-1].role == "assistant"
+        return (messages[:-1], messages[-1].text) if started else (messages, "")
+
+
+class LocalModel(_Model):
+    def __init__(self, examinee: Examinee, engine: Engine, config: BenchmarkConfig) -> None:
+        super().__init__(config)
+        self.examinee, self.engine, self.chat = examinee, engine, examinee.chat
+
+    def loglikelihood(self, requests: Sequence[Any]) -> list[tuple[float, bool]]:
+        return likelihoods(self.examinee, [self._pair(*request.args) for request in requests])
+
+    def loglikelihood_rolling(self, requests: Sequence[Any]) -> list[float]:
+        tokenizer, totals = self.chat.tokenizer, []
+        for request in requests:
+            tokens = tokenizer.encode(request.args[0])
+            parts = get_rolling_token_windows(tokens, tokenizer.bos, self.settings.window, 1)
+            pairs = [make_disjoint_window(part) for part in parts]
+            totals.append(sum(value for value, _ in likelihoods(self.examinee, pairs)))
+        return totals
+
+    def generate_until(self, requests: Sequence[Any]) -> list[str]:
+        """A conversation's reply ends by itself, and may think first."""
+        tokenizer, chat, opened = self.chat.tokenizer, self.settings.chat, {}
+        for index, (context, given) in enumerate(request.args for request in requests):
+            asked = normalize_gen_kwargs(given)
+            sampling = Sampling(
+                tokenizer.end_of_msg if chat else tokenizer.eos,
+                asked.get("temperature", 0.0),
+                derive("benchmark", index),
+                top_p=asked.get("top_p", 1.0),
+            )
+            tokens, thinks = self._prompt(context)
+            room = self.settings.max_tokens if chat else asked["max_gen_toks"]
+            ticket = self.engine.submit(Request(tokens, room), sampling)
+            opened[ticket] = (asked["until"], thinks)
+        written: dict[int, list[int]] = {}
+        while len(written) < len(opened):
+            written |= {ticket: done.tokens for ticket, done in self.engine.step().items()}
+        return [
+            _until(self._text(written[ticket], thinks), stops)
+            for ticket, (stops, thinks) in opened.items()
+        ]
+
+    def _text(self, tokens: list[int], thinks: bool) -> str:
+        if thinks:
+            return self.chat.parse(tokens).message.text
+        tokenizer = self.chat.tokenizer
+        ends = (i for i, token in enumerate(tokens) if token >= tokenizer.first_reserved)
+        return tokenizer.decode(tokens[: next(ends, None)])
+
+    def _prompt(self, context: str) -> tuple[list[int], bool]:
+        messages, start = self._conversation(context)
+        if self.settings.chat and not start:
+            return self.chat.render(messages, effort=self.settings.effort).tokens, True
+        opening, text = self._opening(context)
+        return [*opening, *self.chat.tokenizer.encode(text)], False
+
+    def _opening(self, context: str) -> tuple[list[int], str]:
+        """The tokens after which plain text goes on, with no thought before it; and its start."""
+        if not self.settings.chat:
+            return [self.chat.tokenizer.bos], context
+        messages, start = self._conversation(context)
+        replies = ([*messages, Message("assistant", text)] for text in "ab")
+        both = [
+            self.chat.render(r, effort=self.settings.effort, prompt=False).tokens for r in replies
+        ]
+        return both[0][: _shared(*both)], start
+
+    def _pair(self, context: str, continuation: str) -> Pair:
+        """Cut where the whole text's tokens leave the context's, as a token may span the two."""
+        opening, text = self._opening(context)
+        given, whole = map(self.chat.tokenizer.encode, (text.rstrip(), text + continuation))
+        shared = _shared(given, whole)
+        return [*opening, *whole[:shared]], whole[shared:]
+
+
+class RemoteModel(_Model):
+    def __init__(self, remote: Remote, config: BenchmarkConfig) -> None:
+        super().__init__(config)
+        self.remote = remote
+
+    def loglikelihood(self, requests: Sequence[Any]) -> list[Any]:
+        raise UserError("a chat endpoint gives no likelihoods")
+
+    loglikelihood_rolling = loglikelihood
+
+    def generate_until(self, requests: Sequence[Any]) -> list[str]:
+        def reply(index: int) -> str:
+            context, given = requests[index].args
+            asked, (messages, _) = normalize_gen_kwargs(given), self._conversation(context)
+            said = self.remote.say(
+                messages,
+                (),
+                self.settings.effort,
+                max_tokens=self.settings.max_tokens,
+                temperature=asked.get("temperature", 0.0),
+                seed=derive("benchmark", index) % 2**31,
+            )
+            return _until(said.message.text, asked["until"])
+
+        return self.remote.each(reply, range(len(requests)))
+
+
+def _shared(a: Sequence[int], b: Sequence[int]) -> int:
+    """The length of their common start."""
+    return [*(x == y for x, y in zip(a, b, strict=False)), False].index(False)
+
+
+def _until(text: str, stops: Sequence[str]) -> str:
+    return text[: min((text.index(stop) for stop in stops if stop and stop in text), default=None)]

@@ -1,0 +1,96 @@
+"""Checks and runs a recipe's benchmarks."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from random import Random
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from k3.config.evaluate import BenchmarkConfig
+from k3.config.extras import needs_extra
+from k3.config.sandbox import SandboxConfig
+from k3.config.tasks import DomainConfig, EnvConfig
+from k3.envs import Problem, Task
+from k3.envs.checking import check_entry
+from k3.envs.registry import build
+from k3.errors import UserError
+from k3.eval.keys import CENTRED_MEAN
+from k3.eval.sample import Sample
+
+if TYPE_CHECKING:
+    from k3.eval.exam import Candidate, Examinee
+    from k3.eval.remote import Remote
+
+PATIENCE = 30
+"""Draws in a row without a new problem, for each known one. One is missed with a chance of e⁻³⁰."""
+
+
+def check_benchmarks(
+    benchmarks: Mapping[str, BenchmarkConfig], sandbox: SandboxConfig, *, endpoint: bool = False
+) -> None:
+    """Reads each one's data, so that a mistake shows before a model is trained or loaded."""
+    for name, config in benchmarks.items():
+        if config.env:
+            check_entry(config.env, f"evaluate.benchmarks.{name}.env", sandbox)
+            continue
+        with _at(name):
+            from k3.eval.benchmarks.tasks import load_tasks
+
+            if load_tasks(config).needs_likelihoods and endpoint:
+                raise UserError(
+                    f"{config.task} needs likelihoods, and a chat endpoint gives none; "
+                    f"leave it out with --set evaluate.benchmarks.{name}=null"
+                )
+
+
+def benchmark_samples(
+    subject: "Examinee | Remote", candidate: "Candidate", benchmarks: Mapping[str, BenchmarkConfig]
+) -> list[Sample]:
+    from k3.eval.exam import Exam
+
+    samples, guessed = [], []
+    for name, config in benchmarks.items():
+        key = f"benchmark/{name}"
+        if config.env:
+            task = Task("general", DomainConfig(envs=(config.env,), max_tokens=config.max_tokens))
+            exam = Exam(task, every_problem(config.env, config.limit))
+            sample = Sample(key, name, exam.sit(candidate, config.effort, temperature=0).success)
+        else:
+            with _at(name):
+                from k3.eval.benchmarks.models import language_model
+                from k3.eval.benchmarks.tasks import load_tasks
+
+                model = language_model(subject, candidate, config)
+                sample = load_tasks(config).run(model, key, name)
+        samples.append(sample)
+        if config.chance is not None:
+            guessed.append((sample, config.chance))
+    return samples + ([centred_mean(guessed)] if guessed else [])
+
+
+def centred_mean(benchmarks: list[tuple[Sample, float]]) -> Sample:
+    """Each counts alike, with chance as 0 and full marks as 1: nanochat's ChatCORE."""
+    weights = np.concatenate([np.full(len(s.top), 1 / len(s.top)) for s, _ in benchmarks])
+    centred = np.concatenate([(s.top - chance) / (1 - chance) for s, chance in benchmarks])
+    return Sample(CENTRED_MEAN, "benchmarks: centred mean", weights * centred, weights, True)
+
+
+def every_problem(source: EnvConfig, limit: int | None) -> list[Problem]:
+    """Whatever their split, in a seeded order. An environment can only draw, and not list."""
+    env, rng, misses = build(source), Random(0), 0
+    problems: dict[str, Problem] = {}
+    while misses < PATIENCE * (len(problems) + 1) and len(problems) != limit:
+        content, misses = env.generate(rng), misses + 1
+        if (identity := env.identity(content)) not in problems:
+            problems[identity], misses = Problem(source, content), 0
+    return list(problems.values())
+
+
+@contextmanager
+def _at(name: str) -> Iterator[None]:
+    try:
+        with needs_extra("eval", "a task of lm-eval"):
+            yield
+    except UserError as error:
+        raise UserError(f"evaluate.benchmarks.{name}: {error}") from None
