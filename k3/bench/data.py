@@ -69,7 +69,9 @@ def _run(corpus: Path, out: Path, cores: int, domain: TextDomain = "web") -> int
     from k3.data.text import TextPipeline
 
     config = CorpusConfig(sources=(Source(path=str(corpus), domain=domain),))
-    tallies, _ = TextPipeline(config, EvaluationSets(())).run(RayFlow(cores), out, 0, lambda *_: None)
+    tallies, _ = TextPipeline(config, EvaluationSets(())).run(
+        RayFlow(cores), out, 0, lambda *_: None
+    )
     return sum(tally.kept for tally in tallies.values())
 
 

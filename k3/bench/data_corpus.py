@@ -10,26 +10,11 @@ ORIGINALS, TWINS, COUSINS = "1-originals.jsonl", "2-twins.jsonl", "3-cousins.jso
 PLANTED_WORDS = 189
 """185 shingles, of which each changed word alters 5: three changes leave a Jaccard of 170/200."""
 
-_COMMON = [
-    "the",
-    "of",
-    "and",
-    "to",
-    "that",
-    "with",
-    "have",
-    "be",
-    "was",
-    "for",
-    "this",
-    "from",
-    "which",
-    "their",
-]
+_COMMON = "the of and to that with have be was for this from which their"
 
 
 class Prose:
-    """Words of a made-up language, as frequent as Zipf's law has them, in sentences and paragraphs."""
+    """Words of a made-up language, frequent by Zipf's law, in sentences and paragraphs."""
 
     def __init__(self, seed: int) -> None:
         self.rng = rng = np.random.default_rng(seed)
@@ -40,7 +25,7 @@ class Prose:
                 rng.choice(letters, (30_000, 9)).tolist(), rng.integers(3, 10, 30_000), strict=True
             )
         ]
-        self._words = np.array([*_COMMON, *made], object)
+        self._words = np.array([*_COMMON.split(), *made], object)
         weights = 1 / np.arange(3, len(self._words) + 3)
         self._draws = rng.choice(len(weights), 2**20, p=weights / weights.sum())
 

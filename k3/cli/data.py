@@ -2,10 +2,14 @@
 
 import sys
 from argparse import ArgumentParser, Namespace
+from itertools import islice
 
 from k3.cli.options import add_json, print_json
 from k3.data.read.limits import MAX_BROKEN
 from k3.errors import UserError
+
+CHECKED = 5000
+"""Records that are read, though fewer are shown. A large corpus is not read to its end."""
 
 
 def configure(parser: ArgumentParser) -> None:
@@ -39,8 +43,10 @@ def execute(args: Namespace) -> None:
     kind = args.kind or ("text" if args.field else detect_kind(args.file))
     limit = args.limit if args.limit is not None else sys.maxsize if args.json else 5
     shown, count = [], 0
-    for preview in whole(previews(args.file, kind, args.field), args.file, args.max_broken):
-        if (count := count + 1) <= limit:
+    records = previews(args.file, kind, args.field)
+    checked = islice(records, max(limit, CHECKED))
+    for count, preview in enumerate(whole(checked, args.file, args.max_broken), 1):
+        if count <= limit:
             shown.append(preview)
     if args.json:
         print_json([preview.document() for preview in shown])
@@ -58,7 +64,8 @@ def execute(args: Namespace) -> None:
             console.print(Text.assemble((f"{key}: ", "cyan"), _visible(value)))
         console.print()
     legend = "; the loss is on what is green" if kind == "chat" else ""
-    console.print(Text(f"{count:,} records, read as {kind}; {len(shown):,} shown{legend}"))
+    more = "" if next(records, None) is None else "more than "
+    console.print(Text(f"{more}{count:,} records, read as {kind}; {len(shown):,} shown{legend}"))
 
 
 def _visible(text: str, longest: int = 4000) -> str:

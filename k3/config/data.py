@@ -40,7 +40,7 @@ class Source(Section):
     languages: tuple[str, ...] = ()
     """ISO 639-1 codes of the languages to keep; empty keeps all."""
     licences: tuple[str, ...] | None = (*PERMISSIVE, "unknown")
-    """Of `code`: the SPDX names to keep, and `unknown` for code that states none; null keeps all."""
+    """Of `code`: the SPDX names to keep, with `unknown` for none stated; null keeps all."""
     quality: QualityConfig | None = None
     """Examples on which to train a classifier for this source."""
     scrub: bool = True

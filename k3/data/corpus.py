@@ -51,6 +51,10 @@ def split_groups(folder: Path, split: str) -> Iterator[list[Entry]]:
             yield list(map(Entry, *file.read_row_group(index).to_pydict().values()))
 
 
+def split_length(folder: Path, split: str) -> int:
+    return int(pq.read_metadata(folder / f"{split}.parquet").num_rows)
+
+
 def split_entries(folder: Path, split: str) -> Iterator[Entry]:
     return (entry for group in split_groups(folder, split) for entry in group)
 

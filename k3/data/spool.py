@@ -13,9 +13,8 @@ from xxhash import xxh3_128_digest
 from k3.data.clean.similarity import Indices, Signatures, first_equal
 from k3.data.tally import EXAMPLES, Origin, Step, Tally
 
-_ROW = np.dtype(
-    [("source", "u2"), ("file", "u4"), ("number", "i8"), ("line", "i8"), ("size", "i8"), ("digest", "S16")]
-)  # fmt: skip
+_PLACE = [("source", "u2"), ("file", "u4"), ("number", "i8"), ("line", "i8")]
+_ROW = np.dtype([*_PLACE, ("size", "i8"), ("digest", "S16")])
 
 
 @dataclass
@@ -40,7 +39,7 @@ class Passed:
 
 
 class Spool:
-    """Batches arrive in any order. Once closed, items are numbered in the order of their sources."""
+    """Batches arrive in any order. Once sealed, items are numbered in their sources' order."""
 
     def __init__(self, folder: Path, sources: int) -> None:
         self.tallies = [Tally() for _ in range(sources)]

@@ -43,7 +43,7 @@ def run(job: Job, config: CorpusConfig) -> Metrics:
             memo = config.rephrase.memo or str(home() / "memo")
             tally = tallies["data.rephrase"] = Tally()
             rephraser = Rephraser(config.rephrase, exams, memo, job.seed)
-            write_split(job.out, "rephrased", rephrase(flow, rephraser, job.out, tally))
+            write_split(job.out, "rephrased", rephrase(flow, rephraser, job.out, tally, progress))
             if not tally.kept:
                 raise UserError(f"data.rephrase: no chunk passed: {tally.summary()}")
             metrics |= {"chunks_rephrased": tally.records, "chunks_faithful": tally.kept}

@@ -1,18 +1,27 @@
 """Turns documents and captions into token shards: for training, one for each domain."""
 
 import shutil
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import ExitStack
+from functools import partial
+from itertools import chain
 from pathlib import Path
+
+import numpy as np
 
 from k3.chat import ChatFormat, Tokenizer
 from k3.chat.pictures import read_picture
 from k3.config.data import TokenShards
-from k3.data.corpus import Entry, split_groups
+from k3.data.corpus import split_entries, split_groups
+from k3.data.flow import open_flow
 from k3.data.mix import train_shard
 from k3.data.ready import copy_ready
-from k3.data.shards import CAPTIONS, PICTURES, Shard, ShardWriter, shard_files
-from k3.stages.job import Job, Metrics
+from k3.data.shards import CAPTIONS, PICTURES, Shard, ShardWriter, Tokens, shard_files
+from k3.stages.job import Job, Metrics, Stopped
+
+Texts = tuple[str, list[str]]
+"""A shard's name, and documents for it."""
 
 
 def run(job: Job, ready: tuple[TokenShards, ...]) -> Metrics:
@@ -25,20 +34,20 @@ def run(job: Job, ready: tuple[TokenShards, ...]) -> Metrics:
                 shards[name] = stack.enter_context(ShardWriter(job.out, name))
             return shards[name]
 
-        def add(name: str, tokens: list[int]) -> None:
-            shard(name).add([tokenizer.bos, *tokens, tokenizer.eos])
-
         for config in ready:
             copy_ready(config, tokenizer, shard(train_shard(config.domain)))
-        for split in ("train", "rephrased"):
-            for entry, tokens in _encoded(tokenizer, data, split):
-                add(train_shard(entry.domain), tokens)
-        for split in ("dev", "drills"):
-            for _, tokens in _encoded(tokenizer, data, split):
-                add(split, tokens)
+        # The tokenizer spreads a batch over one machine's cores by itself.
+        with open_flow(job.compute.ray, small=True) as flow:
+            reader, work = partial(_texts, data), partial(_encoded, tokenizer)
+            for name, tokens, ends in flow.map([reader], work, share=True, ordered=True, here=True):
+                if job.stopping():
+                    raise Stopped
+                shard(name).extend(tokens, ends)
         pictures = Shard(data, PICTURES)
-        for index, (_, tokens) in enumerate(_encoded(tokenizer, data, CAPTIONS)):
-            add(CAPTIONS, chat.picture(read_picture(pictures.document(index).tobytes())) + tokens)
+        for index, caption in enumerate(split_entries(data, CAPTIONS)):
+            shown = chat.picture(read_picture(pictures.document(index).tobytes()))
+            text = tokenizer.encode(caption.text)
+            shard(CAPTIONS).add([tokenizer.bos, *shown, *text, tokenizer.eos])
     chat.save(job.out)
     for file in shard_files(PICTURES):
         shutil.copyfile(data / file, job.out / file)
@@ -47,7 +56,18 @@ def run(job: Job, ready: tuple[TokenShards, ...]) -> Metrics:
     return {"train_tokens": train, **sizes}
 
 
-def _encoded(tokenizer: Tokenizer, data: Path, split: str) -> Iterator[tuple[Entry, list[int]]]:
-    """The tokenizer spreads a group over all cores by itself."""
-    for group in split_groups(data, split):
-        yield from zip(group, tokenizer.encode_batch(entry.text for entry in group), strict=True)
+def _texts(data: Path) -> Iterator[Texts]:
+    for split in ("train", "rephrased", "dev", "drills"):
+        for group in split_groups(data, split):
+            texts = defaultdict(list)
+            for entry in group:
+                by_domain = split in ("train", "rephrased")
+                texts[train_shard(entry.domain) if by_domain else split].append(entry.text)
+            yield from texts.items()
+
+
+def _encoded(tokenizer: Tokenizer, batch: Texts) -> tuple[str, Tokens, Tokens]:
+    """With the documents' tokens in a row, and where each one ends."""
+    name, texts = batch
+    framed = [[tokenizer.bos, *ids, tokenizer.eos] for ids in tokenizer.encode_batch(texts)]
+    return name, np.fromiter(chain(*framed), np.uint32), np.cumsum(list(map(len, framed)))

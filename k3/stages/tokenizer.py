@@ -2,6 +2,7 @@
 
 import shutil
 import tempfile
+from math import ceil
 from pathlib import Path
 from random import Random
 
@@ -12,14 +13,15 @@ from k3.chat.tokenizer import TOKENIZER_FILE, TRANSFORMERS_FILE
 from k3.config.data import Inputs
 from k3.config.recipe import ChatConfig
 from k3.config.tasks import TasksConfig
-from k3.data.corpus import read_split, split_entries
+from k3.data.corpus import read_split, split_entries, split_length
 from k3.data.read.files import list_files
 from k3.envs.demonstrations import demonstration
 from k3.envs.task import tasks_of
 from k3.stages.job import Job, Metrics
 
-TRAINED_ON, MEASURED_ON = 2**29, 2**24
-"""Characters. Splits are shuffled, so their start is a fair sample."""
+CHARACTERS_AN_ID = 2048
+"""What it is trained on. Splits are shuffled, so their start is a fair sample."""
+MEASURED_ON = 2**22
 BYTES_PER_CHAT = 2000
 """The corpus's bytes for each demonstration of a domain, within the bounds below."""
 CHATS = (200, 20_000)
@@ -37,9 +39,11 @@ def run(job: Job, vocab_size: int, chat: ChatConfig, own: Inputs, tasks: TasksCo
 
 def _train(job: Job, vocab_size: int, chat: ChatConfig, tasks: TasksConfig) -> Tokenizer:
     """Chats are among the texts, so that markup is cheap too."""
-    texts, rng = _sample(job.parents["data"], "train", TRAINED_ON), Random(job.seed)
+    data, rng = job.parents["data"], Random(job.seed)
+    texts = _sample(data, "train", CHARACTERS_AN_ID * vocab_size)
     count = min(max(CHATS[0], sum(map(len, texts)) // BYTES_PER_CHAT), CHATS[1])
-    texts += read_split(job.parents["data"], "drills")
+    sampled = len(texts) / split_length(data, "train")
+    texts += read_split(data, "drills", ceil(sampled * split_length(data, "drills")))
     for task in tasks_of(tasks):
         for problem in task.sample(count, rng):
             if shown := demonstration(problem, rng, job.compute.sandbox):

@@ -44,7 +44,7 @@ def test_blank_lines_are_no_repetition_and_repeated_ones_are(prose):
         ("web", "Buy now!", "too short"),
         ("web", " ".join(map(str, range(100, 200))), "too few words with letters"),
         ("web", " ".join(f"#tag{i}" for i in range(60)), "too many symbols"),
-        ("web", "\n".join(f"- item{i} thing{i}" for i in range(30)), "only bullet points"),
+        ("web", "\n".join(f"•item{i} thing{i}" for i in range(30)), "only bullet points"),
         ("web", " ".join(f"word{i}" for i in range(60)), "no stop words"),
         ("math", "Since x^2 + 2x + 1 = (x + 1)^2, the root of x^2 + 2x + 1 is -1.", None),
         ("math", " ".join(map(str, range(100))), "almost no letters"),
@@ -136,7 +136,8 @@ def test_personal_data_and_secrets_are_replaced(text, expected):
         "y = x@w.weight + a@b.T\n@app.route('/')\ngit@github.com:a/b me@example.com",
         "127.0.0.1 192.168.1.1 version 1.2.3.4, 2024-01-15 10:30:00, 3.14159265358979",
         "4111 1111 1111 1112 and 123456789 + 987654321 = 1111111110, 17+8=25",
-        "token = next_token2\npassword = input()\nmax_tokens: 1000000000\ntask-management-2024-review",
+        "token = next_token2\npassword = input()\nmax_tokens: 1000000000",
+        "task-management-2024-review-of-it",
     ],
 )
 def test_what_only_looks_personal_is_left_alone(text):

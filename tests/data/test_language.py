@@ -102,6 +102,7 @@ def test_an_open_models_tags_become_thinking_and_calls():
             "In 1874 some 31 people in Skarvik decided never again to drink any coffee.",
             "says something else",
         ),
+        (FAITHFUL.removesuffix(" harbour."), "cut off"),
         ("A lighthouse.", "too short or too long"),
         (SOURCE, "a copy"),
     ],

@@ -83,12 +83,14 @@ def test_another_script_in_a_legacy_encoding_is_recognised_and_said_so(save, cap
 
 BROKEN = {
     "a.jsonl": (
-        b'"\xc3\xa9\xc3\xa9"\n\n{"text": "cut\nnotes\n{"body2": 1}\n{"text": "\xff"}\n5\n{"text": "z"}',
-        [(1, "éé"), (3, "not valid JSON"), (4, "not valid JSON"), (5, "no text")]
-        + [(6, "damaged text"), (7, "not a record"), (8, "z")],
+        b'"\xc3\xa9\xc3\xa9"\n\n{"text": "cut\nnotes\n{"body2": 1}\n'
+        b'{"text": "\xff"}\n5\n{"text": "z"}',
+        [(1, "éé"), (3, "not valid JSON"), (4, "not valid JSON"), (5, "no text"),
+         (6, "damaged text"), (7, "not a record"), (8, "z")],
     ),
     "a.json": (
-        '[\n  {\n    "text": "a" "b",\n    "x": [\n      {}\n    ]\n  },\n  {\n    "text": "z"\n  }\n]',
+        '[\n  {\n    "text": "a" "b",\n    "x": [\n      {}\n    ]\n  },\n'
+        '  {\n    "text": "z"\n  }\n]',
         [(2, "not valid JSON"), (8, "z")],
     ),
     "last.json": ('[\n  "a",\n  {\n    "text": oops\n  }\n]\n', [(2, "a"), (3, "not valid JSON")]),
@@ -101,6 +103,10 @@ BROKEN = {
     "a.csv": (
         'id,text\n1,"never closed\n2,a\n3,b,c\n4,"z"\n5,y\n6,x\n',
         [(2, "not valid CSV"), (3, "a"), (4, "not valid CSV"), (5, "z"), (6, "y"), (7, "x")],
+    ),
+    "quotes.tsv": (
+        'id\ttext\n1\t"Hi," she said\n2\t"open\n3\t5" tall\n',
+        [(2, '"Hi," she said'), (3, '"open'), (4, '5" tall')],
     ),
     "binary.txt": (b"PK\x03\x04\x00", [(1, "not readable")]),
 }  # fmt: skip

@@ -1,4 +1,4 @@
-"""A quality classifier: logistic regression on hashed words and pairs, in the manner of fastText."""
+"""A quality classifier: logistic regression on hashed words and pairs, as in fastText."""
 
 from dataclasses import dataclass
 from itertools import islice

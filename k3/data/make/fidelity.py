@@ -15,6 +15,7 @@ STEM = 5
 
 _NUMBER = re.compile(r"\d+(?:,\d{3})*(?:\.\d+)?")
 _LIST_MARK = re.compile(r"^\W*(?:step )?\d{1,2}[.):]\s", re.MULTILINE | re.IGNORECASE)
+_ENDING = re.compile(r"[.!?。！？$\]]\W*$")
 _NAME = re.compile(r"(?<=[a-z,] )[A-Z][a-z]{2,}")
 _QUESTION = (
     "Does the rewrite state all the facts of the original, and nothing that the original does not "
@@ -26,6 +27,8 @@ def fault(source: str, rewritten: str, judge: LanguageModel | None = None) -> st
     """The checks of form cannot see a reversed meaning. Only a judge can."""
     if not LENGTHS[0] <= len(rewritten) / len(source) <= LENGTHS[1]:
         return "too short or too long"
+    if _ENDING.search(source[-8:]) and not _ENDING.search(rewritten[-8:]):
+        return "cut off"
     if _numbers(source) != _numbers(rewritten):
         return "numbers lost or invented"
     for one, other in ((source, rewritten), (rewritten, source)):

@@ -1,6 +1,6 @@
 """Rephrases training documents in several styles, chunk by chunk."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
@@ -30,13 +30,20 @@ _TASK = (
 )
 
 
-def rephrase(flow: Flow, rephraser: "Rephraser", corpus: Path, tally: Tally) -> Iterator[Entry]:
+def rephrase(
+    flow: Flow,
+    rephraser: "Rephraser",
+    corpus: Path,
+    tally: Tally,
+    progress: Callable[[int, int], None],
+) -> Iterator[Entry]:
     """Only the training split is read, so nothing held out is learnt in other words."""
     reader = partial(_batches, corpus, rephraser.config)
-    for entries, counted in flow.map(
-        [reader], rephraser.batch, share=True, ordered=True, here=True
-    ):
+    total = sum(1 for _ in reader())
+    results = flow.map([reader], rephraser.batch, share=True, ordered=True, here=True)
+    for done, (entries, counted) in enumerate(results, 1):
         tally.add(counted)
+        progress(done, total)
         yield from entries
 
 

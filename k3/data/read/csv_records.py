@@ -73,7 +73,8 @@ def _rows(lines: Iterable[str], separator: str) -> Iterator[tuple[int, list[str]
                 taken.clear()
             return
         except csv.Error as error:
-            yield number, error
+            # Most writers of tab-separated files quote nothing, so a quote there is just text.
+            yield number, taken[0].rstrip("\n").split("\t") if separator == "\t" else error
             number += 1
             again.extendleft(reversed(taken[1:]))
             taken.clear()

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
+from k3.config.extras import MissingExtra
 from k3.data.read import limits
 from k3.data.read.files import File, list_files
 from k3.data.read.record import Broken, Place, Record, plain_key
@@ -19,9 +20,12 @@ LICENCE_KEYS = ("license", "licence", "licenses", "detected_licenses", "max_star
 PART = 2**23
 """A text file of more characters is several records, which end at line breaks."""
 
-PLAIN = frozenset(
-    [".txt", ".text", ".md", ".markdown", ".mdx", ".rst", ".tex", ".org", ".adoc", ".py", ".pyi", ".pyx", ".c", ".h", ".cc", ".cpp", ".cxx", ".hpp", ".cu", ".cuh", ".cs", ".go", ".rs", ".java", ".kt", ".scala", ".swift", ".m", ".js", ".jsx", ".mjs", ".ts", ".tsx", ".vue", ".css", ".scss", ".rb", ".php", ".pl", ".lua", ".r", ".jl", ".hs", ".ml", ".ex", ".erl", ".clj", ".lisp", ".dart", ".zig", ".lean", ".f90", ".v", ".sv", ".asm", ".sql", ".sh", ".bash", ".ps1", ".cmake", ".proto", ".toml", ".yaml", ".yml", ".svg"]
-)  # fmt: skip
+_PLAIN = """
+    txt text md markdown mdx rst tex org adoc py pyi pyx c h cc cpp cxx hpp cu cuh cs go rs java
+    kt scala swift m js jsx mjs ts tsx vue css scss rb php pl lua r jl hs ml ex erl clj lisp
+    dart zig lean f90 v sv asm sql sh bash ps1 cmake proto toml yaml yml svg
+"""
+PLAIN = frozenset(f".{ending}" for ending in _PLAIN.split())
 HTML = (".html", ".htm", ".xhtml")
 WARC = (".warc", ".wet")
 
@@ -72,7 +76,7 @@ def file_documents(file: File, field: str | None = None) -> Iterator[Document | 
                 started = True
                 yield document
         except UserError as error:
-            if started:
+            if started or isinstance(error, MissingExtra):
                 raise
             cause = str(error).removeprefix(f"{file.url}: ")
             yield Broken(Place(file.url, 1), "not readable", cause)

@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, BinaryIO
 
+from k3.config.extras import needs_extra
 from k3.data.read.files import File
 from k3.data.read.limits import check_expansion
 from k3.errors import UserError
@@ -119,10 +120,10 @@ def _narrow(block: bytes, url: str) -> str:
     runs = [len(run) for run in re.findall(rb"[\x80-\xff]+", block)]
     if 2 * sum(run for run in runs if run > 2) <= sum(runs):
         return "cp1252"
-    from charset_normalizer import from_bytes
+    with needs_extra("data", f"{url} is not UTF-8, and telling its encoding"):
+        from resiliparse.parse.encoding import detect_encoding
 
-    guess = from_bytes(block[: block.rfind(b"\n") + 1 or None]).best()
-    if guess is None:
+    if not (guess := detect_encoding(block)) or codecs.lookup(guess).name == "utf-8":
         raise UserError(f"{url}: its encoding is unknown; save it as UTF-8")
-    logging.getLogger(__name__).warning("%s: not UTF-8; read as %s", url, guess.encoding)
-    return guess.encoding
+    logging.getLogger(__name__).warning("%s: not UTF-8; read as %s", url, guess)
+    return guess
