@@ -20,8 +20,8 @@ from k3.data.corpus import split_entries
 from k3.data.splits import SPLITS
 from k3.workers import ray_session, usable_cores
 
-DOCUMENTS = 20_000
-"""In the large corpus, for each core: about 60 MB."""
+DOCUMENTS = 10_000
+"""In the large corpus, for each core: about 30 MB."""
 TWINS, COUSINS = 1000, 5000
 
 

@@ -12,7 +12,7 @@ A = TypeVar("A")
 B = TypeVar("B")
 
 SMALL = 2**25
-"""One core cleans this many bytes in about the time that Ray takes to start."""
+"""One core cleans this many bytes in less time than Ray Data takes to start."""
 PACKED = 4
 """What a compressed file is taken to hold, for each of its bytes."""
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
 from itertools import islice
+from statistics import mode
 from typing import Any, Literal
 
 from k3.chat.markup import render_spans, render_text
@@ -13,6 +14,9 @@ from k3.data.read.record import Broken, Place, Record
 from k3.data.read.records import file_records, holds_records, parsed, source_records
 
 Kind = Literal["text", "chat", "tasks"]
+
+_OF_A_TASK = {*problems.TESTS, *problems.ANSWER} - {"output", "label", "target"}
+"""The last three hold an answer only in a file that is said to hold tasks."""
 
 
 @dataclass(frozen=True)
@@ -30,26 +34,22 @@ class Preview:
 
 
 def detect_kind(source: str) -> Kind:
+    """What most of the first records look like."""
     tables = [file for file in document_files(source)[0] if holds_records(file)]
     known = conversations.KEYS | problems.KEYS | set(TEXT_KEYS)
-    for record in islice(file_records(tables[0], known), 100) if tables else ():
-        keys = set(record.fields) if isinstance(record, Record) else set()
-        if keys & {*conversations.TURNS, *conversations.CHOSEN}:
-            return "chat"
-        if (
-            keys & set(problems.QUESTION)
-            and keys & {*problems.TESTS, *problems.ANSWER} - _OF_A_CHAT
-        ):
-            return "tasks"
-        if keys & set(conversations.PROMPT) and keys & set(conversations.REPLY):
-            return "tasks" if "solution" in keys else "chat"
-        if keys & set(TEXT_KEYS):
-            break
-    return "text"
+    records = islice(file_records(tables[0], known), 100) if tables else ()
+    kinds = (_kind(set(record.fields)) for record in records if isinstance(record, Record))
+    return mode([kind for kind in kinds if kind] or ["text"])
 
 
-_OF_A_CHAT = {"output", "label", "target"}
-"""Keys that hold an answer only in a file that is said to hold tasks."""
+def _kind(keys: set[str]) -> Kind | None:
+    if keys & {*conversations.TURNS, *conversations.CHOSEN}:
+        return "chat"
+    if keys & set(problems.QUESTION) and keys & _OF_A_TASK:
+        return "tasks"
+    if keys & set(conversations.PROMPT) and keys & set(conversations.REPLY):
+        return "tasks" if "solution" in keys else "chat"
+    return "text" if keys & set(TEXT_KEYS) else None
 
 
 def previews(source: str, kind: Kind, field: str | None = None) -> Iterator[Preview | Broken]:

@@ -101,6 +101,7 @@ def test_a_preference_pair_keeps_its_tool_calls(save):
         ({"messages": [{"role": "tool", "content": "1"}]}, "no call and no name"),
         ({"messages": [ASK], "tools": "f(x)"}, "tools: expected JSON"),
         ({"messages": [ASK], "images": ["a.png"]}, "image_url"),
+        ({"messages": [{"role": "user", "words": "Q"}]}, "turn has no `content`"),
         ({"prompt": "Q", "chosen": "A"}, "no `rejected`"),
     ],
 )
@@ -221,6 +222,16 @@ def test_preview_detects_the_kind_and_lists_every_record(save, capsys):
     with pytest.raises(SystemExit, match="2"):
         preview(capsys, tasks, "--as", "text")
     assert "b.csv:2: no text" in capsys.readouterr().err
+
+
+def test_one_odd_record_does_not_decide_the_kind(save, capsys):
+    path = save("a.jsonl", [{"text": "notes"}] + [{"question": "Q", "answer": "4"}] * 3)
+    assert "3 records, read as tasks" in preview(capsys, path, "--max-broken", "0.5")
+
+
+def test_preview_does_not_read_a_large_file_to_its_end(save, capsys):
+    path = save("a.jsonl", '"a"\n' * 6000 + "{oops\n" * 6000)
+    assert "more than 5,000 records, read as text; 5 shown" in preview(capsys, path)
 
 
 def test_preview_colours_the_loss_and_lets_no_record_steer_the_terminal(save, capsys, monkeypatch):

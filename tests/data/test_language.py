@@ -160,7 +160,7 @@ def test_a_real_instruction_model_writes_some_faithful_passages(tmp_path):
         "Bees collect nectar from flowers and carry it to the hive. There they fan it with their "
         "wings until most of the water is gone and it has become honey.",
     ]
-    model = LanguageModelConfig(model=os.environ["K3_TEST_MODEL"], max_tokens=64, temperature=0.7)
+    model = LanguageModelConfig(model=os.environ["K3_TEST_MODEL"], max_tokens=96, temperature=0.7)
     rephraser = Rephraser(RephraseConfig(model=model), EvaluationSets(()), str(tmp_path), 0)
     made, tally = rephraser.batch([Entry(passage) for passage in passages])
     print(tally.summary(), *made, *tally.examples.items(), sep="\n")

@@ -2,10 +2,13 @@ import io
 import json
 import signal
 from collections import Counter
+from contextlib import nullcontext
+from functools import cache
 
 import numpy as np
 import pytest
 from PIL import Image
+from sklearn.datasets import load_sample_images
 
 from k3.artifacts.digest import file_digests, files_in
 from k3.bench.data_corpus import web_pages
@@ -14,13 +17,17 @@ from k3.config.compute import Compute, RayConfig
 from k3.config.data import CorpusConfig
 from k3.data import text as text_module
 from k3.data.clean.overlap import EvaluationSets
+from k3.data.clean.similarity import SAME_PICTURE, clusters, perceptual_hash, similar_pictures
 from k3.data.corpus import read_split
+from k3.data.flow import is_small, open_flow
 from k3.data.pictures import clean_pictures
+from k3.data.read.files import File
 from k3.data.report import write_report
+from k3.data.shards import Shard
 from k3.data.splits import SPLITS
 from k3.data.text import TextPipeline
 from k3.errors import UserError
-from k3.stages import data
+from k3.stages import data, pack
 from k3.stages.job import Job
 from k3.workers import ray_session
 
@@ -116,13 +123,19 @@ def test_code_takes_the_licence_of_its_header_its_record_or_its_folder(save, bui
     assert not any("dropped" in t or "gpl" in t for texts in splits.values() for t in texts)
 
 
-def photo(seed, side=96):
-    pixels = np.random.default_rng(seed).integers(0, 256, (8, 8, 3), np.uint8)
-    return Image.fromarray(pixels).resize((side, side), Image.Resampling.BICUBIC)
+@cache
+def photographs():
+    return [Image.fromarray(pixels) for pixels in load_sample_images().images]
 
 
-def encoded(image, kind):
-    image.save(file := io.BytesIO(), kind)
+def photo(number, side=96):
+    """One of 24 tiles of the two photographs that ship with scikit-learn."""
+    left, top = number // 2 % 4 * 160, number // 8 * 133
+    return photographs()[number % 2].crop((left, top, left + 160, top + 160)).resize((side, side))
+
+
+def encoded(image, kind, **options):
+    image.save(file := io.BytesIO(), kind, **options)
     return file.getvalue()
 
 
@@ -167,13 +180,25 @@ def test_pictures_and_videos_are_captioned_and_deduplicated_by_their_looks(save,
     assert np.abs(clip.astype(int) - scenes).mean() < 12
 
 
-def test_on_ray_any_number_of_workers_gives_the_same_files(save, tmp_path, monkeypatch, endpoint):
+def test_a_smaller_jpeg_looks_the_same_and_another_photograph_does_not():
+    copies = [encoded(photo(n, 112), "JPEG", quality=70) for n in range(24)]
+    files = [encoded(photo(n, 160), "PNG") for n in range(24)] + copies
+    hashes = np.stack([perceptual_hash(read_picture(file)) for file in files])
+    first = clusters(48, similar_pictures(hashes, np.arange(48)), SAME_PICTURE)
+    assert (first % 24 == np.arange(48) % 24).all() and (first[24:] < 24).sum() >= 22
+
+
+def test_one_process_and_any_number_of_ray_workers_give_the_same_files(
+    save, tmp_path, monkeypatch, endpoint, chat
+):
     pages = list(web_pages(700))
     for part in range(3):
         save(f"web/{part}.jsonl", pages[part::3])
     save("media/a.png", encoded(photo(0), "PNG"))
     save("media/a.txt", "a picture")
-    endpoint.answer = lambda request: " ".join(reversed(request["messages"][-1]["content"].split()))
+    endpoint.answer = lambda request: (
+        " ".join(reversed(request["messages"][-1]["content"].split())) + "."
+    )
     config = CorpusConfig(
         sources=[{"path": str(tmp_path / "web"), "domain": "web"}],
         captioned=[str(tmp_path / "media")],
@@ -185,21 +210,50 @@ def test_on_ray_any_number_of_workers_gives_the_same_files(save, tmp_path, monke
             "documents": 5,
         },
     )
+    chat.save(tmp_path / "tokenizer")
 
     def run(workers, config):
-        (out := tmp_path / f"out-{workers}").mkdir(exist_ok=True)
+        folders = {name: tmp_path / f"out-{workers}" / name for name in ("data", "pack")}
+        parents, metrics = folders | {"tokenizer": tmp_path / "tokenizer"}, {}
         compute = Compute(ray=RayConfig(data_workers=workers))
-        metrics = data.run(Job("data", 0, {}, out, compute, None, lambda *_: None), config)
-        return metrics, file_digests(files_in(out))
+        for (name, out), stage, settings in zip(
+            folders.items(), (data, pack), (config, ()), strict=True
+        ):
+            out.mkdir(parents=True, exist_ok=True)
+            metrics |= stage.run(Job(name, 0, parents, out, compute, None, print), settings)
+        return metrics, file_digests(files_in(tmp_path / f"out-{workers}"))
 
     handler = signal.getsignal(signal.SIGTERM)
-    metrics, files = run(1, config)
+    metrics, files = run(None, config)
     assert metrics["pictures"] == 3 and metrics["chunks_faithful"] >= 5
+    corpus, shard = (
+        tmp_path / "out-None" / "data",
+        Shard(tmp_path / "out-None" / "pack", "train-web"),
+    )
+    assert [chat.tokenizer.decode(shard.document(n)) for n in range(len(shard))] == [
+        f"[BOS]{text}[EOS]"
+        for split in ("train", "rephrased")
+        for text in read_split(corpus, split)
+    ]
     asked = len(endpoint.requests)
-    with ray_session(cpus=2):  # The second in this process.
+    with ray_session(cpus=2):
         assert signal.getsignal(signal.SIGTERM) == handler
+        assert run(1, config) == (metrics, files)
         monkeypatch.setattr(text_module, "TASK_BYTES", 1000)
         assert run(2, config) == (metrics, files)
         assert len(endpoint.requests) == asked
         with pytest.raises(UserError, match=r"^\S+a\.jsonl\.gz: damaged or cut short"):
             run(2, CorpusConfig(text=save("a.jsonl.gz", b"\x1f\x8b\x08")))
+
+
+def test_only_small_work_on_a_site_without_workers_is_spared_ray(monkeypatch):
+    monkeypatch.setattr("k3.data.flow.ray_session", lambda *_: nullcontext())
+    monkeypatch.setattr("ray.cluster_resources", lambda: {"CPU": 3})
+
+    def workers(name, megabytes, **site):
+        small = is_small([File(name, name, megabytes * 10**6)])
+        with open_flow(RayConfig(**site), small=small) as flow:
+            return flow.workers
+
+    assert [workers("a.txt", 30), workers("a.txt", 40), workers("a.txt.gz", 10)] == [1, 3, 3]
+    assert [workers("a.txt", 1, address="auto"), workers("a.txt", 1, data_workers=2)] == [3, 2]

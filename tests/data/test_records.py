@@ -60,7 +60,10 @@ SAVED = {
     "a.jsonl.zst": pa.compress(LINES.encode(), "zstd", asbytes=True),
     "a.jsonl.bz2": bz2.compress(LINES.encode()),
     "a.jsonl.xz": lzma.compress(LINES.encode()),
+    "pasted.jsonl": f"```json\n// exported today\n{LINES}# end\n```",
     "clean.csv": TABLE,
+    "pasted.csv": f"```csv\n{TABLE}```\n",
+    "spaced.csv": f'id, text\n1, "{TEXTS[0]}"\n2, two\n',
     "excel.csv": f'My corpus;\r\n;\r\nID;Text\r\n1;"{TEXTS[0]}"\r\n;\r\n2;two\r\n'.encode("cp1252"),
     "hint.csv": f'sep=|\nid|text\n1|"{TEXTS[0]}"\nid|text\n2|two',
     "tabs.tsv": f'text\tid\n"{TEXTS[0]}"\t1\ntwo\t2\n'.encode("utf-16"),
@@ -108,6 +111,7 @@ BROKEN = {
         'id\ttext\n1\t"Hi," she said\n2\t"open\n3\t5" tall\n',
         [(2, '"Hi," she said'), (3, '"open'), (4, '5" tall')],
     ),
+    "zero.txt": ("one stray zero is no binary\0", [(1, "one stray zero is no binary\0")]),
     "binary.txt": (b"PK\x03\x04\x00", [(1, "not readable")]),
 }  # fmt: skip
 

@@ -18,7 +18,8 @@ from k3.records.message import Picture
 SHINGLE, PERMUTATIONS = 5, 128
 RELATED = 0.5
 """The similarity from which two documents must share a split."""
-SAME_PICTURE = 0.9
+PICTURE_BANDS, BAND_BITS = 96, 24
+SAME_PICTURE = 0.88
 """The share of equal bits in the perceptual hashes of two copies."""
 
 Signatures = NDArray[np.uint64]
@@ -27,7 +28,9 @@ Indices = NDArray[np.int64]
 Pairs = tuple[Indices, Indices, NDArray[np.float64]]
 """Two items, and their similarity."""
 
-_CONSTANTS = np.array([xxh3_64_intdigest(b"%d" % i) for i in range(2048)], np.uint64)
+_CONSTANTS = np.array(
+    [xxh3_64_intdigest(b"%d" % i) for i in range(PICTURE_BANDS * BAND_BITS)], np.uint64
+)
 _A = _CONSTANTS[:PERMUTATIONS, None].astype(np.uint32) | np.uint32(1)
 _AT_ONCE = 2**15
 
@@ -75,10 +78,13 @@ def similar_pictures(signatures: Signatures, items: Indices) -> Pairs:
         return np.asarray(1 - np.bitwise_count(a ^ b).mean(axis=1) / 64)
 
     def bands() -> Iterator[Hashes]:
-        """Each samples two bits of every word."""
-        for constants in _CONSTANTS[:1024].reshape(32, 2, -1):
-            bits = np.bitwise_or.reduce(np.uint64(1) << constants % np.uint64(64))
-            yield ((signatures[items] & bits) * (constants[0] | np.uint64(1))).sum(axis=1)
+        """Two hashes that only just look the same share one of these 99 times in 100."""
+        hashes, odd = signatures[items], _CONSTANTS[: signatures.shape[1]] | np.uint64(1)
+        bits = np.arange(64 * len(odd))
+        for constants in _CONSTANTS.reshape(PICTURE_BANDS, BAND_BITS):
+            mask = np.packbits(np.isin(bits, constants % np.uint64(len(bits)))).view(np.uint64)
+            sampled = hashes & mask
+            yield ((sampled ^ sampled >> np.uint64(32)) * odd).sum(axis=1)
 
     return _verified(signatures, items, bands(), agreement, SAME_PICTURE)
 

@@ -34,6 +34,7 @@ _ROLES = {
     "function_response": "tool",
     "tool_response": "tool",
 }
+_CONTENT = ("content", "value", "text")
 _CALLS = ("function_call", "tool_call")
 _PARTS = {"input_text": "text", "output_text": "text"}
 
@@ -143,9 +144,11 @@ def _entries(turns: list[Any]) -> list[Entry]:
         entry = plain_keys(turn)
         role = first_of(entry, ("role", "from", "speaker"))
         role = plain_key(role.lower()) if isinstance(role, str) else role
-        content = first_of(entry, ("content", "value", "text"))
+        role, content = _ROLES.get(str(role), role), first_of(entry, _CONTENT)
+        if role == "user" and all(entry.get(key) is None for key in _CONTENT):
+            raise UserError(f"messages[{index}]: a user's turn has no `content`")
         if role not in _CALLS:
-            entries.append(_entry(entry, _ROLES.get(str(role), role), content))
+            entries.append(_entry(entry, role, content))
             continue
         if not entries or entries[-1]["role"] != "assistant":
             entries.append({"role": "assistant", "tool_calls": []})

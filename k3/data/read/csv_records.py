@@ -25,11 +25,13 @@ def csv_records(file: File, keys: Collection[str]) -> Iterator[Record | Broken]:
     if layout is None:
         return
     separator, header_line, header = layout
+    # Only the header can tell whether a space after a separator is layout or text.
+    spaced = f"{separator} " in sample[header_line - 1]
     if twice := sorted({key for key in header if key in keys and header.count(key) > 1}):
         raise UserError(f"{file.url}:{header_line}: two columns are called `{twice[0]}`")
-    for line, cells in _rows(chain(sample, lines), separator):
+    for line, cells in _rows(chain(sample, lines), separator, spaced):
         place = Place(file.url, line)
-        if line <= header_line:
+        if line <= header_line or cells == ["```"]:
             continue
         if isinstance(cells, csv.Error):
             large = "field limit" in str(cells)
@@ -53,7 +55,9 @@ def _lines(file: File) -> Iterator[str]:
     yield rest
 
 
-def _rows(lines: Iterable[str], separator: str) -> Iterator[tuple[int, list[str] | csv.Error]]:
+def _rows(
+    lines: Iterable[str], separator: str, spaced: bool
+) -> Iterator[tuple[int, list[str] | csv.Error]]:
     """Rows that are not blank. A quote that never closes costs its own line and no other."""
     source, number = iter(lines), 1
     again: deque[str] = deque()
@@ -66,7 +70,9 @@ def _rows(lines: Iterable[str], separator: str) -> Iterator[tuple[int, list[str]
 
     while True:
         try:
-            for cells in csv.reader(feed(), delimiter=separator, strict=True):
+            for cells in csv.reader(
+                feed(), delimiter=separator, strict=True, skipinitialspace=spaced
+            ):
                 if any(cell.strip(" \t\n\xa0\ufeff\x1a") for cell in cells):
                     yield number, cells
                 number += len(taken)
@@ -87,7 +93,7 @@ def _layout(
     hint = re.fullmatch(r'"?sep=(.)"?\s*', sample[0], re.IGNORECASE)
     best, layout = (0, False, 0, 0.0), None
     for separator in hint[1] if hint else separators:
-        rows = [(n, row) for n, row in _rows(sample, separator) if isinstance(row, list)]
+        rows = [(n, row) for n, row in _rows(sample, separator, True) if isinstance(row, list)]
         for index, (line, cells) in islice(enumerate(rows), bool(hint), _TITLE_ROWS):
             names = _names(cells)
             known = len({name for name in names if name in keys})

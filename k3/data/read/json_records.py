@@ -14,7 +14,8 @@ from k3.errors import UserError
 
 _DECODER = json.JSONDecoder(strict=False)
 # A byte-order mark in mid-file is left where two files were joined, and 0x1A by DOS.
-_GAP = re.compile(r"[\s\ufeff\x1a,]*")
+# Comments and Markdown fences between records come with whatever was pasted.
+_GAP = re.compile(r"(?:[\s\ufeff\x1a,]+|(?://|#)[^\n]*\n|```\w*)*+")
 _SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
 _WRAPPER = re.compile(
     r'\{\s*(?:"[^"\\]{0,64}"\s*:\s*(?:"[^"\\]{0,256}"|[-\w.]+)\s*,\s*){0,16}'

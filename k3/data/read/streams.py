@@ -29,6 +29,7 @@ _MARKS = (
     (codecs.BOM_UTF8, "utf-8-sig"),
 )
 _SAMPLE = 2**16
+_CONTROL = re.compile(rb"[\x00-\x08\x0e-\x1a\x1c-\x1f]")
 codecs.register_error("k3-damage", lambda error: ("\udcff", getattr(error, "end", 0)))
 
 
@@ -86,7 +87,7 @@ def text_chunks(file: File) -> Iterator[str]:
     with open_bytes(file) as stream:
         block = stream.read(CHUNK)
         encoding = _wide_or_marked(block)
-        if encoding is None and b"\0" in block[:1024]:
+        if encoding is None and _binary(block[:1024]):
             raise UserError(f"{file.url}: byte {block.index(0)} is zero, so this is not text")
         decoder = None
         while block:
@@ -97,6 +98,11 @@ def text_chunks(file: File) -> Iterator[str]:
             yield lines.decode(decoder.decode(block) if decoder else block.decode())
             block = stream.read(CHUNK)
         yield lines.decode(decoder.decode(b"", True) if decoder else "", True)
+
+
+def _binary(start: bytes) -> bool:
+    """An export may leave a stray zero in text, but not among other control codes."""
+    return 0 in start and 25 * len(_CONTROL.findall(start)) > len(start)
 
 
 def _wide_or_marked(start: bytes) -> str | None:
