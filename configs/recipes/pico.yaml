@@ -28,29 +28,30 @@ pretrain:
   validate_every: 10_000
   validation_tokens: 1024
 
+# Short episodes matter more here than real domains, so `agent` has no tools.
 tasks:
   general: {envs: [{name: arithmetic, options: {operations: 2}}], max_tokens: 40}
   agent: {envs: [{name: arithmetic}], max_tokens: 56}
   coding: {envs: [{name: linear-function}], max_tokens: 96}
 
 sft:
-  steps: 500
+  steps: 700
   conversations: {general: 6, agent: 6, coding: 6}
   optimizer: {lr: 6e-3}
-  validate_every: 125
-  validation_problems: 32
+  validate_every: 10_000
+  validation_problems: 8
 
-budgets: {problems: 96, samples: 4}
+budgets: {problems: 128, samples: 2}
 
 rl:
   problems: 16
   optimizer: {lr: 1e-3}
   policy: {updates: 2}
   general: &ladder
-    max: {budget: 2.0, steps: 12, problems: null, lr: null}
-    high: {budget: 0.85, steps: 4, problems: null, lr: null}
-    low: {budget: 0.6, steps: 4, problems: null, lr: null}
+    max: {budget: 2.0, steps: 8, problems: null, lr: null}
+    high: {budget: 0.85, steps: 3, problems: null, lr: null}
+    low: {budget: 0.6, steps: 3, problems: null, lr: null}
   agent: *ladder
   coding: *ladder
 
-distill: {steps: 16, problems: {low: 4, high: 4, max: 16}, policy: {updates: 2}}
+distill: {steps: 12, problems: {low: 4, high: 4, max: 16}, policy: {updates: 2}}

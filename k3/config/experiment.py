@@ -77,6 +77,8 @@ class Trial(Section):
     seed: int
     seeds_from: str
     measures: Measures
+    like: str
+    """The first arm's `until`, which decides the domains and the effort that are measured."""
     rounded: bool = False
     more_sft: SFTConfig | None = None
 

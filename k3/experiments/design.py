@@ -125,12 +125,9 @@ def _unknown(stage: str, known: Sequence[str]) -> str | None:
 
 
 def _unseeded(points: Sequence[Point], seeds_from: str) -> str | None:
-    """Seeds that start after the measured stage would give the same model again and again."""
-    for point in points:
-        order = varied_stages(point.recipe)
-        if cause := _unknown(seeds_from, order[: order.index(point.until) + 1]):
-            return cause
-    return None
+    """Seeds that start after the first arm's stage would give the same model again and again."""
+    order = varied_stages(points[0].recipe)
+    return _unknown(seeds_from, order[: order.index(points[0].until) + 1])
 
 
 def _study(

@@ -34,8 +34,12 @@ def cost(point: Point, result: Result) -> float:
     """What tuning lowers. It reads the development split, and the tables show the test split."""
     if not result.metrics:
         return math.inf
-    base = point.until in PRETRAINING
-    value = result.metrics["dev_bits_per_byte"] if base else -result.metrics["dev_success"]
+    if point.until in PRETRAINING:
+        value = result.metrics["dev_bits_per_byte"]
+    elif point.until == "sft" and "dev_demonstration_loss" in result.metrics:
+        value = result.metrics["dev_demonstration_loss"]
+    else:
+        value = -result.metrics["dev_success"]
     return value if math.isfinite(value) else math.inf
 
 

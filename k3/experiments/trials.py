@@ -72,6 +72,7 @@ def plan_trial(study: Study, attempt: Attempt, known: dict[str, Identity]) -> Pl
         seed=attempt.seed,
         seeds_from=study.seeds_from,
         measures=study.measures,
+        like=study.points[0].until,
         rounded=point.rounded,
         more_sft=more_sft,
     )

@@ -34,9 +34,12 @@ def run(
         values["dev_success"].append(fmean(dev.sit(player, effort).success))
         values["greedy_success"].append(fmean(test.sit(player, effort, temperature=0).success))
         values["tokens"].append(fmean(answers.spent))
-        if shown := demonstrations(examinee.chat, test.problems, Random(0), job.compute.sandbox):
-            reading = read(examinee.model, shown, job.compute)
-            values["demonstration_loss"].append(reading.nats / reading.tokens)
+        for name, exam in (("demonstration_loss", test), ("dev_demonstration_loss", dev)):
+            if shown := demonstrations(
+                examinee.chat, exam.problems, Random(0), job.compute.sandbox
+            ):
+                reading = read(examinee.model, shown, job.compute)
+                values[name].append(reading.nats / reading.tokens)
     metrics = {name: fmean(own) for name, own in values.items()}
     (job.out / "score.json").write_text(json.dumps({"version": 1, "metrics": metrics}))
     return metrics

@@ -51,10 +51,10 @@ def _score(recipe: Recipe, trial: Trial) -> Stage:
             SCORE, "score_text", parents | {"data": "data"}, settings | {"context": context}
         )
     domains, effort = list(DOMAINS), "max"
-    if trial.until in SPECIALITY:
-        domain, effort = SPECIALITY[trial.until]
+    if trial.like in SPECIALITY:
+        domain, effort = SPECIALITY[trial.like]
         domains = [domain]
-    elif trial.more_sft:
-        domains = [domain for domain in DOMAINS if trial.more_sft.conversations.get(domain)]
+    elif trial.like == "sft":
+        domains = [domain for domain in DOMAINS if recipe.sft.conversations.get(domain)] or domains
     tasks = {domain: recipe.tasks.of(domain) for domain in domains}
     return Stage(SCORE, "score_tasks", parents, settings | {"tasks": tasks, "effort": effort})

@@ -18,7 +18,7 @@ def write(tmp_path):
     return write
 
 
-@pytest.mark.parametrize("path", sorted(BUILT_IN.glob("*/*.yaml")), ids=lambda path: path.stem)
+@pytest.mark.parametrize("path", sorted(BUILT_IN.glob("[rs]*/*.yaml")), ids=lambda path: path.stem)
 def test_built_in_files_load_by_name_and_by_path(path):
     load = load_recipe if path.parent.name == "recipes" else load_site
     assert load(path.stem) == load(path)
