@@ -7,10 +7,13 @@ from random import Random
 from statistics import fmean
 
 from k3.config.experiment import Measures
+from k3.config.judge import JudgeConfig
 from k3.config.tasks import Domain, DomainConfig, Effort
+from k3.data.splits import Split
 from k3.envs import Task
 from k3.eval.exam import Exam, Examinee
 from k3.model import Quantization
+from k3.rl.judges import open_judge
 from k3.stages.demonstrations import demonstrations
 from k3.stages.job import Job, Metrics
 from k3.train.validation import read
@@ -22,24 +25,31 @@ def run(
     rounded: bool,
     tasks: Mapping[Domain, DomainConfig],
     effort: Effort,
+    judge: JudgeConfig | None,
 ) -> Metrics:
-    examinee = Examinee.load(job.parents["model"], job.compute)
+    opened = open_judge(judge, job.compute, job.parents.get("judge"))
+    examinee = Examinee.load(job.parents["model"], job.compute, opened)
     if rounded:
         examinee.model.quantize(Quantization(weights=True, activations=True))
-    player, values = examinee.player(), defaultdict[str, list[float]](list)
-    for task in (Task(domain, config) for domain, config in tasks.items()):
-        test, dev = (Exam(task, task.distinct(s, measures.problems)) for s in ("test", "dev"))
-        answers = test.sit(player, effort)
-        values["success"].append(fmean(answers.success))
-        values["dev_success"].append(fmean(dev.sit(player, effort).success))
-        values["greedy_success"].append(fmean(test.sit(player, effort, temperature=0).success))
-        values["tokens"].append(fmean(answers.spent))
-        for name, exam in (("demonstration_loss", test), ("dev_demonstration_loss", dev)):
-            if shown := demonstrations(
-                examinee.chat, exam.problems, Random(0), job.compute.sandbox
-            ):
-                reading = read(examinee.model, shown, job.compute)
-                values[name].append(reading.nats / reading.tokens)
+    splits: tuple[tuple[str, Split], ...] = (("", "test"), ("dev_", "dev"))
+    exams = [
+        (prefix, Exam(task, task.distinct(split, measures.problems)))
+        for task in (Task(domain, config) for domain, config in tasks.items())
+        for prefix, split in splits
+    ]
+    values = defaultdict[str, list[float]](list)
+    with examinee.playing() as player:
+        for prefix, exam in exams:
+            answers = exam.sit(player, effort)
+            values[f"{prefix}success"].append(fmean(answers.success))
+            if not prefix:
+                greedy = exam.sit(player, effort, temperature=0)
+                values["greedy_success"].append(fmean(greedy.success))
+                values["tokens"].append(fmean(answers.spent))
+    for prefix, exam in exams:
+        if shown := demonstrations(examinee.chat, exam.problems, Random(0), job.compute.sandbox):
+            reading = read(examinee.model, shown, job.compute)
+            values[f"{prefix}demonstration_loss"].append(reading.nats / reading.tokens)
     metrics = {name: fmean(own) for name, own in values.items()}
     (job.out / "score.json").write_text(json.dumps({"version": 1, "metrics": metrics}))
     return metrics

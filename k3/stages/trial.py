@@ -6,6 +6,7 @@ from k3.config.recipe import Recipe
 from k3.config.tasks import DOMAINS, EFFORTS, Domain, Effort
 from k3.stages.graph import stages
 from k3.stages.identity import Step
+from k3.stages.ladder import judging
 from k3.stages.names import SPECIALISTS, specialist_name
 from k3.stages.stage import Stage
 
@@ -44,7 +45,7 @@ def varied_stages(recipe: Recipe, first: str = "data") -> list[str]:
 
 def _score(recipe: Recipe, trial: Trial) -> Stage:
     parents = {"model": trial.until}
-    settings = {"measures": trial.measures, "rounded": trial.rounded}
+    settings: dict[str, object] = {"measures": trial.measures, "rounded": trial.rounded}
     if trial.until in PRETRAINING:
         context = recipe.pretrain.phases[PRETRAINING.index(trial.until)].context
         return Stage(
@@ -57,4 +58,5 @@ def _score(recipe: Recipe, trial: Trial) -> Stage:
     elif trial.like == "sft":
         domains = [domain for domain in DOMAINS if recipe.sft.conversations.get(domain)] or domains
     tasks = {domain: recipe.tasks.of(domain) for domain in domains}
-    return Stage(SCORE, "score_tasks", parents, settings | {"tasks": tasks, "effort": effort})
+    settings |= {"tasks": tasks, "effort": effort, "judge": recipe.judge}
+    return Stage(SCORE, "score_tasks", parents | judging(recipe), settings)
