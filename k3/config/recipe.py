@@ -86,10 +86,19 @@ class Recipe(Section):
                 f"model.vocab_size ({self.model.vocab_size}) must hold 256 bytes "
                 f"and {RESERVED_TOKENS} reserved tokens"
             )
-        if self.pretrain.batch_pictures and not (self.model.vision and self.data.pictures):
-            raise ValueError("pretrain.batch_pictures needs both model.vision and data.pictures")
+        if self.pretrain.batch_pictures and not (self.model.vision and self.data.has_pictures):
+            raise ValueError(
+                "pretrain.batch_pictures needs both model.vision and data.pictures, "
+                "data.captioned or data.drawings"
+            )
+        for number, phase in enumerate(self.pretrain.phases):
+            rated = {domain for domain, rate in (phase.rates or {}).items() if rate}
+            if absent := sorted(rated - self.data.domains):
+                raise ValueError(f"pretrain.phases.{number}.rates: no source is {absent[0]}")
         if any(phase.drill_tokens for phase in self.pretrain.phases) and not self.data.drills:
             raise ValueError("pretrain.phases asks for drill_tokens, and data.drills is 0")
-        if not any(self.sft.conversations.values()):
-            raise ValueError("sft.conversations must give at least one domain a conversation")
+        if not (any(self.sft.conversations.values()) or self.sft.files):
+            raise ValueError(
+                "sft.conversations must give at least one domain a conversation, without sft.files"
+            )
         return self

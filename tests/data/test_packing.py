@@ -201,3 +201,12 @@ def test_each_users_file_is_in_the_keys_of_the_stages_that_read_it(save):
         "tokens": ["pack"],
         "chats": ["sft"],
     }
+
+
+def test_a_recipe_may_hold_only_a_users_own_pictures_and_conversations(save):
+    files = json.dumps([{"path": save("chats.jsonl", ""), "per_step": 1}])
+    own = ["data.pictures=null", "sft.conversations={general: 0, agent: 0, coding: 0}"]
+    recipe = load_recipe("smoke", [*own, "data.drawings=5", f"sft.files={files}"])
+    assert recipe.pretrain.batch_pictures and not any(recipe.sft.conversations.values())
+    with pytest.raises(UserError, match=r"phases\.1\.rates: no source is code"):
+        load_recipe("smoke", ["pretrain.phases.1.rates={general: 1, web: 0, code: 1}"])
