@@ -78,4 +78,7 @@ draft:
   batch_episodes: 32
   optimizer: {lr: 5e-4}
 
-evaluate: {problems: 1000}
+evaluate:
+  problems: 1000
+  pass_at_k: {problems: 200, samples: 16}
+  needle: {lines: [64, 256, 768], samples: 16}

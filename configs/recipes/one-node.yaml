@@ -1,8 +1,9 @@
-# A K3 of about ten billion parameters, sized for a node of eight 80 GB GPUs.
+# A K3 of about ten billion parameters, from public data, on a node of eight 80 GB GPUs:
 #
-# It has never been run, so its settings are starting points. Pretraining reads 100 billion tokens:
-# point data.text at a corpus of that size. Weights, gradients and momentum exceed one GPU, so
-# training needs them sharded over the node.
+#   k3 run one-node --site node
+#
+# It has been planned and never run, so its settings are starting points. It needs the extras `data`,
+# `eval` and `gpu`, and ends with the scores that nanochat reports: see docs/evaluation.md.
 extends: one-gpu
 name: one-node
 
@@ -16,7 +17,19 @@ model:
   moe: {experts: 128, chosen: 8, hidden: 1024, latent: 1024}
   vision: {layers: 12, width: 768, heads: 8, qkv_width: 1024, hidden: 3072, positions: [64, 64]}
 
-data: {held_out: 0.0002}
+data:
+  text: null
+  sources:
+    - {path: "hf://datasets/HuggingFaceFW/fineweb-edu/sample/100BT", domain: web}
+    - {path: "hf://datasets/HuggingFaceTB/finemath/finemath-4plus", domain: math}
+    - {path: "hf://datasets/codeparrot/codeparrot-clean/file-*.json.gz", domain: code}
+  evaluation_sets:
+    - hf://datasets/allenai/ai2_arc/ARC-Easy/test-00000-of-00001.parquet
+    - hf://datasets/allenai/ai2_arc/ARC-Challenge/test-00000-of-00001.parquet
+    - hf://datasets/cais/mmlu/all/test-00000-of-00001.parquet
+    - &gsm8k hf://datasets/openai/gsm8k/main/test-00000-of-00001.parquet
+    - &humaneval hf://datasets/openai/openai_humaneval/openai_humaneval/test-00000-of-00001.parquet
+  held_out: 0.0002
 
 pretrain:
   phases:
@@ -29,13 +42,32 @@ pretrain:
   optimizer: {lr: 8e-4}
 
 tasks:
-  general: {max_tokens: 4096}
-  agent: {max_tokens: 8192}
-  coding: {max_tokens: 4096}
+  general:
+    envs:
+      - name: mathematics
+        file: hf://datasets/openai/gsm8k/main/train-00000-of-00001.parquet
+        weight: 4
+      - name: knowledge
+        file: hf://datasets/cais/mmlu/all/auxiliary_train-00000-of-00001.parquet
+        weight: 4
+      - {name: mathematics, level: 2}
+      - {name: digits}
+    max_tokens: 4096
+  agent:
+    envs: [{name: assistant}, {name: assistant, level: 2}, {name: search}]
+    max_tokens: 8192
+  coding:
+    envs:
+      - {name: functions, file: "hf://datasets/google-research-datasets/mbpp/full/*.parquet"}
+      - {name: functions}
+      - {name: repair, level: 2}
+    max_tokens: 4096
 
 sft:
   steps: 2000
-  conversations: {general: 96, agent: 64, coding: 96}
+  conversations: {general: 32, agent: 16, coding: 16}
+  files:
+    - {path: "hf://datasets/HuggingFaceTB/smol-smoltalk/data/train-*.parquet", per_step: 192}
   optimizer: {lr: 8e-5}
 
 budgets: {problems: 32768}
@@ -52,3 +84,42 @@ draft:
   steps: 4000
   episodes: 65536
   optimizer: {lr: 3e-4}
+
+evaluate:
+  needle: {lines: [256, 1024, 3072], depths: 11}
+  # As in nanochat: conversations with no examples, and of a question's letters the likeliest.
+  # The questions are worded as the `knowledge` environment words them.
+  benchmarks:
+    arc-easy:
+      task: arc_easy
+      chat: true
+      chance: 0.25
+      options: &arc
+        doc_to_text: |-
+          {{question}}
+          {% for text in choices.text %}{{"ABCDE"[loop.index0]}}. {{text}}
+          {% endfor %}Answer with the letter.
+
+          End your reply with one line, "Answer: " and the answer alone.
+        doc_to_choice: '{{["A", "B", "C", "D", "E"][:choices.text|length]}}'
+        gen_prefix: "Answer:"
+    arc-challenge: {task: arc_challenge, chat: true, chance: 0.25, options: *arc}
+    mmlu:
+      task: mmlu
+      chat: true
+      chance: 0.25
+      options:
+        description: ""
+        doc_to_text: |-
+          {{question.strip()}}
+          {% for text in choices %}{{"ABCD"[loop.index0]}}. {{text}}
+          {% endfor %}Answer with the letter.
+
+          End your reply with one line, "Answer: " and the answer alone.
+        gen_prefix: "Answer:"
+    gsm8k: {env: {name: mathematics, file: *gsm8k}, max_tokens: 4096, chance: 0}
+    humaneval: {env: {name: functions, file: *humaneval}, max_tokens: 4096, chance: 0}
+  gates:
+    # The ChatCORE of nanochat's four-hour run, after SFT.
+    - {score: benchmarks, at_least: 0.0884, confident: true}
+    - {score: needle/1024, at_least: 0.5}

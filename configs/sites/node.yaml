@@ -1,6 +1,6 @@
 # This machine's eight H100s:
 #
-#   k3 run one-node --site node --set data.text=/path/to/corpus
+#   k3 run one-node --site node
 #
 # It has been planned and never run. For other GPUs, change `hardware` and ask `k3 plan` for a mesh.
 extends: gpu
