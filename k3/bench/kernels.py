@@ -1,6 +1,5 @@
 """Training, KDA and rollouts, against `transformers`, `fla-core` and the device's peak."""
 
-import importlib.util
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 
@@ -9,10 +8,12 @@ import torch
 from torch import Tensor
 
 from k3.bench.memory import peak_bytes
-from k3.bench.ratio import Ratio, interleaved
+from k3.bench.ratio import Ratio, fastest
+from k3.config import load_recipe
 from k3.config.compute import Compute
+from k3.config.extras import needs_extra
+from k3.config.model import KDAConfig
 from k3.config.optimizer import OptimizerConfig
-from k3.errors import UserError
 from k3.infer import BuiltinEngine, Request, Sampling
 from k3.kernels.kda import Gate, kda_with_state
 from k3.model import K3, Quantization
@@ -25,24 +26,27 @@ from k3.records.batch import Example, offsets
 from k3.train import Learner
 from k3.train.next_token import NextToken
 
-if not importlib.util.find_spec("transformers"):
-    raise UserError("this benchmark compares with transformers: install k3[transformers]")
+with needs_extra("transformers", "k3 bench kernels"):
+    from k3.bench import rivals
+    from k3.bench.rivals import Scale
 
-from k3.bench import rivals
-from k3.bench.rivals import Scale
-
-SLOW_TOKENS = 2048
-"""What `transformers`' KDA is given at a time: it keeps a decay for each pair of tokens."""
+LONG_ELEMENTS = 2**22
+"""In the shorter sequence's queries, when two lengths are compared."""
 ROLLOUTS = 64
 Work = Callable[[], object]
 
 
 def measure(compute: Compute) -> Iterator[Ratio]:
+    # A site that trains with fla-core's KDA still wants to know how ours compares.
+    if compute.kernels == "fla":
+        compute = compute.model_copy(update={"kernels": "auto"})
     prepare(compute)
     torch.manual_seed(0)
     for scale in rivals.scales():
         for part in (kda, length, training, rollouts):
             yield from part(scale, compute)
+    if compute.device != "cpu":
+        yield against_fla(compute)
 
 
 def _seconds(works: Mapping[str, Work], rounds: int, compute: Compute) -> dict[str, float]:
@@ -52,7 +56,7 @@ def _seconds(works: Mapping[str, Work], rounds: int, compute: Compute) -> dict[s
         if compute.device != "cpu":
             torch.cuda.synchronize(compute.device)
 
-    return interleaved({name: partial(finished, work) for name, work in works.items()}, rounds)
+    return fastest({name: partial(finished, work) for name, work in works.items()}, rounds)
 
 
 def _faster(name: str, rates: Mapping[str, float], ours: str, rival: str, target: float) -> Ratio:
@@ -61,10 +65,10 @@ def _faster(name: str, rates: Mapping[str, float], ours: str, rival: str, target
 
 
 def _kda_pass(
-    function: Callable[..., tuple[Tensor, ...]], scale: Scale, lengths: list[int], compute: Compute
+    function: Callable[..., tuple[Tensor, ...]], c: KDAConfig, lengths: list[int], compute: Compute
 ) -> Work:
     """Forward and backward, from the gate's input on."""
-    c, tokens = scale.shape.kda, sum(lengths)
+    tokens = sum(lengths)
     dtype = (
         torch.float32 if compute.device == "cpu" or compute.precision == "fp32" else torch.bfloat16
     )
@@ -84,25 +88,36 @@ def _in_transformers(
     return (rivals.their_kda(*rows).flatten(0, 1),)
 
 
+def _kda_rates(
+    rival: Callable[..., tuple[Tensor, ...]], c: KDAConfig, lengths: list[int], compute: Compute
+) -> dict[str, float]:
+    functions = {"ours": kda_with_state, "theirs": rival}
+    works = {name: _kda_pass(f, c, lengths, compute) for name, f in functions.items()}
+    rounds = 3 if compute.device == "cpu" else 20
+    return {name: sum(lengths) / s for name, s in _seconds(works, rounds, compute).items()}
+
+
 def kda(scale: Scale, compute: Compute) -> Iterator[Ratio]:
-    lengths = [scale.context] * (SLOW_TOKENS // scale.context)
-    races = {"transformers": (_in_transformers, lengths, 25.0)}
-    if compute.device != "cpu" and importlib.util.find_spec("fla"):
+    lengths = [scale.context] * scale.slow_sequences
+    rates = _kda_rates(_in_transformers, scale.shape.kda, lengths, compute)
+    yield _faster(f"{scale.name}: KDA against transformers", rates, "ours", "theirs", 25)
+
+
+def against_fla(compute: Compute) -> Ratio:
+    """At K3's own size. It needs a GPU, and has never run."""
+    with needs_extra("gpu", "k3 bench kernels on a GPU"):
         from k3.kernels.kda import peer
 
-        races["fla-core"] = (peer.kda_with_state, [8192] * 8, 1.2)  # type: ignore[assignment]
-    for rival, (function, lengths, target) in races.items():
-        functions = {"ours": kda_with_state, rival: function}
-        works = {name: _kda_pass(f, scale, lengths, compute) for name, f in functions.items()}
-        rates = {n: sum(lengths) / s for n, s in _seconds(works, scale.rounds, compute).items()}
-        yield _faster(f"{scale.name}: KDA against {rival}", rates, "ours", rival, target)
+    c = load_recipe("k3-2.8t").model.kda
+    rates = _kda_rates(peer.kda_with_state, c, [8192] * 2, compute)
+    return _faster("K3: KDA against fla-core", rates, "ours", "theirs", 1.2)
 
 
 def length(scale: Scale, compute: Compute) -> Iterator[Ratio]:
     """Both lengths are past the processor's caches, so that only the algorithm differs."""
     c = scale.shape.kda
-    tokens = 2**22 // (c.heads * c.head_dim)
-    works = {str(n): _kda_pass(kda_with_state, scale, [n * tokens], compute) for n in (1, 10)}
+    tokens = LONG_ELEMENTS // (c.heads * c.head_dim)
+    works = {str(n): _kda_pass(kda_with_state, c, [n * tokens], compute) for n in (1, 10)}
     seconds = _seconds(works, 3, compute)
     memory = {name: peak_bytes(work, compute.device) / 1e6 for name, work in works.items()}
     for what, unit, figures in (("time", "s", seconds), ("memory", "MB", memory)):
@@ -127,10 +142,10 @@ def our_step(scale: Scale, tokens: Tensor, compute: Compute, *, qat: bool = Fals
 
 def training(scale: Scale, compute: Compute) -> Iterator[Ratio]:
     device, shape = torch.device(compute.device), scale.shape
-    sequences = scale.sequences * (1 if device.type == "cpu" else 8)
+    sequences = scale.sequences * (1 if device.type == "cpu" else 16)
     tokens = torch.randint(1, shape.vocab_size, (sequences, scale.context + 1))
     inputs = tokens[:, 1:].contiguous().to(device)
-    few = inputs[: SLOW_TOKENS // scale.context]
+    few = inputs[: scale.slow_sequences]
     batches = list(inputs.split(max(1, compute.micro_batch_tokens // scale.context)))
     peaks: list[float] = []
     works = {
@@ -166,9 +181,8 @@ def rollouts(scale: Scale, compute: Compute) -> Iterator[Ratio]:
     padded = torch.tensor([[0] * (width - len(p)) + p for p in prompts], device=compute.device)
 
     def ours() -> None:
-        engine.load_weights(
-            engine.model.state_dict()
-        )  # As before each round; it empties the cache.
+        # As before each round of RL; it empties the prefix cache.
+        engine.load_weights(engine.model.state_dict())
         engine.generate(requests, Sampling(stop=vocabulary))
 
     generate = partial(

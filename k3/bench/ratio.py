@@ -26,10 +26,19 @@ def interleaved(rivals: Mapping[str, Callable[[], object]], rounds: int) -> dict
 
     A first round warms up, and is not counted.
     """
+    return {name: median(times[1:]) for name, times in _in_turns(rivals, rounds + 1).items()}
+
+
+def fastest(rivals: Mapping[str, Callable[[], object]], rounds: int) -> dict[str, float]:
+    """Each one's best seconds, in turns: for work too long to repeat often enough for a median."""
+    return {name: min(times) for name, times in _in_turns(rivals, rounds).items()}
+
+
+def _in_turns(rivals: Mapping[str, Callable[[], object]], rounds: int) -> dict[str, list[float]]:
     seconds: dict[str, list[float]] = {name: [] for name in rivals}
-    for _ in range(rounds + 1):
+    for _ in range(rounds):
         for name, work in rivals.items():
             started = time.perf_counter()
             work()
             seconds[name].append(time.perf_counter() - started)
-    return {name: median(times[1:]) for name, times in seconds.items()}
+    return seconds

@@ -22,6 +22,8 @@ class Scale:
     context: int
     sequences: int
     """In a training step."""
+    slow_sequences: int
+    """What `transformers`' KDA is given at a time: it keeps a decay for each pair of tokens."""
     rounds: int
 
 
@@ -41,8 +43,8 @@ def scales() -> list[Scale]:
         "mtp": False,
     }
     return [
-        Scale("nano", nano, 256, 16, 5),
-        Scale("50M", ModelConfig.model_validate(medium), 512, 16, 2),
+        Scale("nano", nano, 256, 16, 8, 4),
+        Scale("50M", ModelConfig.model_validate(medium), 512, 8, 2, 2),
     ]
 
 

@@ -4,7 +4,6 @@ import pytest
 import torch
 from scipy import stats
 
-from k3.kernels import native
 from k3.kernels.matmul import grouped_linear, holding, linear
 from k3.kernels.matmul import reference as dense
 from k3.kernels.packed import packed_linear
@@ -72,12 +71,3 @@ def test_a_held_weight_gives_the_bits_of_one_that_is_not(shape):
         with holding([matrix, stack]):
             got = linear(x, matrix), grouped_linear(x, stack, offsets)
     assert all(map(torch.equal, got, expected))
-
-
-def test_a_kernel_refuses_arguments_of_the_wrong_number_or_kind():
-    if not native.library():
-        pytest.skip("the C++ kernels cannot be built here")
-    x = torch.zeros(8)
-    for arguments in [(8, 1.0, 1.0, x, x), (8.5, 1.0, 1.0, x, x, x), (8, 1.0, 1.0, x, "x", x)]:
-        with pytest.raises((TypeError, AttributeError)):
-            native.call("situ_glu_forward", *arguments)

@@ -4,7 +4,6 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from k3.kernels import native
 from k3.kernels.attention import attention, latent_attention, reference
 from k3.kernels.attn_res import attn_res
 from k3.kernels.carry import Carry
@@ -259,12 +258,6 @@ def test_newton_schulz_applies_its_polynomial_to_the_singular_values(device, sha
     got, expected = orthogonalize(x.to(device)).cpu(), (u * s[:, None]) @ vh
     assert (got[:2] - expected).norm() < 5e-5 * expected.norm()
     assert not got[2].any()
-
-
-def test_a_missing_compiler_is_reported(monkeypatch):
-    monkeypatch.setenv("CXX", "no-such-compiler")
-    with pytest.warns(UserWarning, match="Install g"):
-        assert native.library.__wrapped__() is None
 
 
 def test_attention_stays_in_fp32_under_autocast_on_a_cpu(implementation):

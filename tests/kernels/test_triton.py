@@ -1,21 +1,25 @@
 """What the tests of single operations cannot show of the Triton path."""
 
+import inspect
 import json
 import os
 import re
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
+from torch.nn import functional as F
 
 from k3.config.compute import Compute
 from k3.config.optimizer import OptimizerConfig
 from k3.errors import UserError
-from k3.kernels import dispatch
+from k3.kernels import dispatch, kda
 from k3.model import Quantization
+from k3.model.device import prepare
 from k3.optim import QuantileBalancer
 from k3.records.batch import Example
 from k3.train import Learner
@@ -86,6 +90,42 @@ def test_fla_agrees_with_our_kernel_in_bf16():
     inputs = (q, k, v, z, torch.rand(300, 4, device="cuda"), gate, torch.tensor([0, 70, 300]), None)
     for ours, theirs in zip(gpu.kda_with_state(*inputs), peer.kda_with_state(*inputs), strict=True):
         assert (ours - theirs).float().norm() < 0.02 * theirs.float().norm()
+
+
+@pytest.mark.filterwarnings("ignore:Triton is not supported")
+def test_a_site_that_selects_fla_hands_it_the_arguments_that_it_expects(monkeypatch):
+    """Behind fla-core's own checks, its reference stands in for its GPU kernel."""
+    from fla.ops.kda import chunk
+    from fla.ops.kda.gate import naive_kda_lowerbound_gate
+    from fla.ops.kda.naive import naive_recurrent_kda
+
+    def reference(*arguments):
+        a = inspect.signature(chunk.ChunkKDAFunction.forward).bind(None, *arguments).arguments
+        assert a["use_qk_l2norm_in_kernel"] and a["use_gate_in_kernel"]
+        assert not a["use_beta_sigmoid_in_kernel"] and not a["state_v_first"]
+        q, k = (F.normalize(a[name], dim=-1) for name in "qk")
+        g = naive_kda_lowerbound_gate(a["g"], a["A_log"], a["dt_bias"], a["lower_bound"])
+        rest = (a[name] for name in ("beta", "scale", "initial_state", "output_final_state"))
+        calls.append(a["cu_seqlens"].tolist())
+        return naive_recurrent_kda(q, k, a["v"], g, *rest)
+
+    torch.manual_seed(0)
+    gate, calls = kda.Gate(torch.randn(2), torch.randn(32), -5.0), []
+    inputs = (*torch.randn(4, 9, 2, 16), torch.rand(9, 2), gate, torch.tensor([0, 9]))
+    start = torch.randn(1, 2, 16, 16)
+    expected = kda.kda_with_state(*inputs, start)
+
+    monkeypatch.delenv("K3_KERNELS", raising=False)
+    monkeypatch.setattr(dispatch, "_site", "auto")
+    monkeypatch.setattr(dispatch, "_chosen", {})
+    prepare(Compute(kernels="fla"))
+    assert dispatch.describe("cuda") == "triton+fla"
+    for choice in ("use_native", "use_fla"):
+        on_gpu = getattr(dispatch, choice)(SimpleNamespace(is_cpu=False, is_cuda=True))
+        monkeypatch.setattr(kda, choice, lambda _, answer=on_gpu: answer)
+    monkeypatch.setattr(chunk.ChunkKDAFunction, "apply", reference)
+    torch.testing.assert_close(kda.kda_with_state(*inputs, start), expected)
+    assert calls == [[0, 9]]
 
 
 @pytest.mark.parametrize(
