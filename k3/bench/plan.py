@@ -42,6 +42,7 @@ class Case:
 
 
 CASES = {
+    "smoke": Case(()),
     "weights": Case(MANY_WEIGHTS),
     "weights, ZeRO-2": Case(MANY_WEIGHTS, {"data": 2, "zero": 2}),
     "weights, experts and pipeline": Case(MANY_WEIGHTS, {"expert": 2, "pipeline": 2}),

@@ -1,5 +1,6 @@
 """Starts a machine's ranks and watches over them. The watching process never imports torch."""
 
+import gc
 import multiprocessing
 import os
 import pickle
@@ -137,6 +138,8 @@ def _run(
 ) -> None:
     # In a session of its own, a rank hears no Ctrl-C, and its children can be ended with it.
     os.setsid()
+    # Or the collector would walk, and so copy, all that the ranks share with the fork server.
+    gc.freeze()
     link = Link(pipe)
     signal.signal(signal.SIGTERM, lambda *_: link.stopping.set())
     os.environ.clear()

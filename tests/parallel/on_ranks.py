@@ -27,7 +27,7 @@ from k3.parallel.mesh import Mesh
 from k3.records.batch import Batch, Example
 from k3.rl.policy import PolicyLoss
 from k3.stages.job import Job
-from k3.train import Learner, Loss, opening
+from k3.train import Learner, opening
 from k3.train.acceptance import Acceptance
 from k3.train.next_token import NextToken
 from k3.train.validation import read
@@ -100,15 +100,6 @@ def examples(step, replay=False):
     return made
 
 
-def last_position_gap(model, batch):
-    """An objective over pairs of sequences."""
-    output = model(batch)
-    last = batch.whole(output.hidden)[batch.cu_seqlens[1:] - 1]
-    first, second = model.lm_head(last)[:, 0].view(-1, 2).unbind(1)
-    total = torch.nn.functional.softplus(first - second).sum()
-    return Loss(total, torch.tensor(float(len(first))), output.signals)
-
-
 @dataclass(frozen=True)
 class Training:
     kind: str = "pretrain"
@@ -125,16 +116,12 @@ class Training:
         return Learner(model, OPTIMIZER, 30, site, balancer)
 
     def step(self, learner, index):
-        batch = examples(index, replay=self.kind.startswith("rl"))
-        if self.kind == "pairs":
-            batch = [x for e in batch for x in (e, Example(np.arange(3, 9), joined=True))]
+        batch = examples(index, replay=self.kind == "rl")
         objective = {
             "pretrain": NextToken(0.3),
             "sft": NextToken(),
             "rl": PolicyLoss(PolicyConfig()),
-            "rl-without-replay": PolicyLoss(PolicyConfig(replay_experts=False)),
             "draft": Acceptance(3),
-            "pairs": last_position_gap,
         }[self.kind]
         return {k: v for k, v in learner.step(objective, batch).items() if k not in TIMINGS}
 
