@@ -33,7 +33,7 @@ def pretrain(run: Run, phase: int) -> Run:
     return run_stage(run, f"pretrain-{phase}")
 
 
-@task("training")
+@task("on_policy")
 def sft(run: Run) -> Run:
     return run_stage(run, "sft")
 

@@ -45,3 +45,9 @@ class Compute(Section):
     """What runs a model's programs."""
     ray: RayConfig = RayConfig()
     """Where the data pipeline and the actors run."""
+
+    @property
+    def samples_from_a_copy(self) -> bool:
+        """An engine needs the whole model, and vLLM one that a rank can save without the others."""
+        p = self.parallel
+        return p.expert * p.pipeline > 1 or (p.ranks > 1 and self.engine.name == "vllm")

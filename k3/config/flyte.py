@@ -40,9 +40,9 @@ class FlyteConfig(Section):
     data: Container
     """The tasks that run no model: start, import, data, tokenizer, pack, release and finish."""
     training: Container
-    """One node of the tasks that train on given data: pretrain, sft and the reward model."""
+    """One node of the tasks that train on given data: pretrain and the reward model."""
     on_policy: Container | None = None
-    """One node of those that sample too: specialists, distill and draft; null takes `training`."""
+    """One node of those that sample too: sft, RL, distill and draft; null takes `training`."""
     sampling: Container
     """The tasks that only run a model, without ranks: budgets, quantize and evaluate."""
     retries: NonNegativeInt = 3

@@ -69,6 +69,8 @@ class VLLMEngine(Engine):
         draft = {"method": "mtp", "num_speculative_tokens": draft_tokens} if draft_tokens else None
         self._scratch = tempfile.TemporaryDirectory(prefix="k3-vllm-")
         settings = compute.engine.vllm
+        # Each rank of a training stage has an engine of its own, on its own GPU.
+        gpu = None if isinstance(source, Path) else source.device.index
         arguments = EngineArgs(
             model=str(source) if isinstance(source, Path) else self._export(),
             dtype="bfloat16",
@@ -82,6 +84,7 @@ class VLLMEngine(Engine):
             long_prefill_token_threshold=compute.micro_batch_tokens // 4 if serving else 0,
             gpu_memory_utilization=settings.gpu_memory,
             tensor_parallel_size=settings.tensor_parallel,
+            device_ids=None if gpu is None or settings.tensor_parallel > 1 else [gpu],
             enable_prefix_caching=True,
             enable_sleep_mode=not serving,
             enable_return_routed_experts=not serving,

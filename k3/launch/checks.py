@@ -36,6 +36,11 @@ def check_site(plan: Plan) -> None:
         samples = engine.name == "vllm" and any(loads[stage].sampled for stage in stages)
         if samples and (causes := objections(model, engine.vllm)):
             raise UserError(f"the site's compute.engine.name is vllm, and {'; '.join(causes)}")
+        if samples and engine.vllm.tensor_parallel > 1 and plan.site.compute.parallel.ranks > 1:
+            raise UserError(
+                "each rank samples on its own GPU, so a site with several ranks needs "
+                "compute.engine.vllm.tensor_parallel to be 1"
+            )
         estimate = Estimate(plan.recipe, model, plan.site, stages, None)
         if misfit := estimate.misfit():
             raise UserError(

@@ -99,10 +99,7 @@ class Learner:
 
     def replica(self) -> K3:
         """The whole model as it is now, to sample from: one object, and no copy if it can be."""
-        if (
-            not isinstance(self.model, Share)
-            or self.mesh.pipeline.size == self.mesh.expert.size == 1
-        ):
+        if not isinstance(self.model, Share) or not self.compute.samples_from_a_copy:
             return self.model
         self._replica = self._replica or Replica(self.model)
         return self._replica.refresh()

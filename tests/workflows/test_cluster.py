@@ -23,8 +23,8 @@ def example(package):
 
 def test_each_task_has_its_site_s_container_retries_time_out_and_secrets(example):
     site = load_site("cluster")
-    kinds = dict.fromkeys(("pretrain", "sft", "reward_model", "train"), "training")
-    kinds |= dict.fromkeys(("specialist", "distill", "draft", "practise"), "on_policy")
+    kinds = dict.fromkeys(("pretrain", "reward_model", "train"), "training")
+    kinds |= dict.fromkeys(("sft", "specialist", "distill", "draft", "practise"), "on_policy")
     kinds |= dict.fromkeys(("budgets", "quantize", "evaluate", "measure"), "sampling")
     for name, task in example.tasks.items():
         kind = kinds.get(name.rpartition(".")[2], "data")

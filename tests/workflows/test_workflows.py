@@ -211,6 +211,14 @@ def test_a_mesh_that_cannot_be_built_is_refused_before_any_work(bench, capsys, p
     assert message in capsys.readouterr().err and not bench.jobs
 
 
+def test_vllm_that_spans_gpus_is_refused_beside_ranks(bench, capsys):
+    engine = {"name": "vllm", "vllm": {"tensor_parallel": 2}}
+    bench.change_site(compute={"parallel": {"data": 2}, "engine": engine})
+    with pytest.raises(SystemExit, match="2"):
+        bench.run(sets=["model.mla={key_dim: 128, shared_key_dim: 64, value_dim: 128}"])
+    assert "tensor_parallel to be 1" in capsys.readouterr().err and not bench.jobs
+
+
 def test_a_run_tells_its_stages_own_time_from_the_rest(bench):
     bench.during["tokenizer"] = lambda job: time.sleep(0.2)
     bench.run(until="tokenizer")

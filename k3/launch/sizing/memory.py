@@ -78,7 +78,7 @@ class _Rank:
         """The start of the backward pass, the optimiser's step, and sampling."""
         shape, load, p, trained = self.shape, self.load, self.parallel, self.trained
         # A rank that trains the whole model samples from that one.
-        is_whole = load.copies > 0 and p.expert * p.pipeline == 1
+        is_whole = load.copies > 0 and not self.compute.samples_from_a_copy
         models = resident(shape, load, self.compute, room) - is_whole * FP32 * shape.whole.total
         always = Memory(
             weights=FP32 * self.own.total,
