@@ -10,6 +10,7 @@ from flyteidl.core.tasks_pb2 import Resources
 from k3.artifacts.store import Store
 from k3.config import load_recipe, load_site
 from k3.launch.models import find_run
+from k3.lineage.courier import REFUSED, WAITING
 from k3.lineage.tracker import connect
 from k3.stages.graph import stages
 
@@ -127,7 +128,7 @@ def test_smoke_runs_in_containers_that_share_only_s3_and_mlflow(cluster, s3_url,
     assert list(run.outcomes) == list(GRAPH)
     assert release == run.outcomes["release"].path and release.startswith("s3://")
     assert (store.fetch(store.get(run.outcomes["release"].address)) / "config.json").is_file()
-    assert store.volume.names("work") == store.volume.names("lineage") == []
+    assert [store.volume.names(folder) for folder in ("work", WAITING, REFUSED)] == [[], [], []]
     deck = fsspec.filesystem("s3").cat_file(f"{s3_url}/pretrain-1/0/deck.html").decode()
     assert run.outcomes["pretrain-1"].path in deck
 
