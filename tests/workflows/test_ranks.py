@@ -1,0 +1,77 @@
+"""Real runs on several ranks: started by `k3 run`, and by Flyte's PyTorch plugin."""
+
+import json
+import shutil
+import subprocess
+
+import pytest
+import torch
+from flyteidl.core.literals_pb2 import Literal, LiteralMap
+
+import k3
+from k3.artifacts.store import Store
+from k3.bench import plan
+from k3.config import load_recipe, load_site
+from k3.config.compute import Compute
+from k3.launch.models import find_run
+from k3.launch.planning import plan_lifecycle
+from k3.stages.run import Run
+from k3.stages.runner import run_stage
+
+
+@pytest.fixture(scope="module")
+def tokens(tmp_path_factory):
+    """A home whose store has all that pretraining needs."""
+    home = tmp_path_factory.mktemp("tokens")
+    plan.prepare(home)
+    return home
+
+
+def test_changing_only_the_site_gives_the_same_model_in_the_memory_that_was_planned(tokens):
+    models, ratios = [], []
+    for case in ("weights", "weights, experts and pipeline"):
+        ratios.append(plan.compare(case, tokens, Compute()))
+        print(ratios)  #TMP
+        outcome = find_run(Store(str(tokens / "store"))).outcomes[plan.STAGE]
+        models.append(k3.load(outcome.path).state_dict())
+    assert len(list(tokens.glob(f"store/{plan.STAGE}/*/optimizer-*.safetensors"))) == 4
+    torch.testing.assert_close(*models, atol=1e-4, rtol=0)
+    assert all(ratio.met for ratio in ratios), ratios
+
+
+def test_a_task_of_two_nodes_trains_in_two_pods(tokens, tmp_path, package, mlflow_uri):
+    """PyTorch's rendezvous listens on every interface, so the pods get a network of their own."""
+    private = ["bwrap", "--dev-bind", "/", "/", "--unshare-net", "--unshare-uts"]
+    private += ["--hostname", "localhost", "--die-with-parent"]
+    if subprocess.run(["env", *private, "true"]).returncode:
+        pytest.skip("bubblewrap cannot make a private network here")
+    store = shutil.copytree(tokens / "store", tmp_path / "store")
+    site = json.dumps(
+        {
+            "store": str(store),
+            "mlflow": mlflow_uri,
+            "compute": {"threads": 1, "parallel": {"expert": 2, "nodes": 2, "restarts": 0}},
+            "flyte": dict.fromkeys(("data", "training", "sampling"), {"image": "k3:test"}),  # noqa: RUF024
+        }
+    )
+    recipe = load_recipe("smoke", plan.BRIEF)
+    run = Run(id="pods", plan=plan_lifecycle(recipe, load_site(site), plan.STAGE), site_name="")
+    for name in ("data", "tokenizer", "pack"):
+        run = run_stage(run, name)
+
+    backend = package(site)
+    inputs = {"run": {"string_value": run.model_dump_json()}, "phase": {"integer": 1}}
+    literals = {name: Literal(scalar={"primitive": value}) for name, value in inputs.items()}
+    (tmp_path / "inputs.pb").write_bytes(LiteralMap(literals=literals).SerializeToString())
+    backend.run_pytorch_job(backend.tasks["k3.tasks.stages.pretrain"], tmp_path, private)
+
+    assert not list(tmp_path.glob("output/error*")), next(
+        tmp_path.glob("output/error*")
+    ).read_bytes()
+    [result] = LiteralMap.FromString(
+        (tmp_path / "output/outputs.pb").read_bytes()
+    ).literals.values()
+    outcome = Run.model_validate_json(result.scalar.primitive.string_value).outcomes[plan.STAGE]
+    assert not outcome.cached and outcome.metrics["validation_loss"] < 7
+    assert len(list(store.glob(f"{outcome.address}/model-*-of-000002.safetensors"))) == 2
+    assert k3.load(outcome.path).config == recipe.model
