@@ -1,6 +1,7 @@
 """The on-policy round: sample under the current weights, grade, update."""
 
 import logging
+import time
 from collections.abc import Sequence
 
 from k3.chat import ChatFormat
@@ -42,10 +43,11 @@ class OnPolicy:
 
     def step(self, index: int) -> dict[str, float]:
         """The learner's metrics are the last update's, but the gap is the first's."""
-        model = self.learner.replica()
+        started, model = time.perf_counter(), self.learner.replica()
         self.engine.load_weights(model.state_dict())
         groups = self.latest = self.rollouts.collect(index)
         self.engine.sleep()
+        sampled = time.perf_counter()
         stale = any(group.first_round < index for group in groups)
         moved = BuiltinEngine(model, self.learner.compute) if stale else None
         lessons = self.curriculum.grade(groups, moved)
@@ -65,12 +67,14 @@ class OnPolicy:
         metrics = means(tallies) | {"paused": sum(paused), "trained_tokens": float(sum(trained))}
         self._watch(tallies, metrics["masked"])
 
-        gaps, updates = [], self.policy.updates
+        gaps, updates, ready = [], self.policy.updates, time.perf_counter()
         for update in range(updates):
             examples = [example for group in useful[update::updates] for example in group]
             learned = self.learner.step(PolicyLoss(self.policy), examples)
             gaps += [learned.pop("log_prob_gap")] if "log_prob_gap" in learned else []
             metrics |= learned
+        metrics["sampling_seconds"], metrics["grading_seconds"] = sampled - started, ready - sampled
+        metrics["training_seconds"] = time.perf_counter() - ready
         return metrics | ({"log_prob_gap": gaps[0], "last_log_prob_gap": gaps[-1]} if gaps else {})
 
     def _watch(self, tallies: Sequence[Tally], masked: float) -> None:

@@ -102,7 +102,7 @@ def test_a_row_whose_solution_fails_is_reported_once_and_not_taught(
     monkeypatch.setattr("k3.envs.answers.answers_with", lambda *_: False)
     assert [demonstration(problem, Random(seed)) for seed in range(3)] == [None] * 3
     (warning,) = caplog.messages
-    assert "a.jsonl" in warning and "Say 1" in warning
+    assert "a.jsonl" in warning and "say 1" in warning
 
 
 @pytest.mark.parametrize("level", [1, 2, 3])

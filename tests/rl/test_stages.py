@@ -15,7 +15,8 @@ from toy_engine import tally
 from k3 import checkpoint
 from k3.artifacts import work
 from k3.artifacts.store import Store
-from k3.bench.quiz import TASK, novice
+from k3.bench.novice import novice
+from k3.bench.quiz import TASK
 from k3.chat import ChatFormat
 from k3.cli.main import main
 from k3.config import load_recipe
@@ -29,8 +30,11 @@ from k3.envs import InfrastructureError, Task, Work
 from k3.errors import UserError
 from k3.infer import BuiltinEngine
 from k3.rl.budgets import Budgeted, write_budgets
+from k3.rl.hosts import open_hosts
 from k3.rl.judges import open_judge, score
+from k3.rl.partial import Rollouts, Workload
 from k3.rl.rollout import Assignment, Player
+from k3.rl.scheduler import Scheduler
 from k3.stages import distill, reward_model, specialist
 from k3.stages.demonstrations import specimens
 from k3.stages.graph import stages
@@ -38,6 +42,7 @@ from k3.stages.job import Job
 from k3.stages.names import SPECIALISTS
 
 OPTIMIZER = OptimizerConfig(lr=1e-3, momentum=0.5, final_lr=1, weight_decay=0)
+TIMED = re.compile("second|peak_share")
 ESSAYS = Task("agent", DomainConfig(envs=[{"name": "toy_envs:Essay"}], max_tokens=32))
 
 
@@ -65,7 +70,7 @@ class Bench:
         def report(step, steps, metrics):
             if step == dies_at:
                 raise Killed
-            self.curve[step] = metrics
+            self.curve[step] = {k: v for k, v in metrics.items() if not TIMED.search(k)}
 
         (out := self.folder / "out").mkdir(parents=True, exist_ok=True)
         compute = Compute(checkpoint_seconds=1e-9 if dies_at else 1e9)
@@ -118,6 +123,7 @@ def test_a_synchronous_round_is_on_policy_and_reports_its_diagnostics(sft, tmp_p
     assert (metrics["staleness"], metrics["paused"], metrics["masked"]) == (0, 0, 0)
     assert metrics["log_prob_gap"] < 1e-3 < metrics["entropy"]
     assert {"reward", "length", "over_budget", "Quiz/groups_without_signal"} < set(metrics)
+    assert min(metrics[f"{part}_seconds"] for part in ("sampling", "grading", "training")) > 0
     assert "=== Quiz, effort max" in bench.attached["transcripts/round-00002.txt"]
 
 
@@ -125,6 +131,25 @@ def test_a_stage_whose_episodes_all_fail_stops(sft, tmp_path):
     bench, broken = Bench(tmp_path, model=sft), tally(mood="broken at the start")
     with pytest.raises(InfrastructureError, match="3 rounds failed: the sandbox is down"):
         specialise(bench, bench.job(), broken.task, problems=[broken.problem])
+
+
+def test_the_engine_samples_the_same_tokens_across_pauses(sft):
+    model, chat = checkpoint.load(sft), ChatFormat.load(sft)
+    problems = [p for p in TASK.distinct("train", 64) if len(p.content["digits"]) < 5]
+    workload = Workload(lambda number: Assignment(TASK, problems[number], "max"), 8, 2, seed=0)
+
+    def played(finish, rounds):
+        with open_hosts(None) as hosts:
+            scheduler = Scheduler(BuiltinEngine(model, Compute()), chat, hosts, 1.0, 3)
+            rollouts = Rollouts(scheduler, workload, RolloutsConfig(finish=finish))
+            groups = [group for index in range(rounds) for group in rollouts.collect(index)]
+        return [
+            e.trajectory for g in sorted(groups, key=lambda g: g.number)[:8] for e in g.episodes
+        ]
+
+    whole, paused = played(1, 1), played(0.3, 6)
+    assert [t.tokens for t in paused] == [t.tokens for t in whole]
+    assert max(max(t.segments[0].versions) for t in paused) > 0
 
 
 def test_a_groups_prompt_and_its_earlier_turns_are_read_once(sft):
