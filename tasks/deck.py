@@ -1,29 +1,17 @@
-"""The page that Flyte's interface shows for a task."""
+"""The page that Flyte's interface shows for a task: the run's report so far."""
 
-from collections.abc import Iterable
-from html import escape
+import flytekit
 
-from k3.stages.progress import clock
+from k3.artifacts.store import Store
+from k3.launch.models import find_run
+from k3.report.markup import tag
+from k3.report.page import render
 from k3.stages.run import Run
 
 
-def page(run: Run) -> str:
-    """The newest stage's metrics, and where each stage so far has its artifact and its curves."""
-    outcomes = list(run.outcomes.values())
-    stages = (
-        (o.name, "cached" if o.cached else clock(o.seconds), o.path, o.mlflow_run_id or "to come")
-        for o in outcomes
-    )
-    html = f"<h2>Run {escape(run.id)}</h2>"
-    if outcomes:
-        metrics = ((name, f"{value:.5g}") for name, value in outcomes[-1].metrics.items())
-        html += _table((outcomes[-1].name, "value"), metrics)
-    return html + _table(("stage", "time", "artifact", "MLflow run"), stages)
-
-
-def _table(head: Iterable[str], rows: Iterable[Iterable[str]]) -> str:
-    def row(tag: str, cells: Iterable[str]) -> str:
-        return f"<tr>{''.join(f'<{tag}>{escape(cell)}</{tag}>' for cell in cells)}</tr>"
-
-    body = "".join(row("td", cells) for cells in rows)
-    return f'<table cellpadding="4" style="text-align: left">{row("th", head)}{body}</table>'
+def show_report(run: Run) -> None:
+    store = Store(run.plan.site.store_url)
+    page = render(store, find_run(store, run.id))
+    # In a frame, the report's style and the deck's own leave each other alone.
+    frame = tag("iframe", srcdoc=page, sandbox="", style="width:100%;height:88vh;border:0")
+    flytekit.Deck("report", frame)

@@ -4,7 +4,9 @@ from k3.config import load_recipe, load_site
 from k3.launch import planning
 from k3.launch.begin import begin, end
 from k3.launch.report import print_closing
+from k3.local import ON_CLUSTER
 from k3.stages.run import Run
+from k3.tasks.deck import show_report
 from k3.tasks.task import task
 
 
@@ -47,4 +49,6 @@ def finish(run: Run) -> str:
     """Prints the results, and returns the path of the last artifact."""
     end(run)
     print_closing(run)
+    if ON_CLUSTER:
+        show_report(run)
     return list(run.outcomes.values())[-1].path

@@ -19,7 +19,7 @@ from k3.stages.ranks import launched
 from k3.stages.run import Run
 from k3.stages.stop import Stopped, deferred
 from k3.tasks.container import options, spans_nodes
-from k3.tasks.deck import page
+from k3.tasks.deck import show_report
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -85,7 +85,7 @@ def _in_container(kind: Kind, work: Callable[[], R]) -> R:
             raise FlyteRecoverableException(fault or str(error)) from error
         raise
     if isinstance(result, Run):
-        flytekit.Deck("k3", page(result))
+        show_report(result)
     return result
 
 

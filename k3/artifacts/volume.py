@@ -51,6 +51,11 @@ class Volume:
             return sorted(name for name in names if not name.endswith(PARTIAL))
         return []
 
+    def size(self, folder: str) -> int:
+        with self._reaching(), suppress(FileNotFoundError):
+            return int(self._fs.du(self._path(folder)))
+        return 0
+
     def read(self, name: str) -> bytes | None:
         with self._reaching(), suppress(FileNotFoundError, NotADirectoryError):
             return bytes(self._fs.cat_file(self._path(name)))

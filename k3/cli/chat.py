@@ -2,7 +2,6 @@
 
 import json
 import math
-import re
 import sys
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator
@@ -13,10 +12,8 @@ from k3.config import load_site
 from k3.config.tasks import EFFORTS
 from k3.errors import UserError
 from k3.launch.models import find_model, model_folder
-from k3.launch.report import console
+from k3.launch.report import console, harmless
 from k3.records.message import Message
-
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def configure(parser: ArgumentParser) -> None:
@@ -67,17 +64,12 @@ def execute(args: Namespace) -> None:
 def print_reply(message: Message) -> None:
     out = console()
     if message.thinking.strip():
-        out.print(f"(thinking) {_harmless(message.thinking)}", style="dim", soft_wrap=True)
+        out.print(f"(thinking) {harmless(message.thinking)}", style="dim", soft_wrap=True)
     if message.text or not message.tool_calls:
-        out.print(_harmless(message.text), soft_wrap=True)
+        out.print(harmless(message.text), soft_wrap=True)
     for call in message.tool_calls:
         arguments = json.dumps(call.arguments, ensure_ascii=False)
-        out.print(_harmless(f"(calls) {call.name} {arguments}"), soft_wrap=True)
-
-
-def _harmless(text: str) -> str:
-    """A model's control characters are shown, not obeyed by the terminal."""
-    return _CONTROL.sub(lambda found: f"\\x{ord(found[0]):02x}", text)
+        out.print(harmless(f"(calls) {call.name} {arguments}"), soft_wrap=True)
 
 
 def _typed() -> Iterator[str]:

@@ -4,6 +4,8 @@ from argparse import ArgumentParser
 
 from pydantic_core import to_json
 
+RUN_HELP = "a run's id here or in MLflow, `latest` or `previous`"
+
 
 def add_recipe(parser: ArgumentParser) -> None:
     parser.add_argument("recipe", metavar="RECIPE", help="a recipe's name or file")
@@ -23,6 +25,10 @@ def add_sets(parser: ArgumentParser) -> None:
 
 def add_model(parser: ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help="a folder, or a stage of the latest run")
+
+
+def add_run(parser: ArgumentParser) -> None:
+    parser.add_argument("run", nargs="?", metavar="RUN", help=f"{RUN_HELP} (default: latest)")
 
 
 def add_json(parser: ArgumentParser) -> None:

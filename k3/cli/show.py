@@ -3,7 +3,7 @@
 from argparse import ArgumentParser, Namespace
 
 from k3.artifacts.store import Store
-from k3.cli.options import add_json, print_json
+from k3.cli.options import add_json, add_run, print_json
 from k3.config import load_site
 from k3.launch.models import find_run
 from k3.launch.report import console, print_run
@@ -11,7 +11,7 @@ from k3.lineage.courier import Courier
 
 
 def configure(parser: ArgumentParser) -> None:
-    parser.add_argument("run", nargs="?", metavar="RUN", help="a run's id (default: the latest)")
+    add_run(parser)
     add_json(parser)
 
 

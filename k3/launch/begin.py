@@ -5,10 +5,15 @@ from datetime import UTC, datetime
 
 import psutil
 
+from k3.artifacts.store import Store
 from k3.artifacts.volume import StoreFault, Volume
 from k3.errors import UserError
 from k3.launch.checks import check_site
+from k3.launch.models import find_run
 from k3.lineage.environment import environment
+from k3.lineage.update import REPORT
+from k3.report.account import sources_of
+from k3.report.page import render, report_path, save
 from k3.stages.graph import stages
 from k3.stages.identity import IMPORT
 from k3.stages.journal import Entry, Journal
@@ -55,7 +60,14 @@ def begin(plan: Plan, site_name: str) -> Run:
 
 
 def end(run: Run) -> None:
-    log = run.log()
-    log.flush("FINISHED")
+    store = Store(run.plan.site.store_url)
+    Journal(store.volume).close(run.id)
+    with run.log() as log:
+        entry = find_run(store, run.id)
+        page = render(store, entry)
+        log.attach(REPORT, page)
+        log.read_sources(sources_of(store, entry))
+        # MLflow's table of runs then sets the results beside the recipes.
+        log.conclude(run.outcomes["evaluate"].metrics if "evaluate" in run.outcomes else {})
     log.courier.catch_up()
-    Journal(Volume(run.plan.site.store_url)).close(run.id)
+    save(page, report_path(run.id))

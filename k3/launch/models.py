@@ -1,6 +1,7 @@
 """Finds the run or the model that a user names."""
 
 import json
+from itertools import islice
 from pathlib import Path
 
 from k3.artifacts.store import MANIFEST, Store, parse_manifest
@@ -15,7 +16,12 @@ CONFIG = "config.json"
 def find_run(store: Store, run_id: str | None = None) -> Entry:
     """Without an id, the latest run."""
     journal = Journal(store.volume)
-    run = next((run for run in journal if run_id in (None, run.id, run.mlflow_run_id)), None)
+    if run_id in (None, "latest", "previous"):
+        run = next(islice(journal, int(run_id == "previous"), None), None)
+    elif run_id in journal.ids():
+        run = journal.read(run_id)
+    else:
+        run = next((run for run in journal if run_id == run.mlflow_run_id), None)
     if run:
         return run
     if not journal.ids():

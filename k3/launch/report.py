@@ -1,5 +1,6 @@
 """A run's results as tables, and the commands to try next."""
 
+import re
 import shlex
 from collections.abc import Iterable
 
@@ -8,13 +9,20 @@ from rich.console import Console
 from rich.table import Column, Table
 
 from k3.artifacts.store import Store
-from k3.config.site import home
 from k3.launch.models import CONFIG, find_run
 from k3.records.finding import Finding
 from k3.records.results import RESULTS_FILE, Results
+from k3.report.page import report_path
 from k3.stages.journal import Entry
 from k3.stages.progress import clock
 from k3.stages.run import Run
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def harmless(text: str) -> str:
+    """A model's or a file name's control characters are shown, not obeyed by the terminal."""
+    return _CONTROL.sub(lambda found: f"\\x{ord(found[0]):02x}", text)
 
 
 def console() -> Console:
@@ -73,10 +81,7 @@ def print_closing(run: Run) -> None:
     out, store = console(), Store(run.plan.site.store_url)
     out.print()
     print_run(out, store, find_run(store, run.id))
-    report = home() / "reports" / f"{run.id}.txt"
-    report.parent.mkdir(parents=True, exist_ok=True)
-    out.save_text(str(report))
-    out.print(f"This report is in {report}. Next, try:", soft_wrap=True)
+    out.print(f"The report is {report_path(run.id)}\nNext, try:", soft_wrap=True)
     site = f" --site {shlex.quote(run.site_name)}" if run.site_name else ""
     for command in _next_commands(store, run):
         out.print(f"  {command}{site}", soft_wrap=True)

@@ -9,7 +9,7 @@ from pydantic import ValidationError
 from k3.artifacts.lease import lease
 from k3.artifacts.volume import Volume
 from k3.errors import UserError
-from k3.lineage.update import Refused, RunIds, Update
+from k3.lineage.update import Refused, RunIds, Update, Version
 
 WAITING, REFUSED = "lineage/waiting", "lineage/refused"
 RETRY_SECONDS = 60.0
@@ -47,6 +47,21 @@ class Courier:
                 volume.remove(f"{WAITING}/{name}")
         return 0
 
+    def registered(self) -> list[Version]:
+        """The registry, once it has heard of every release."""
+        from k3.lineage.registry import versions
+        from k3.lineage.tracker import connect
+
+        unread = "MLflow cannot be reached, so the registered versions are unknown"
+        if self.catch_up():
+            raise UserError(unread)
+        try:
+            return list(versions(connect(self._uri)))
+        except UserError:
+            raise
+        except Exception as error:
+            raise UserError(f"{unread}: {_first_line(error)}") from error
+
     def _deliver(self, name: str, update: Update, *, late: bool) -> bool:
         """False if the update must wait."""
         from k3.lineage.tracker import deliver  # MLflow takes seconds to import.
@@ -63,7 +78,7 @@ class Courier:
                 _log.warning(
                     "MLflow cannot be reached, so lineage waits in %s and catches up later: %s",
                     self._volume.url(WAITING),
-                    str(error).partition("\n")[0],
+                    _first_line(error),
                 )
             _failed[self._uri] = time.monotonic()
             return False
@@ -74,3 +89,7 @@ class Courier:
         """It would else hold up all later updates for ever."""
         self._volume.write(f"{REFUSED}/{name}", content)
         _log.warning("%s was not logged: %s", self._volume.url(f"{REFUSED}/{name}"), cause)
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).partition("\n")[0]

@@ -4,7 +4,6 @@ import json
 import platform
 import tempfile
 from collections.abc import Iterator
-from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -16,31 +15,20 @@ from mlflow.exceptions import MlflowException
 from mlflow.utils.mlflow_tags import MLFLOW_MODEL_VERSIONS
 
 from k3.lineage.pyfunc import POINTER, signature
-from k3.lineage.update import Stored, Update
+from k3.lineage.update import Stored, Update, Version
 
 CANDIDATE, CHAMPION = "candidate", "champion"
 """The aliases of the newest version, and of the newest that failed no gate."""
 
 
-@dataclass(frozen=True)
-class Version:
-    name: str
-    version: str
-    aliases: tuple[str, ...]
-    address: str
-
-    def __str__(self) -> str:
-        return " ".join([f"{self.name} version {self.version}", *(f"@{a}" for a in self.aliases)])
-
-
 def versions(client: MlflowClient) -> Iterator[Version]:
-    """All that k3 has registered, under any name."""
+    """All that stand for an artifact, under any name."""
     aliases: dict[str, dict[str, object]] = {}
     token = None
     while True:
         page = client.search_model_versions(max_results=1000, page_token=token)
         for found in page:
-            if address := found.tags.get("k3.address"):
+            if address := found.tags.get("k3.address") or _address_of_run(client, found.run_id):
                 if found.name not in aliases:
                     aliases[found.name] = client.get_registered_model(found.name).aliases
                 number = str(found.version)
@@ -48,6 +36,16 @@ def versions(client: MlflowClient) -> Iterator[Version]:
                 yield Version(found.name, number, tuple(own), address)
         if not (token := page.token):
             return
+
+
+def _address_of_run(client: MlflowClient, run_id: str | None) -> str | None:
+    """For a version that a user registered from a stage's logged model."""
+    try:
+        return client.get_run(run_id).data.tags.get("k3.address") if run_id else None
+    except MlflowException as error:
+        if error.error_code != "RESOURCE_DOES_NOT_EXIST":
+            raise
+        return None
 
 
 def log_model(client: MlflowClient, experiment: str, run_id: str, update: Update) -> LoggedModel:

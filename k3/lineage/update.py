@@ -1,6 +1,6 @@
 """What MLflow is told about a run or a stage, in a form that can wait in the store."""
 
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from pydantic import BaseModel, ConfigDict, JsonValue
 
@@ -75,6 +75,23 @@ class Update(BaseModel):
     """What loading the model takes."""
     release: Release | None = None
     """Registers the model."""
+
+
+class Version(NamedTuple):
+    """One in MLflow's registry."""
+
+    name: str
+    version: str
+    aliases: tuple[str, ...]
+    address: str
+
+    @property
+    def uris(self) -> list[str]:
+        """As they go on after `models:/`."""
+        return [*(f"{self.name}@{alias}" for alias in self.aliases), f"{self.name}/{self.version}"]
+
+    def __str__(self) -> str:
+        return " ".join([f"{self.name} version {self.version}", *(f"@{a}" for a in self.aliases)])
 
 
 class Refused(Exception):

@@ -30,7 +30,8 @@ class Lab:
         self.corpus = folder / "corpus"
         self.corpus.mkdir()
         (self.corpus / "moby.txt").write_text("Call me Ishmael.")
-        self.results, self.code, self.during, self.metrics = Results(), {}, {}, {}
+        # Labs share a registry, so each has code of its own, and with it addresses.
+        self.code, self.during, self.metrics = {"data": self.name}, {}, {}
 
     def stage(self, job, **settings):
         for step in (1, 2, 3):
@@ -42,7 +43,7 @@ class Lab:
         if job.name not in NO_MODEL:
             (job.out / "config.json").write_text("{}")
         if job.name == "evaluate":
-            (job.out / RESULTS_FILE).write_bytes(self.results.dumps())
+            (job.out / RESULTS_FILE).write_bytes(Results().dumps())
         self.during.get(job.name, lambda job: None)(job)
         return {"loss": 2.0} | self.metrics.get(job.name, {})
 

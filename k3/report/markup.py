@@ -1,0 +1,64 @@
+"""HTML in which every string is text, unless this module made it."""
+
+import html
+import re
+from collections.abc import Iterable, Sequence
+from typing import TypeAlias
+
+_UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+class Html(str):
+    __slots__ = ()
+
+
+Content: TypeAlias = str | Iterable["Content"] | None
+
+
+def join(content: Content) -> Html:
+    if isinstance(content, Html):
+        return content
+    if isinstance(content, str):
+        return Html(html.escape(_UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], content)))
+    return Html("".join(map(join, content or ())))
+
+
+def tag(name: str, /, *content: Content, **attributes: str | float | None) -> Html:
+    """`tag("p.note.wide", …)` has two classes, and `font_size` is the attribute `font-size`."""
+    name, *classes = name.split(".")
+    attributes = {"class": " ".join(classes) or None} | attributes
+    written = "".join(
+        f' {key.replace("_", "-")}="{_value(value)}"'
+        for key, value in attributes.items()
+        if value is not None
+    )
+    return Html(f"<{name}{written}>{join(content)}</{name}>")
+
+
+def _value(value: str | float) -> str:
+    """A slice is a plain string, so markup is escaped here too."""
+    return join(value[:]) if isinstance(value, str) else f"{round(value, 2):g}"
+
+
+def table(
+    head: Sequence[str], rows: Iterable[Sequence[Content]], right: Sequence[str] = ()
+) -> Html:
+    def row(kind: str, cells: Sequence[Content]) -> Html:
+        named = zip(head, cells, strict=True)
+        return tag("tr", (tag(kind + (".right" if h in right else ""), cell) for h, cell in named))
+
+    return tag("div.scroll", tag("table", row("th", head), (row("td", cells) for cells in rows)))
+
+
+def card(title: str, note: str, *content: Content, span: int = 4) -> Html:
+    """`span` is in twelfths of the page's width."""
+    caption = tag("figcaption", tag("h3", title), note and tag("p", note))
+    return tag(f"figure.span-{span}", caption, content)
+
+
+def count(value: float) -> str:
+    """1.8M, to three figures."""
+    for size, unit in ((1e12, "T"), (1e9, "B"), (1e6, "M"), (1e3, "k")):
+        if abs(value) >= size * 0.9995:
+            return f"{value / size:.3g}{unit}"
+    return f"{value:.3g}"
