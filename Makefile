@@ -11,16 +11,17 @@ run: $(INSTALLED)
 	$(BIN)/k3 run $(RECIPE)
 
 test: lint $(VLLM_SOURCE)
-	K3_VLLM_SOURCE=$(abspath $(VLLM_SOURCE)) $(BIN)/pytest
+	K3_VLLM_SOURCE=$(abspath $(VLLM_SOURCE)) $(BIN)/pytest -n 2 --dist loadfile
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 
-$(INSTALLED): pyproject.toml
+# Without the pins, pip searches for many minutes among the releases of s3fs and botocore.
+$(INSTALLED): pyproject.toml constraints.txt
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(BIN)/pip install --disable-pip-version-check --editable ".[dev]"
+	$(BIN)/pip install --disable-pip-version-check --constraint constraints.txt --editable ".[dev]"
 	touch $@
 
 # Tests read vLLM's source. Installing it would replace PyTorch, so its wheel is only fetched.
