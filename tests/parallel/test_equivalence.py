@@ -48,7 +48,6 @@ def alone(parent, training):
 def assert_same(results, expected, tolerance=1e-4):
     """Every rank's metrics and weights."""
     for metrics, weights in results:
-        print("DIFF", [max((abs(a[k]-b[k])/max(1,abs(b[k])), k) for k in b) for a, b in zip(metrics, expected[0])], max((float((weights[n] - t).abs().max()), n) for n, t in expected[1].items())) if weights is results[0][1] else 0  #TMP
         for ours, theirs in zip(metrics, expected[0], strict=True):
             assert ours == pytest.approx(theirs, rel=tolerance, abs=tolerance)
         assert weights.keys() == expected[1].keys()
@@ -86,12 +85,6 @@ def test_every_kind_of_training_equals_one_process(ranks, parent, name, mesh):
     training = TRAININGS[name]
     results = ranks(train, parent, compute(**MESHES[mesh]), training)
     assert_same(results, alone(parent, training), 1e-3 if training.qat else 1e-4)
-
-
-def test_tmp_control(parent):  #TMP
-    for name in ("rl", "qlora"):  #TMP
-        try: assert_same([train(parent, compute(200), TRAININGS[name])], alone(parent, TRAININGS[name]))  #TMP
-        except AssertionError: pass  #TMP
 
 
 @pytest.mark.parametrize("setting", [{"recompute": True}, {"offload": True}])

@@ -7,7 +7,8 @@ import torch
 from on_ranks import compute, run_stage
 
 from k3 import checkpoint
-from k3.bench.quiz import TASK, novice
+from k3.bench.novice import novice
+from k3.bench.quiz import TASK
 from k3.config import load_recipe
 from k3.config.tasks import DOMAINS
 from k3.stages.graph import stages

@@ -31,7 +31,6 @@ def test_changing_only_the_site_gives_the_same_model_in_the_memory_that_was_plan
     models, ratios = [], []
     for case in ("weights", "weights, experts and pipeline"):
         ratios.append(plan.compare(case, tokens, Compute()))
-        print(ratios)  #TMP
         outcome = find_run(Store(str(tokens / "store"))).outcomes[plan.STAGE]
         models.append(k3.load(outcome.path).state_dict())
     assert len(list(tokens.glob(f"store/{plan.STAGE}/*/optimizer-*.safetensors"))) == 4
