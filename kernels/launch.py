@@ -40,7 +40,8 @@ def on_device(indices: Tensor, device: torch.device) -> Tensor:
 
 @functools.lru_cache(maxsize=64)
 def _tiles(packed: bytes, size: int, device: torch.device) -> Tiles:
-    counts = -(-np.diff(np.frombuffer(packed, np.int64)) // size)
+    lengths = np.diff(np.frombuffer(packed, np.int64)).astype(np.int64)
+    counts = -(-lengths // size)
     tables = (np.arange(len(counts)).repeat(counts), np.cumsum([0, *counts]))
     owners, firsts = (_copied(table.astype(np.int64).tobytes(), device) for table in tables)
     return Tiles(len(owners), _copied(packed, device), owners, firsts)

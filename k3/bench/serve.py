@@ -210,7 +210,7 @@ async def endurance(client: Client, load: _Load) -> list[Ratio]:
             return (await client.send(body | {"max_tokens": 1000}, leave=True)).status
         if kind < 7:
             body = {"prompt": load.tokens(8), "max_tokens": brief, "seed": index, "stop": "="}
-        options = [
+        options: list[Json] = [
             {"stream": False},
             {"n": 2},
             {"top_p": 0.9},

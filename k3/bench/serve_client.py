@@ -89,7 +89,7 @@ async def served(folder: Path, compute: Compute, *options: str) -> AsyncIterator
         site = Path(scratch, "site.yaml")
         site.write_text(yaml.safe_dump({"compute": compute.model_dump(mode="json")}))
         process = await asyncio.create_subprocess_exec(
-            *(sys.executable, "-c", "from k3.cli.main import main; main()", "serve", folder),
+            *(sys.executable, "-c", "from k3.cli.main import main; main()", "serve", str(folder)),
             *("--site", site, "--port", "0", "--api-key", "bench", *options),
             stdout=asyncio.subprocess.PIPE,
         )

@@ -76,7 +76,7 @@ def check(args: Namespace) -> None:
 
 
 def play(args: Namespace) -> None:
-    sandbox, episodes = load_site(args.site).compute.sandbox, []
+    sandbox, episodes = load_site(args.site).compute.sandbox, list[dict[str, Any]]()
     with redirect_stdout(sys.stderr if args.json else sys.stdout):
         (place, entry), *_ = _entries(args).items()
         check_entry(entry, place, sandbox)

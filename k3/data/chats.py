@@ -69,7 +69,7 @@ class Chats:
         return [self._load(self._train[place]) for place in places]
 
     def held_out(self, limit: int) -> list[Tokenised]:
-        return [self._load(index) for index in islice(self._held, limit)]
+        return [self._load(int(index)) for index in islice(self._held, limit)]
 
     def _load(self, index: int) -> Tokenised:
         tokens, mask, pictures, shown = self._shards
@@ -80,7 +80,7 @@ class Chats:
     def _tokenise(self, writers: Sequence[ShardWriter]) -> list[float]:
         """Returns a draw in 0…1 for each one kept. Those that open alike draw alike."""
         tokens, mask, pictures, shown = writers
-        tally, draws = self.tally, []
+        tally, draws = self.tally, list[float]()
         for file in record_files(self.config.path):
             for record in parsed(file_records(file, KEYS), conversation_of, "not a conversation"):
                 tally.records += 1
@@ -104,24 +104,28 @@ class Chats:
         config, tally = self.config, self.tally
         text = "\n".join(filter(None, (t for m in record.messages for t in (m.thinking, m.text))))
         if len(text) > CHARACTERS_A_TOKEN * config.max_tokens:
-            return tally.drop("length", "too long", origin, text, f"{len(text):,} characters")
+            tally.drop("length", "too long", origin, text, f"{len(text):,} characters")
+            return None
         effort = record.effort or config.effort
         rendered = self._chat.render(
             record.messages, tools=record.tools, effort=effort, prompt=False
         )
         if (length := len(rendered.tokens)) > config.max_tokens:
-            return tally.drop("length", "too long", origin, text, f"{length:,} tokens")
+            tally.drop("length", "too long", origin, text, f"{length:,} tokens")
+            return None
         replies = [message for message in record.messages if message.role == "assistant"]
         trained = [index not in record.untrained for index in range(len(replies))]
         if not any(
             t and (r.content or r.thinking or r.tool_calls)
             for t, r in zip(trained, replies, strict=True)
         ):
-            return tally.drop("length", "without assistant tokens", origin, text)
+            tally.drop("length", "without assistant tokens", origin, text)
+            return None
         if rendered.pictures and not self._vision:
             raise UserError(f"{record.place}: it shows a picture, and the model has no vision")
         if place := self._exams.overlapping(Words(text)):
-            return tally.drop("evaluation", "overlap", origin, text, place)
+            tally.drop("evaluation", "overlap", origin, text, place)
+            return None
         mask = np.array(rendered.mask)
         ends = mask & (np.array(rendered.tokens) == self._chat.tokenizer.end_of_msg)
         mask &= np.array([*trained, False])[np.cumsum(ends) - ends]

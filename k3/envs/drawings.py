@@ -76,7 +76,8 @@ picture.crop((x - 6, y - 6, x + 42, y + 30)).resize((384, 288), Image.LANCZOS).s
 
 def maze(rng: Random) -> Drawing:
     """A spanning tree with some more walls removed, so that there are many ways round."""
-    rooms = list(itertools.product(range(1, MAZE_SIZE, 2), repeat=2))
+    odd = range(1, MAZE_SIZE, 2)
+    rooms = list(itertools.product(odd, odd))
     inside, trail, free = set(rooms), [rooms[0]], {rooms[0]}
     while trail:
         x, y = trail[-1]

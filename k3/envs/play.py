@@ -1,7 +1,7 @@
 """One episode, between a policy and an environment, as messages."""
 
 import json
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Sequence
 
 from k3.config.sandbox import SandboxConfig
 from k3.envs.env import Step, Work
@@ -24,7 +24,7 @@ def script(turns: Sequence[Message]) -> Policy:
 
 def play(
     problem: Problem, policy: Policy, sandbox: SandboxConfig | None = None, *, pause: bool = False
-) -> Iterator[Step]:
+) -> Generator[Step, None, None]:
     """The first messages, then each reply and what it brought. The last step has no messages.
 
     With `pause`, each turn is played by a new instance, from a snapshot that has been JSON.

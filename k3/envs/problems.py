@@ -47,7 +47,7 @@ def _question(record: Record) -> Content:
     if first := listed[0] if listed else record.text("answers"):
         record = Record(record.place, record.fields | dict.fromkeys(ANSWER, first))
     row = _row(record)
-    problem = {
+    problem: dict[str, Any] = {
         "question": row.question,
         "answers": [row.answer, *listed[1:]],
         "steps": [row.working] if row.working else [],

@@ -65,7 +65,8 @@ def trail(posed: Riddle) -> list[Content]:
 
 def look_up(library: Library, facts: Sequence[Content], style: Style) -> list[Message]:
     """Turns that page through each search until the document shows, and then read it."""
-    turns, learned, opened = [], [], set()
+    learned: list[str] = []
+    turns, opened = [], set()
     for fact in facts:
         query, number = fact["query"], fact["document"]
         if number not in opened:

@@ -56,7 +56,7 @@ def _arguments(function: Callable[..., Any]) -> type[BaseModel]:
 @cache
 def declare(function: Callable[..., Any]) -> Tool:
     schema = _arguments(function).model_json_schema(schema_generator=_Untitled)
-    kept = {
+    kept: dict[str, Any] = {
         key: schema[key] for key in ("type", "properties", "required", "$defs") if key in schema
     }
     return Tool(function.__name__, inspect.getdoc(function) or "", kept)

@@ -20,7 +20,9 @@ def likelihoods(examinee: Examinee, pairs: Sequence[Pair]) -> list[tuple[float, 
     """Each continuation's log-probability, and whether greedy decoding would write it."""
     model, compute, found = examinee.model, examinee.compute, []
     examples = [
-        Example([*given, *rest], np.repeat(np.float32([0, 1]), [len(given) - 1, len(rest)]))
+        Example(
+            [*given, *rest], np.repeat(np.array([0, 1], np.float32), [len(given) - 1, len(rest)])
+        )
         for given, rest in pairs
         if len(rest)
     ]

@@ -23,7 +23,8 @@ from k3.rl.judges import Judge, score
 from k3.rl.rollout import ATTEMPTS, Assignment
 from k3.seeds import derive
 
-T, U = TypeVar("T"), TypeVar("U")
+T = TypeVar("T")
+U = TypeVar("U")
 
 
 @dataclass(frozen=True)

@@ -103,7 +103,7 @@ def _check_stages(kind: Kind, document: Document) -> None:
         raise document.at("rungs").origin.error(cause)
     if kind == "ablate" and experiment.rungs:
         raise document.at("rungs").origin.error("an experiment with `rungs` is for `k3 scaling`")
-    first = None
+    first = ""
     for name, arm in experiment.arms.items():
         until = arm.until or experiment.until
         origin = (document.at("arms", name, "until") if arm.until else document.at("until")).origin
@@ -112,7 +112,7 @@ def _check_stages(kind: Kind, document: Document) -> None:
             raise origin.error(f"`until` {cause}")
         if (until in PRETRAINING) != (first in PRETRAINING):
             raise origin.error(f"{until} and {first} are not measured alike")
-        if until == MORE_SFT and SPECIALITY.get(first, ("", ""))[1] != "max":
+        if until == MORE_SFT and not (first in SPECIALITY and first.endswith("-max")):
             raise origin.error(
                 f"{MORE_SFT} spends what the first arm spends, so that must be a `max` specialist"
             )

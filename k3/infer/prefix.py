@@ -176,8 +176,8 @@ class PrefixCache:
             sizes += [len(ids) // ID for _, ids in new]
         states, histories = self.cache.save(np.array(rows), np.array(firsts))
         # Copies, since a view would keep its whole batch alive.
-        fresh = zip(*(torch.split_with_sizes_copy(h, sizes) for h in histories), strict=True)
-        for state, (end, blocks, new) in zip(torch.unbind_copy(states), layouts, strict=True):
+        fresh = zip(*(map(torch.clone, h.split(sizes)) for h in histories), strict=True)
+        for state, (end, blocks, new) in zip(map(torch.clone, states), layouts, strict=True):
             near.put(
                 Entry(end, state, blocks | dict(zip(new, islice(fresh, len(new)), strict=True)))
             )

@@ -30,7 +30,8 @@ class Written:
 
     def goes_on(self, rows: Ints, guesses: Ints, ahead: int) -> NDArray[np.bool_]:
         """Whether each guess is no stop, and its row has room for over `ahead` more tokens."""
-        return (guesses != self.stops[rows]) & (self.lengths[rows] + ahead < self.limits[rows])
+        has_room = self.lengths[rows] + ahead < self.limits[rows]
+        return np.asarray((guesses != self.stops[rows]) & has_room)
 
     def extend(self, rows: Ints, draws: Draws, valid: Ints | int = 1) -> Ints:
         """Each row has as many draws. Returns how many it keeps, up to a stop or its limit."""

@@ -96,7 +96,9 @@ class _Delivery:
         if update.model and update.stage:
             model = registry.log_model(client, self.experiment, self.run_id, update)
             self.ids.set_model(update.run, update.stage, model.model_id)
-        metrics = [Metric(_name(name), *rest) for name, *rest in update.points]
+        metrics = [
+            Metric(_name(name), value, time, step) for name, value, time, step in update.points
+        ]
         for name, value, time, step in update.results:
             # A model's metric has no way to say NaN, and would read 0.
             owner = model.model_id if model and math.isfinite(value) else None

@@ -18,7 +18,8 @@ Replay = Callable[["Window", Tensor], None]
 def runs(firsts: Ints, counts: Ints) -> Ints:
     """`range(first, first + count)` for each pair, laid end to end."""
     ends = counts.cumsum()
-    return np.arange(counts.sum()) + (firsts - ends + counts).repeat(counts)
+    places: Ints = np.arange(counts.sum()) + (firsts - ends + counts).repeat(counts)
+    return places
 
 
 class Cache:

@@ -52,7 +52,7 @@ class _Exchange(torch.autograd.Function):
 def exchange(group: Group, *parts: tuple[Tensor, Split]) -> tuple[Tensor, ...]:
     """An all-to-all of each tensor's rows. It is enough to use the first result."""
     xs, splits = zip(*parts, strict=True)
-    ys: tuple[Tensor, ...] = _Exchange.apply(group, splits, *xs)
+    ys: tuple[Tensor, ...] = _Exchange.apply(group, splits, *xs)  # type: ignore[no-untyped-call]
     return ys
 
 
@@ -70,5 +70,5 @@ class _Stack(torch.autograd.Function):
 
 def stack(group: Group, x: Tensor, *sources: Tensor) -> Tensor:
     """[...] -> [ranks, ...]. `sources`: what x is made from, if on some ranks it is a constant."""
-    y: Tensor = _Stack.apply(group, x, *sources)
+    y: Tensor = _Stack.apply(group, x, *sources)  # type: ignore[no-untyped-call]
     return y

@@ -27,7 +27,7 @@ def _transfer(path: Path, size: int, world: Group, source: int) -> None:
         for start in range(0, size, CHUNK_BYTES):
             chunk = torch.empty(min(CHUNK_BYTES, size - start), dtype=torch.uint8)
             if world.rank == source:
-                file.readinto(chunk.numpy().data)
+                file.readinto(chunk.numpy().data)  # type: ignore[attr-defined]
                 distributed.send(chunk, world.members[0], world.handle)
             else:
                 distributed.recv(chunk, world.members[source], world.handle)

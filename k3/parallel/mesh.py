@@ -98,7 +98,8 @@ class Mesh:
     def of(config: ParallelConfig) -> "Mesh":
         """All ranks call this together."""
         if config.ranks == 1:
-            return Mesh(config, *[Group()] * 7, lane=0)
+            alone = Group()
+            return Mesh(config, alone, alone, alone, alone, alone, alone, alone, lane=0)
         if not distributed.is_initialized() or distributed.get_world_size() != config.ranks:
             raise RuntimeError(f"this process is not one of {config.ranks} ranks; see ranks.py")
         shape = (config.pipeline, config.data, config.context, config.expert)

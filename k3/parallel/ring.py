@@ -28,7 +28,8 @@ class SplitMLA(MLA):
             return o, lse, largest
         first = int(cuts.cu_seqlens[1]) if cuts.earlier else 0
         last = len(k) - cuts.seen(self.group.rank, by=self.group.rank + 1)
-        far = _Earlier.apply(cuts, v.shape[-1], q[:first], torch.cat([k[last:], v[last:]], -1))
+        sent = torch.cat([k[last:], v[last:]], -1)
+        far = _Earlier.apply(cuts, v.shape[-1], q[:first], sent)  # type: ignore[no-untyped-call]
         near, total, largest = _merge((o[:first], lse[:first], largest), far)
         return torch.cat([near, o[first:]]), torch.cat([total, lse[first:]]), largest
 

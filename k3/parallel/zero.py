@@ -7,6 +7,7 @@ of the two, at most, that lie across its shard's ends, and updates them as its n
 
 import warnings
 from collections.abc import Collection, Iterable, Mapping
+from typing import cast
 
 import deepspeed
 import torch
@@ -127,7 +128,7 @@ class Zero:
                 first = self._place(name, self.rows[name].start) - span.start
                 piece.grad = gradient[first : first + piece.numel()].view_as(piece)
         self.discard()
-        return own
+        return cast(Tensor, own)
 
     def discard(self) -> None:
         self.engine.averaged_gradients[0] = self.engine.all_grad_tensors[0] = None

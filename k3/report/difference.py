@@ -105,7 +105,8 @@ def _stages(a: Entry, b: Entry) -> Iterator[StageChange]:
         differing.add(name)
         if not (ours and theirs):
             only = ["only in A" if ours else "only in B"]
-            yield StageChange(name, ours and ours.address, theirs and theirs.address, only, [])
+            left, right = (side.address if side else None for side in (ours, theirs))
+            yield StageChange(name, left, right, only, [])
             continue
         causes = ["given"] if name in a.chosen | b.chosen else []
         if (one := a.wanted.get(name)) and (other := b.wanted.get(name)):

@@ -53,7 +53,9 @@ def graph(account: Account) -> Html:
         for column, (_, names) in enumerate(columns)
         for row, name in enumerate(names)
     }
-    boxes = {name: (x, y, WIDE, TALL) for name, (x, y) in places.items()}
+    boxes: dict[str, tuple[float, float, float, float]] = {
+        name: (x, y, WIDE, TALL) for name, (x, y) in places.items()
+    }
     frame = None
     if own := [place for name, place in places.items() if name in SPECIALISTS]:
         (left, top), (right, bottom) = min(own), (max(x for x, _ in own), max(y for _, y in own))

@@ -125,14 +125,15 @@ def _actors(sandbox: SandboxConfig | None, address: str | None, workers: int) ->
 
     with ray_session(address, workers):
         # An actor reserves no core, so a small cluster runs slowly where it would wait for ever.
-        declared: Any = ray.remote(
+        declared: Any = ray.remote(_Actor)
+        declared = declared.options(
             num_cpus=0,
             max_concurrency=ACTOR_THREADS,
             max_restarts=-1,
             # A call waits for a restart. The episode is gone by then, so no step runs twice.
             max_task_retries=1,
             scheduling_strategy="SPREAD",
-        )(_Actor)
+        )
         actors = [declared.remote(sandbox, sys.path) for _ in range(workers)]
         try:
             ray.get([actor.call.remote("close") for actor in actors])

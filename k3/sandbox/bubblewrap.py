@@ -98,7 +98,8 @@ def _admit_nobody(info: bytes) -> None:
 def _view(show: Sequence[str], hide: Sequence[str]) -> Iterator[str]:
     """Read-only: the system's programs, Python and its packages. Never k3, which knows answers."""
     prefix = Path(sys.base_prefix).resolve()
-    wanted = [*SYSTEM, *SETTINGS, prefix / "lib", prefix / "lib64", PYTHON, *PACKAGES, *show]
+    python: list[str | Path] = [prefix / "lib", prefix / "lib64", PYTHON, *PACKAGES]
+    wanted: list[str | Path] = [*SYSTEM, *SETTINGS, *python, *show]
     shown: list[Path] = []
     mounts: dict[Path, Path] = {}
     for path in map(Path, wanted):

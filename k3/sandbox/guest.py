@@ -22,7 +22,7 @@ PR_SET_DUMPABLE = 4
 
 
 def protect() -> None:
-    from _ctypes import call_function, dlopen, dlsym  # type: ignore[attr-defined]
+    from _ctypes import call_function, dlopen, dlsym
 
     # If the machine runs out of memory, this goes before the trainer.
     with open("/proc/self/oom_score_adj", "w") as file:
@@ -32,7 +32,8 @@ def protect() -> None:
         os.setgroups([])
         os.setgid(NOBODY)
         os.setuid(NOBODY)
-    if call_function(dlsym(dlopen(None), "prctl"), (PR_SET_DUMPABLE, 0, 0, 0, 0)):
+    libc = dlopen(None)  # type: ignore[arg-type]
+    if call_function(dlsym(libc, "prctl"), (PR_SET_DUMPABLE, 0, 0, 0, 0)):
         raise OSError("prctl failed")
     signal.signal(signal.SIGINT, signal.SIG_DFL)
 

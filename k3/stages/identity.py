@@ -84,7 +84,7 @@ def _by_content(setting: object, unread: Collection[str]) -> object:
     """A user's files count by what is in them, not by where they lie."""
     if isinstance(setting, Path):
         return file_digests((file.name, file) for file in setting.iterdir() if file.is_file())
-    document = [to_jsonable_python(setting)]
+    document: Any = [to_jsonable_python(setting)]
     for (*path, last), mark, value in marked([setting]):
         parent: Any = reduce(getitem, path, document)
         if mark is Mark.FILES and value not in unread:

@@ -25,8 +25,8 @@ class _Layout:
         self.state = (self.heads, dk, dv)
         self.blocks = (padded(dk), min(COLUMNS, padded(dv)))
         self.sweeps = (len(cu_seqlens) - 1, self.heads, triton.cdiv(dv, self.blocks[1]))
-        self.along = (self.tiles.cu_seqlens, self.tiles.firsts, self.chunks.firsts)
-        self.along += (*self.state, *self.blocks)
+        tables = (self.tiles.cu_seqlens, self.tiles.firsts, self.chunks.firsts)
+        self.along = (*tables, *self.state, *self.blocks)
 
     def terms(self, q: Tensor, k: Tensor, *gating: Tensor) -> tuple[Tensor, ...]:
         """See `prepare`."""

@@ -29,13 +29,15 @@ class Cleaner:
             document = document.extracted()
         text = repaired(document.text)
         if not text or text.isspace():
-            return tally.drop("read", "empty, or not text", origin)
+            tally.drop("read", "empty, or not text", origin)
+            return None
         if text != document.text:
             tally.change("repair", "repaired")
         words = Words(text)
         if fault := self._fault(document, licence_file, text, words):
             step, reason, note = fault
-            return tally.drop(step, reason, origin, text, note)
+            tally.drop(step, reason, origin, text, note)
+            return None
         if self.source.scrub:
             text, found = scrubbed(text)
             for kind in found:

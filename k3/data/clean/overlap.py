@@ -52,7 +52,7 @@ class EvaluationSets:
             grams = np.sort(words.grams(n))  # A sorted search stays in the cache.
             at = np.searchsorted(known, grams).clip(max=len(known) - 1)
             if len(hits := at[known[at] == grams]):
-                return self._places[owners[hits].min()]
+                return self._places[int(owners[hits].min())]
         return None
 
 

@@ -104,4 +104,4 @@ def _statements(value: object, key: str) -> list[str]:
     statements = value if isinstance(value, list) else [value] if value else []
     if not all(isinstance(statement, str) for statement in statements):
         raise UserError(f"{key}: expected Python, as text or a list of texts")
-    return statements
+    return list(map(str, statements))

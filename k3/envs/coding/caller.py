@@ -12,7 +12,7 @@ def canonical(value: object) -> str:
         return f"[{', '.join(map(canonical, value))}]"
     for kind in (bool, int, float, str):
         if isinstance(value, kind):
-            return kind.__repr__(value)  # type: ignore[arg-type]
+            return kind.__repr__(value)
     return "None" if value is None else "<object>"
 
 

@@ -37,7 +37,7 @@ def pack(value: Any, refer: Callable[[Any], int]) -> Any:
         return ["dict", [pack(item, refer) for item in value.items()]]
     for name, kind in COLLECTIONS.items():
         if isinstance(value, kind):
-            return [name, [pack(item, refer) for item in value]]  # type: ignore[attr-defined]
+            return [name, [pack(item, refer) for item in value]]
     return ["object", refer(value)]
 
 
@@ -145,7 +145,8 @@ class Proxy:
         return self._program.ask("truth", self) is True
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(self._program.ask("items", self))
+        items: list[Any] = self._program.ask("items", self)
+        return iter(items)
 
 
 def _number(value: Any) -> int:

@@ -68,7 +68,7 @@ class Tasks:
 
 def load_tasks(config: BenchmarkConfig) -> Tasks:
     index = _index(config.folder) if config.folder else _built_in()
-    if (entry := index.get(config.task)) is None:
+    if (entry := index.get(str(config.task))) is None:
         known = index if config.folder else sorted(index, key=len)
         nearest = suggest(str(config.task), known) if index else f"{config.folder} defines none"
         raise UserError(f"there is no task `{config.task}`; {nearest[:300]}")
@@ -91,14 +91,14 @@ def load_tasks(config: BenchmarkConfig) -> Tasks:
     return loaded
 
 
-def _index(folder: str | None) -> dict[str | None, Any]:
+def _index(folder: str | None) -> dict[str, Any]:
     if folder and not Path(folder).is_dir():
         raise UserError(f"folder: {folder} is no folder on this machine")
     return dict(TaskManager(include_path=folder, include_defaults=not folder).task_index)
 
 
 @cache
-def _built_in() -> dict[str | None, Any]:
+def _built_in() -> dict[str, Any]:
     """Reading their thousands of definitions takes seconds."""
     return _index(None)
 
