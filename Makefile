@@ -5,6 +5,9 @@ INSTALLED := .venv/.installed
 VLLM := $(shell sed -n 's/^VERSION = "\(.*\)"/\1/p' k3/config/vllm.py)
 VLLM_SOURCE := .venv/vllm-$(VLLM).zip
 
+# The tests start hundreds of processes, and each would compile k3 again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: run test lint
 
 run: $(INSTALLED)

@@ -7,6 +7,10 @@ import k3.local  # noqa: F401
 
 CHECKOUT = Path(__file__).resolve().parents[1]
 
+# Threads that spin while they wait for each other would take the cores from the other workers.
+if "PYTEST_XDIST_WORKER" in os.environ:
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
+
 # Triton reads this as it is imported.
 if not Path("/dev/nvidiactl").exists():
     os.environ.setdefault("TRITON_INTERPRET", "1")

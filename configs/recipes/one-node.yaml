@@ -1,4 +1,4 @@
-# A K3 of about ten billion parameters, from public data, on a node of eight 80 GB GPUs:
+# A K3 of about four billion parameters, from public data, on a node of eight 80 GB GPUs:
 #
 #   k3 run one-node --site node
 #
@@ -14,7 +14,7 @@ model:
   dense_hidden: 9216
   kda: {heads: 16}
   mla: {heads: 16, q_rank: 1024}
-  moe: {experts: 128, chosen: 8, hidden: 1024, latent: 1024}
+  moe: {experts: 64, chosen: 6, hidden: 768, latent: 768}
   vision: {layers: 12, width: 768, heads: 8, qkv_width: 1024, hidden: 3072, positions: [64, 64]}
 
 data:

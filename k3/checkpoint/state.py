@@ -4,8 +4,9 @@ A file holds runs of tensors' rows, under the names of the whole model. An index
 """
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
+from itertools import chain
 from pathlib import Path
 from typing import Literal
 
@@ -75,11 +76,15 @@ class Reader:
                     shared = range(max(first, rows.start), min(stop, rows.stop))
                     offers[entry].append((shared, first, _file(kind, rank)))
 
+        # A matrix across two shards is in both files. The one that is needed anyway goes first.
+        use: Counter[str] = Counter()
+        for shared, _, file in chain.from_iterable(offers.values()):
+            use[file] += len(shared)
         self.sources: dict[str, list[tuple[range, int, str]]] = defaultdict(list)
         for entry, offered in offers.items():
             rows = wanted[entry.partition("/")[2]]
             lacking = np.arange(rows.stop) >= rows.start
-            for shared, first, file in sorted(offered, key=lambda offer: -len(offer[0])):
+            for shared, first, file in sorted(offered, key=lambda o: (-len(o[0]), -use[o[2]])):
                 if lacking[shared.start : shared.stop].any():
                     lacking[shared.start : shared.stop] = False
                     self.sources[entry].append((shared, first, file))

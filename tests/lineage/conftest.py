@@ -69,7 +69,7 @@ def open_lab(mlflow_uri):
             return {"source.py": folder / "source.py"}
 
         monkeypatch.setattr(Step, "sources", sources)
-        monkeypatch.setattr(planning, "_check_tasks", lambda *_, **__: None)
+        monkeypatch.setattr(planning, "check_tasks", lambda *_, **__: None)
         monkeypatch.setattr("k3.launch.begin.check_site", lambda plan: None)
         return lab
 

@@ -50,3 +50,15 @@ def test_each_image_installs_its_pins_on_a_pinned_base_and_drops_root(checkout):
     for name in NAMES:
         body = bodies[names.index(name)]
         assert f"source=images/{name}.txt" in body and body.split()[-2:] == ["USER", "1000"]
+
+
+def test_the_checkout_s_pins_meet_the_project_s_requirements(checkout):
+    project = tomllib.loads((checkout / "pyproject.toml").read_text())["project"]
+    extras = project["optional-dependencies"].values()
+    wanted = map(Requirement, project["dependencies"] + [text for each in extras for text in each])
+    lines = (checkout / "constraints.txt").read_text().splitlines()
+    pinned = [line.partition(" ;")[0].split("==") for line in lines if not line.startswith("#")]
+    for requirement in wanted:
+        versions = [v for name, v in pinned if name == canonicalize_name(requirement.name)]
+        assert versions or requirement.name == "k3", f"run images/lock.sh for {requirement}"
+        assert all(v in requirement.specifier for v in versions), f"run images/lock.sh: {versions}"

@@ -215,7 +215,8 @@ def test_vllm_that_spans_gpus_is_refused_beside_ranks(bench, capsys):
     engine = {"name": "vllm", "vllm": {"tensor_parallel": 2}}
     bench.change_site(compute={"parallel": {"data": 2}, "engine": engine})
     with pytest.raises(SystemExit, match="2"):
-        bench.run(sets=["model.mla={key_dim: 128, shared_key_dim: 64, value_dim: 128}"])
+        sizes = "{kv_rank: 512, key_dim: 128, shared_key_dim: 64, value_dim: 128}"
+        bench.run(sets=[f"model.mla={sizes}"])
     assert "tensor_parallel to be 1" in capsys.readouterr().err and not bench.jobs
 
 
