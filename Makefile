@@ -4,8 +4,10 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 VLLM := $(shell sed -n 's/^VERSION = "\(.*\)"/\1/p' k3/config/vllm.py)
 VLLM_SOURCE := .venv/vllm-$(VLLM).zip
+# Other packages compile as they are first imported. A program in the sandbox cannot write.
+SANDBOXED := numpy scipy PIL
 
-# The tests start hundreds of processes, and each would compile k3 again.
+# The tests start hundreds of processes, and each would compile its modules again.
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: run test lint
@@ -24,7 +26,9 @@ lint: $(INSTALLED)
 # Without the pins, pip searches for many minutes among the releases of s3fs and botocore.
 $(INSTALLED): pyproject.toml constraints.txt
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(BIN)/pip install --disable-pip-version-check --constraint constraints.txt --editable ".[dev]"
+	$(BIN)/pip install --disable-pip-version-check --no-compile \
+		--constraint constraints.txt --editable ".[dev]"
+	$(BIN)/python -m compileall -q -j 0 $(addprefix .venv/lib/python*/site-packages/,$(SANDBOXED))
 	touch $@
 
 # Tests read vLLM's source. Installing it would replace PyTorch, so its wheel is only fetched.

@@ -180,7 +180,7 @@ def test_an_export_gives_the_same_logits_and_is_evaluated_with_a_recipe(cli, tmp
     release = k3.load(shown(cli)["release"]["path"])
     assert torch.equal(k3.load(tmp_path / "exported").logits(tokens), release.logits(tokens))
 
-    few = ("--set", "evaluate.problems=2", "--json")
+    few = ("--set", "evaluate.problems=2", "--only", "environments", "--json")
     findings = cli("eval", "release", *few)
     assert 0 < max(f["n"] for f in findings["findings"]) < load_recipe("smoke").evaluate.problems
     assert cli("eval", "exported", "--recipe", "smoke", *few) == findings
@@ -222,7 +222,8 @@ def test_qlora_trains_adapters_alone_and_leaves_a_plain_model(cli):
 def test_a_users_text_and_environment_train_a_text_model_without_mtp_in_bf16(
     cli, checkout, tmp_path, monkeypatch
 ):
-    example = (checkout / "docs" / "environments.md").read_text().split("```python\n")[1]
+    page = (checkout / "docs" / "environments.md").read_text()
+    example = page.split("```python\n# reverse.py, on PYTHONPATH\n")[1]
     (tmp_path / "reverse.py").write_text(example.split("```")[0])
     monkeypatch.syspath_prepend(tmp_path)
     (tmp_path / "corpus").mkdir()

@@ -25,6 +25,7 @@ TOLERANCE = 1.15
 BRIEF = (
     "pretrain.phases.0={context: 128, steps: 2}",
     "pretrain.validation_tokens=128",
+    "pretrain.optimizer.epsilon=1e-6",  # So that the meshes' weights can be compared.
     "data={max_bytes: 200000, drills: 4}",
 )
 MANY_WEIGHTS = (

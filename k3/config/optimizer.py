@@ -17,6 +17,8 @@ class OptimizerConfig(Section):
     """Decay of matrices, at the unscaled rate."""
     momentum: float = Field(0.95, ge=0, lt=1)
     """Muon's Nesterov momentum."""
+    epsilon: PositiveFloat = 1e-8
+    """AdamW's. A gradient this small is mostly rounding, and still makes half a step."""
     clip: PositiveFloat = 1.0
     """Largest norm of the whole gradient."""
     qk_clip: PositiveFloat = 100.0

@@ -74,6 +74,7 @@ class Muon:
                 {"params": vectors, "weight_decay": 0.0},
             ],
             betas=ADAM_BETAS,
+            eps=config.epsilon,
             fused=True,
         )
 

@@ -43,9 +43,11 @@ SHAPE = ModelConfig(
     moe={"experts": 8, "chosen": 2, "shared": 1, "hidden": 32, "latent": 32},
     vision=dict(layers=1, width=8, heads=2, qkv_width=16, hidden=16, positions=(4, 4)),  # noqa: C408
 )
-# The threshold is low enough for QK-clip to act.
-OPTIMIZER = OptimizerConfig(lr=3e-3, qk_clip=0.5)
-TIMINGS = ("tokens_per_second", "peak_share", "peak_memory")
+# The threshold is low enough for QK-clip to act. With the usual epsilon, AdamW would turn an error
+# of 1e-9 in a gradient that happens to be near zero into a tenth of a step.
+OPTIMIZER = OptimizerConfig(lr=3e-3, qk_clip=0.5, epsilon=1e-6)
+TIMINGS = {"tokens_per_second", "peak_share", "peak_memory"}
+TIMINGS |= {"sampling_seconds", "grading_seconds", "training_seconds"}
 LENGTHS = ((47, 3, 25, 2, 31, 12, 9), (4, 3), (2,), (26, 26, 19))
 """Of each step's examples: more than ranks, fewer, and fewer tokens than ranks."""
 
@@ -85,8 +87,7 @@ def store_parent(folder, shape=SHAPE):
 
 def examples(step, replay=False):
     """Only the first step's longest and the last step's shortest example have pictures."""
-    # With this seed no gradient is as small as Adam's epsilon, where it would magnify rounding.
-    rng, made = np.random.default_rng(step + 50 * replay), []
+    rng, made = np.random.default_rng(step), []
     for length in LENGTHS[step % len(LENGTHS)]:
         tokens, pictures = rng.integers(64, size=length), []
         if length in (47, 19):

@@ -30,7 +30,7 @@ def graph(tmp_path_factory):
     rows = ({"prompt": f"{n}", "chosen": f"{n % 7}", "rejected": "9"} for n in range(80))
     pairs.write_text("".join(json.dumps(row) + "\n" for row in rows))
     task = {"envs": [{"name": TASK.config.envs[0].name}], "max_tokens": 48}
-    brief = {"steps": 2, "optimizer": {"lr": 3e-3, "final_lr": 1}}
+    brief = {"steps": 2, "optimizer": {"lr": 3e-3, "final_lr": 1, "epsilon": 1e-6}}
     recipe = {
         "extends": "smoke",
         "tasks": dict.fromkeys(DOMAINS, task),
@@ -43,7 +43,13 @@ def graph(tmp_path_factory):
         },
         "judge": {"reward_model": brief | {"pairs": str(pairs), "batch_pairs": 5}},
         "budgets": {"problems": 6, "samples": 1},
-        "rl": {"problems": 5, "policy": {"updates": 1}, "agent": {"max": {"lr": 3e-3}}},
+        "rl": {
+            "problems": 5,
+            "samples": 8,
+            "policy": {"updates": 1},
+            "optimizer": {"epsilon": 1e-6},
+            "agent": {"max": {"lr": 3e-3, "budget": 1.0}},
+        },
         "distill": brief | {"policy": {"updates": 1}},
         "draft": brief | {"episodes": 6, "unroll": 2},
     }

@@ -13,6 +13,7 @@ from k3.artifacts.store import Store
 from k3.bench import plan
 from k3.config import load_recipe, load_site
 from k3.config.compute import Compute
+from k3.launch.begin import begin
 from k3.launch.models import find_run
 from k3.launch.planning import plan_lifecycle
 from k3.stages.run import Run
@@ -54,7 +55,7 @@ def test_a_task_of_two_nodes_trains_in_two_pods(tokens, tmp_path, package, mlflo
         }
     )
     recipe = load_recipe("smoke", plan.BRIEF)
-    run = Run(id="pods", plan=plan_lifecycle(recipe, load_site(site), plan.STAGE), site_name="")
+    run = begin(plan_lifecycle(recipe, load_site(site), plan.STAGE), "")
     for name in ("data", "tokenizer", "pack"):
         run = run_stage(run, name)
 
