@@ -4,9 +4,6 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 VLLM := $(shell sed -n 's/^VERSION = "\(.*\)"/\1/p' k3/config/vllm.py)
 VLLM_SOURCE := .venv/vllm-$(VLLM).zip
-# Other packages compile as they are first imported. A program in the sandbox cannot write.
-SANDBOXED := numpy scipy PIL
-
 # The tests start hundreds of processes, and each would compile its modules again.
 unexport PYTHONDONTWRITEBYTECODE
 
@@ -24,11 +21,12 @@ lint: $(INSTALLED)
 	$(BIN)/mypy
 
 # Without the pins, pip searches for many minutes among the releases of s3fs and botocore.
+# It would also compile on one core. Some packages ship files for a newer Python, which fail.
 $(INSTALLED): pyproject.toml constraints.txt
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --disable-pip-version-check --no-compile \
 		--constraint constraints.txt --editable ".[dev]"
-	$(BIN)/python -m compileall -q -j 0 $(addprefix .venv/lib/python*/site-packages/,$(SANDBOXED))
+	$(BIN)/python -m compileall -qq -j 0 .venv/lib || true
 	touch $@
 
 # Tests read vLLM's source. Installing it would replace PyTorch, so its wheel is only fetched.
