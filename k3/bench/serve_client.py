@@ -90,7 +90,7 @@ async def served(folder: Path, compute: Compute, *options: str) -> AsyncIterator
         site.write_text(yaml.safe_dump({"compute": compute.model_dump(mode="json")}))
         process = await asyncio.create_subprocess_exec(
             *(sys.executable, "-c", "from k3.cli.main import main; main()", "serve", str(folder)),
-            *("--site", site, "--port", "0", "--api-key", "bench", *options),
+            *("--site", str(site), "--port", "0", "--api-key", "bench", *options),
             stdout=asyncio.subprocess.PIPE,
         )
         assert process.stdout

@@ -84,7 +84,7 @@ class RayFlow:
 
 class _Readers(Datasource):
     def __init__(self, readers: Sequence[Callable[[], Iterable[object]]], here: bool) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._readers, self._here = readers, here
 
     @property

@@ -108,8 +108,8 @@ def _check_stages(kind: Kind, document: Document) -> None:
         until = arm.until or experiment.until
         origin = (document.at("arms", name, "until") if arm.until else document.at("until")).origin
         first = first or until
-        if cause := _unknown(until, PRETRAINING if kind == "scaling" else MEASURABLE):
-            raise origin.error(f"`until` {cause}")
+        if unknown := _unknown(until, PRETRAINING if kind == "scaling" else MEASURABLE):
+            raise origin.error(f"`until` {unknown}")
         if (until in PRETRAINING) != (first in PRETRAINING):
             raise origin.error(f"{until} and {first} are not measured alike")
         if until == MORE_SFT and not (first in SPECIALITY and first.endswith("-max")):

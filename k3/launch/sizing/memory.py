@@ -1,5 +1,6 @@
 """The most that one device holds during a stage."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from k3.config.compute import Compute
@@ -43,14 +44,20 @@ class Memory:
 
 def memory(shape: Shape, load: Workload, compute: Compute, room: int) -> Memory:
     """`room` is the device's size, of which vLLM takes a share."""
+    return max(moments(shape, load, compute, room), key=lambda moment: moment.total)
+
+
+def moments(shape: Shape, load: Workload, compute: Compute, room: int) -> Iterator[Memory]:
+    """Each one at which some device may be at its fullest."""
     if load.trains is None:
-        return Memory(
+        yield Memory(
             weights=resident(shape, load, compute, room),
             sampling=engine(shape, load, compute, room, 1),
             runtime=RUNTIME[_kind(compute)],
         )
-    ranks = (_Rank(shape, load, compute, held) for held in shape.holdings(compute.parallel))
-    return max((moment for rank in ranks for moment in rank.moments(room)), key=lambda m: m.total)
+        return
+    for held in shape.holdings(compute.parallel):
+        yield from _Rank(shape, load, compute, held).moments(room)
 
 
 def least(shape: Shape, load: Workload, compute: Compute, room: int) -> int:
@@ -74,8 +81,8 @@ class _Rank:
         self.own = self._share(held.count)
         self.trained = self._trained()
 
-    def moments(self, room: int) -> list[Memory]:
-        """The start of the backward pass, the optimiser's step, and sampling."""
+    def moments(self, room: int) -> Iterator[Memory]:
+        """The optimiser's step, the start of the backward pass, and sampling."""
         shape, load, p, trained = self.shape, self.load, self.parallel, self.trained
         # A rank that trains the whole model samples from that one.
         is_whole = load.copies > 0 and not self.compute.samples_from_a_copy
@@ -87,15 +94,12 @@ class _Rank:
             runtime=RUNTIME[self.kind],
         )
         between, at_step = self._gradients()
+        yield replace(always, gradients=at_step, workspace=self._muon())
         activations, backward = self._activations()
-        moments = [
-            replace(always, gradients=between, activations=activations, workspace=backward),
-            replace(always, gradients=at_step, workspace=self._muon()),
-        ]
+        yield replace(always, gradients=between, activations=activations, workspace=backward)
         if load.copies:
             awake = engine(shape, load, self.compute, room, p.ranks)
-            moments.append(replace(always, sampling=models + awake))
-        return moments
+            yield replace(always, sampling=models + awake)
 
     def _share(self, count: Count) -> Count:
         return Count(count.matrices, count.experts // self.parallel.expert, count.tables)

@@ -8,7 +8,7 @@ from k3.config.compute import Compute
 from k3.config.parallel import ParallelConfig
 from k3.config.site import Site
 from k3.launch.sizing.cost import seconds
-from k3.launch.sizing.memory import memory
+from k3.launch.sizing.memory import moments
 from k3.launch.sizing.shape import Shape
 from k3.launch.sizing.workload import Workload
 
@@ -35,7 +35,9 @@ def propose(
 
     def fits(compute: Compute) -> bool:
         return all(
-            memory(shape, load, compute, capacity).total <= capacity for load in hardest_first
+            moment.total <= capacity
+            for load in hardest_first
+            for moment in moments(shape, load, compute, capacity)
         )
 
     def time(compute: Compute) -> float:
