@@ -63,14 +63,14 @@ def measure(compute: Compute) -> Iterator[Ratio]:
 
 def prepare(home: Path) -> None:
     """Makes the tokens that all cases read."""
-    _run(home, BRIEF, "local", "pack")
+    run(home, BRIEF, "local", "pack")
 
 
 def compare(name: str, home: Path, compute: Compute) -> Ratio:
     """The larger figure over the smaller. The run's artifact stays until the next comparison."""
     sets, (site, _) = (*BRIEF, *CASES[name].sets), _site(CASES[name], compute)
     shutil.rmtree(home / "store" / STAGE, ignore_errors=True)
-    _run(home, sets, site, STAGE)
+    run(home, sets, site, STAGE)
     measured = find_run(Store(str(home / "store"))).outcomes[STAGE].metrics["peak_memory"]
     recipe = load_recipe("smoke", sets)
     planned = Estimate(recipe, recipe.model, load_site(site), [STAGE], None).needs[STAGE].memory
@@ -86,7 +86,8 @@ def _site(case: Case, compute: Compute) -> tuple[str, int]:
     return site, load_site(site).compute.parallel.ranks
 
 
-def _run(home: Path, sets: tuple[str, ...], site: str, until: str) -> None:
+def run(home: Path, sets: tuple[str, ...], site: str, until: str) -> None:
+    """`smoke`, in a fresh process."""
     command = [sys.executable, "-c", "from k3.cli.main import main; main()", "run", "smoke"]
     command += ["--site", site, "--until", until, *(f"--set={line}" for line in sets)]
     environment = os.environ | {"K3_HOME": str(home), "K3_SITE": "local"}

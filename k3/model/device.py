@@ -1,7 +1,6 @@
 """Puts a site's choice of device and precision into effect."""
 
 import ctypes
-import functools
 import platform
 import resource
 import sys
@@ -32,15 +31,17 @@ def prepare(compute: Compute) -> torch.device:
     if compute.threads:
         torch.set_num_threads(compute.threads)
     if device.type == "cpu" and platform.libc_ver()[0] == "glibc":
-        _keep_memory()
+        _tune_allocator(frugal=compute.parallel.recompute)
     return device
 
 
-@functools.cache
-def _keep_memory() -> None:
-    """By default each activation goes back to the kernel, and is faulted in again a step later."""
+def _tune_allocator(frugal: bool) -> None:
+    """By default each activation goes back to the kernel, and is faulted in again a step later.
+
+    Keeping them is faster. But the holes that they leave would undo what recomputation saves.
+    """
     libc = ctypes.CDLL(None)
-    libc.mallopt(_M_MMAP_THRESHOLD, 2**25)
+    libc.mallopt(_M_MMAP_THRESHOLD, 2**18 if frugal else 2**25)
     libc.mallopt(_M_TRIM_THRESHOLD, -1)
 
 

@@ -59,4 +59,6 @@ def parent(tmp_path_factory):
     """A stored model with every part."""
     import on_ranks
 
-    return on_ranks.store_parent(tmp_path_factory.mktemp("parent"))
+    folder = on_ranks.store_parent(tmp_path_factory.mktemp("parent"))
+    on_ranks.record_histograms(folder)
+    return folder

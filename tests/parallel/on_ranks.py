@@ -102,6 +102,39 @@ def examples(step, replay=False):
     return made
 
 
+class Pinned:
+    """The histograms of one process, for all who train from the same parent.
+
+    A score that differs by 1e-7 can fall into the next bin, which moves a bias by half a bin: more
+    than the tolerance. So a histogram is held to the recorded one, and that one is then used.
+    """
+
+    def __init__(self, parent):
+        self.file = parent.with_suffix(".npz")
+        self.recorded = dict(np.load(self.file)) if self.file.exists() else {}
+
+    def balancer(self, model, step):
+        names = {module: name for name, module in model.named_modules()}
+        recorded = self.recorded
+
+        class Balancer(QuantileBalancer):
+            def update(self, router, histogram):
+                known = recorded.setdefault(f"{step}/{names[router]}", histogram.numpy())
+                crossed = (histogram.numpy() - known).cumsum(1)
+                assert not crossed[:, -1].any() and abs(crossed).sum() <= 2 + known.sum() // 200
+                super().update(router, torch.from_numpy(known))
+
+        return Balancer()
+
+
+def record_histograms(parent):
+    training = Training()
+    learner = training.learner(parent, compute())
+    for index in range(training.steps):
+        training.step(learner, index)
+    np.savez_compressed(learner.pinned.file, **learner.pinned.recorded)
+
+
 @dataclass(frozen=True)
 class Training:
     kind: str = "pretrain"
@@ -115,9 +148,13 @@ class Training:
         else:
             model = opening.stored(parent, site, 0, qat=self.qat, lora=self.lora)
         balancer = QuantileBalancer() if self.kind == "pretrain" else None
-        return Learner(model, OPTIMIZER, 30, site, balancer)
+        learner = Learner(model, OPTIMIZER, 30, site, balancer)
+        learner.pinned = Pinned(parent) if balancer and site.precision == "fp32" else None
+        return learner
 
     def step(self, learner, index):
+        if learner.pinned:
+            learner.balancer = learner.pinned.balancer(learner.model, index)
         batch = examples(index, replay=self.kind == "rl")
         objective = {
             "pretrain": NextToken(0.3),

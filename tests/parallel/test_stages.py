@@ -29,7 +29,7 @@ def graph(tmp_path_factory):
     pairs = tmp_path_factory.mktemp("pairs") / "pairs.jsonl"
     rows = ({"prompt": f"{n}", "chosen": f"{n % 7}", "rejected": "9"} for n in range(80))
     pairs.write_text("".join(json.dumps(row) + "\n" for row in rows))
-    task = {"envs": [{"name": TASK.config.envs[0].name}], "max_tokens": 48}
+    task = {"envs": [{"name": TASK.config.envs[0].name}], "max_tokens": 64}
     brief = {"steps": 2, "optimizer": {"lr": 3e-3, "final_lr": 1, "epsilon": 1e-6}}
     recipe = {
         "extends": "smoke",

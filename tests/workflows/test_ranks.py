@@ -28,24 +28,49 @@ def tokens(tmp_path_factory):
     return home
 
 
-def test_changing_only_the_site_gives_the_same_model_in_the_memory_that_was_planned(tokens):
-    models, ratios = [], []
-    for case in ("weights", "weights, experts and pipeline"):
-        ratios.append(plan.compare(case, tokens, Compute()))
-        outcome = find_run(Store(str(tokens / "store"))).outcomes[plan.STAGE]
-        models.append(k3.load(outcome.path).state_dict())
+def latest(home):
+    return find_run(Store(str(home / "store"))).outcomes[plan.STAGE]
+
+
+@pytest.fixture(scope="module")
+def alone(tokens):
+    shutil.rmtree(tokens / "store" / plan.STAGE, ignore_errors=True)
+    plan.run(tokens, plan.BRIEF, "local", plan.STAGE)
+    return k3.load(latest(tokens).path).state_dict()
+
+
+def assert_same_model(path, expected):
+    torch.testing.assert_close(k3.load(path).state_dict(), expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("case", ["tokens, recomputed", "weights, experts and pipeline"])
+def test_a_run_takes_the_memory_that_was_planned(tokens, case):
+    ratio = plan.compare(case, tokens, Compute())
+    assert ratio.met, ratio
+
+
+def test_changing_only_the_site_gives_the_same_model(tokens, alone):
+    shutil.rmtree(tokens / "store" / plan.STAGE, ignore_errors=True)
+    plan.run(
+        tokens,
+        plan.BRIEF,
+        json.dumps({"compute": {"parallel": {"expert": 2, "pipeline": 2}}}),
+        plan.STAGE,
+    )
     assert len(list(tokens.glob(f"store/{plan.STAGE}/*/optimizer-*.safetensors"))) == 4
-    torch.testing.assert_close(*models, atol=1e-4, rtol=0)
-    assert all(ratio.met for ratio in ratios), ratios
+    assert_same_model(latest(tokens).path, alone)
 
 
-def test_a_task_of_two_nodes_trains_in_two_pods(tokens, tmp_path, package, mlflow_uri):
+def test_a_task_of_two_nodes_trains_in_two_pods(
+    tokens, alone, tmp_path, package, mlflow_uri, monkeypatch
+):
     """PyTorch's rendezvous listens on every interface, so the pods get a network of their own."""
     private = ["bwrap", "--dev-bind", "/", "/", "--unshare-net", "--unshare-uts"]
     private += ["--hostname", "localhost", "--die-with-parent"]
     if subprocess.run(["env", *private, "true"]).returncode:
         pytest.skip("bubblewrap cannot make a private network here")
     store = shutil.copytree(tokens / "store", tmp_path / "store")
+    shutil.rmtree(store / plan.STAGE)
     site = json.dumps(
         {
             "store": str(store),
@@ -55,6 +80,8 @@ def test_a_task_of_two_nodes_trains_in_two_pods(tokens, tmp_path, package, mlflo
         }
     )
     recipe = load_recipe("smoke", plan.BRIEF)
+    monkeypatch.setattr("k3.launch.checks.ON_CLUSTER", True)
+    monkeypatch.setenv("K3_SITE", site)
     run = begin(plan_lifecycle(recipe, load_site(site), plan.STAGE), "")
     for name in ("data", "tokenizer", "pack"):
         run = run_stage(run, name)
@@ -72,6 +99,6 @@ def test_a_task_of_two_nodes_trains_in_two_pods(tokens, tmp_path, package, mlflo
         (tmp_path / "output/outputs.pb").read_bytes()
     ).literals.values()
     outcome = Run.model_validate_json(result.scalar.primitive.string_value).outcomes[plan.STAGE]
-    assert not outcome.cached and outcome.metrics["validation_loss"] < 7
+    assert not outcome.cached
     assert len(list(store.glob(f"{outcome.address}/model-*-of-000002.safetensors"))) == 2
-    assert k3.load(outcome.path).config == recipe.model
+    assert_same_model(outcome.path, alone)

@@ -11,8 +11,10 @@ from k3.launch.sizing.split import Split
 from k3.launch.sizing.workload import Workload
 
 MB = 10**6
-RUNTIME = {"cpu": 450 * MB, "cuda": 3000 * MB}
+RUNTIME = {"cpu": 610 * MB, "cuda": 3000 * MB}
 """A CPU's is Python with its libraries, as measured. A GPU's is a guess at CUDA's and NCCL's."""
+LAUNCHER = 170 * MB
+"""Flyte, MLflow and the other stages' libraries, in a process that also trains."""
 
 # In elements. These mirror kernels/head, k3.optim.muon and k3.parallel.zero, which import torch.
 HEAD_CHUNK = {"cpu": 2**19, "cuda": 2**28}
@@ -53,7 +55,7 @@ def moments(shape: Shape, load: Workload, compute: Compute, room: int) -> Iterat
         yield Memory(
             weights=resident(shape, load, compute, room),
             sampling=engine(shape, load, compute, room, 1),
-            runtime=RUNTIME[_kind(compute)],
+            runtime=_runtime(compute),
         )
         return
     for held in shape.holdings(compute.parallel):
@@ -65,6 +67,11 @@ def least(shape: Shape, load: Workload, compute: Compute, room: int) -> int:
     ranks = max(1, load.sequences) if load.trains else 1
     awake = engine(shape, load, compute, room, ranks) if load.copies else 0
     return resident(shape, load, compute, room) + awake + RUNTIME[_kind(compute)]
+
+
+def _runtime(compute: Compute) -> int:
+    alone = compute.device == "cpu" and compute.parallel.ranks == 1
+    return RUNTIME[_kind(compute)] + LAUNCHER * alone
 
 
 def _kind(compute: Compute) -> str:
@@ -91,7 +98,7 @@ class _Rank:
             weights=FP32 * self.own.total,
             optimizer=self._shard(trained.matrices + 2 * trained.tables, trained.experts),
             sampling=models,
-            runtime=RUNTIME[self.kind],
+            runtime=_runtime(self.compute),
         )
         between, at_step = self._gradients()
         yield replace(always, gradients=at_step, workspace=self._muon())
