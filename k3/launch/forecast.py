@@ -174,7 +174,7 @@ def print_forecast(forecast: Forecast) -> None:
         lines.append(("time", _cost(forecast.seconds, forecast.gpu_hours)))
     if p := forecast.proposal:
         cost = _cost(p.seconds, p.gpu_hours)
-        reach = f"{len(p.stages)} stages in {in_units(p.per_device)} each"
+        reach = f"{in_units(p.per_device)} each, for {len(p.stages)} of the stages"
         lines += [("proposal", p.yaml), ("", f"devices {p.devices:,}, {reach}: {cost}")]
     for title, text in (*lines, *(("warning", warning) for warning in forecast.warnings)):
         out.print(f"{title:<12}{text}", soft_wrap=True)
