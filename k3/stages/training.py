@@ -74,9 +74,11 @@ def fit(
         wishes = (job.stopping(), time.monotonic() - saved >= job.compute.checkpoint_seconds)
         stopping, due = map(any, zip(*learner.mesh.world.gather(wishes), strict=True))
         if index + 1 < steps and (stopping or due):
+            learner.check_weights()
             save_checkpoint(job, learner, extra, index + 1)
             if stopping:
                 raise Stopped
             saved = time.monotonic()
+    learner.check_weights()
     peaks = learner.mesh.world.gather(peak_memory(learner.model.device))
     return metrics | {"flops": learner.meter.flops, "peak_memory": max(peaks)}

@@ -73,6 +73,12 @@ class Learner:
         lengths = [len(example.tokens) - 1 for example in examples]
         return metrics | self.meter.read(lengths, time.perf_counter() - started)
 
+    def check_weights(self) -> None:
+        """Before they are saved. A spoilt expert that no token chose shows in no loss."""
+        own = [name for name, weight in self._changing().items() if not weight.isfinite().all()]
+        if spoilt := [name for names in self.mesh.world.gather(own) for name in names]:
+            raise Diverged(f"step {self.done}: {spoilt[0]} is not finite, so it was not saved")
+
     def _require_finite(self, **values: float) -> None:
         for name, value in values.items():
             if not math.isfinite(value):

@@ -54,7 +54,7 @@ struct Workspace {
 }  // namespace newton_schulz
 
 extern "C" void orthogonalize(i64 blocks, i64 rows, i64 columns, i64 steps, float a, float b,
-                              float c, const float* in, float* out) {
+                              float c, float least_norm, const float* in, float* out) {
   const i64 m = std::min(rows, columns), n = std::max(rows, columns), run = 2 * n > 3 * m ? 3 : 1;
 #pragma omp parallel if (blocks > 1)
   {
@@ -72,7 +72,7 @@ extern "C" void orthogonalize(i64 blocks, i64 rows, i64 columns, i64 steps, floa
         std::fill_n(out + block * m * n, m * n, 0.f);
         continue;
       }
-      const float scale = 1 / std::max(std::sqrt(squares), 1e-20);
+      const float scale = 1 / std::max<double>(std::sqrt(squares), least_norm);
 #pragma omp simd
       for (i64 i = 0; i < m * n; i++) x[i] *= scale;
       for (i64 done = 0; done < steps; done += run) w.steps(std::min(run, steps - done), a, b, c);

@@ -22,6 +22,16 @@ def test_newton_schulz_keeps_singular_vectors_and_levels_the_values(kernels, sha
     assert values.max() < 1.25
 
 
+@pytest.mark.parametrize("rank", [1, 64])
+def test_an_idle_experts_momentum_fades_out_as_it_decays_to_nothing(kernels, rank):
+    left, right = torch.randn(2, 64, rank, generator=torch.Generator().manual_seed(0))
+    momenta = left @ right.T * 0.5 ** torch.arange(160.0)[:, None, None]
+    updates = orthogonalize(momenta)
+    assert updates.isfinite().all()
+    sizes = torch.linalg.matrix_norm(updates, ord=2)
+    assert sizes[:30].min() > 0.6 and sizes.max() < 1.25 and sizes[80:].max() < 1e-3
+
+
 @pytest.mark.parametrize(
     ("name", "rows"),
     [

@@ -67,7 +67,10 @@ def run(job, fault, marker):
 
     def step(index):
         diary.steps += 1
-        return TRAINING.step(learner, index)
+        metrics = TRAINING.step(learner, index)
+        if strikes("spoilt-expert"):
+            learner.model.layers[-1].block_sparse_moe.experts.w1.weight.data[0] = torch.nan
+        return metrics
 
     metrics = fit(job, learner, TRAINING.steps, step, diary)
     job.attach("note.txt", f"from rank {world.rank}")

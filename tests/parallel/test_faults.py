@@ -84,6 +84,12 @@ def test_a_loss_that_is_not_finite_on_one_rank_stops_all_and_spoils_no_checkpoin
     assert stage.finish(compute()) == [3, 4]
 
 
+def test_weights_that_are_not_finite_are_never_saved(stage):
+    with pytest.raises(UserError, match=r"step 4: layers\.7\..*experts\.w1\.weight is not finite"):
+        stage.run(TWO, Fault("spoilt-expert", step=3))
+    assert stage.finish(compute()) == [4]
+
+
 def test_a_ranks_own_error_is_raised_not_that_of_the_ranks_that_waited_for_it(stage):
     with pytest.raises(ZeroDivisionError, match=r"(?s)On rank 1:.*in_mid_step"):
         stage.run(TWO, Fault("bug", step=0))
