@@ -15,7 +15,7 @@ from k3.errors import UserError
 from k3.kernels.dispatch import select
 from k3.kernels.native import bf16_unit
 
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
 
 
 def prepare(compute: Compute) -> torch.device:
@@ -41,7 +41,8 @@ def _tune_allocator(frugal: bool) -> None:
     Keeping them is faster. But the holes that they leave would undo what recomputation saves.
     """
     libc = ctypes.CDLL(None)
-    libc.mallopt(_M_MMAP_THRESHOLD, 2**18 if frugal else 2**25)
+    libc.mallopt(_M_MMAP_THRESHOLD, 2**18)
+    libc.mallopt(_M_MMAP_MAX, 2**16 if frugal else 0)
     libc.mallopt(_M_TRIM_THRESHOLD, -1)
 
 
