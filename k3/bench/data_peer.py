@@ -8,6 +8,7 @@ from datatrove.pipeline.filters import GopherQualityFilter, GopherRepetitionFilt
 from datatrove.pipeline.formatters import PIIFormatter
 from datatrove.pipeline.readers import JsonlReader
 from datatrove.pipeline.writers import JsonlWriter
+from datatrove.utils.logging import logger
 from datatrove.utils.word_tokenizers import WordTokenizer
 
 
@@ -26,6 +27,7 @@ class Spaces(WordTokenizer):  # type: ignore[misc]
 
 def run_datatrove(corpus: Path, work: Path, cores: int) -> int:
     """Returns the number of documents kept. Nothing is compressed, and workers are forked."""
+    logger.disable("datatrove")
     clean, signatures, pairs, copies, out = (str(work / name) for name in "abcde")
     words, config = Spaces(), minhash.MinhashConfig()
     first = [
