@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import io
 import os
 import signal
 import sys
@@ -35,6 +36,8 @@ COMMANDS = (
 
 
 def main(argv: Sequence[str] | None = None) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     parser = argparse.ArgumentParser("k3", description="Kimi K3's whole life as one pipeline.")
     parser.add_argument("--version", action="version", version=f"k3 {version('k3')}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)

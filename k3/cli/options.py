@@ -1,5 +1,7 @@
 """Arguments that several commands take, and the output of `--json`."""
 
+import json
+import sys
 from argparse import ArgumentParser
 
 from pydantic_core import to_json
@@ -36,4 +38,6 @@ def add_json(parser: ArgumentParser) -> None:
 
 
 def print_json(document: object) -> None:
-    print(to_json(document, indent=2, inf_nan_mode="strings").decode())
+    text = to_json(document, indent=2, inf_nan_mode="strings").decode()
+    is_unicode = (sys.stdout.encoding or "utf-8").lower().startswith("utf")
+    print(text if is_unicode else json.dumps(json.loads(text), indent=2))

@@ -1,6 +1,8 @@
 import json
+import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -72,3 +74,15 @@ def test_a_reply_cannot_steer_the_terminal(capsys):
         r"[/bold]:smile: \x1b[2J\x0d",
         r'(calls) f\x07 {"a": "\x9b"}',
     ]
+
+
+def test_a_terminal_that_knows_only_ascii_gets_escapes(tmp_path):
+    path = tmp_path / "chats.csv"
+    path.write_text("prompt,completion\nOù?,Là\n", encoding="utf-8")
+
+    def preview(*options):
+        command = [Path(sys.executable).with_name("k3"), "data", "preview", path, *options]
+        return subprocess.check_output(command, env=os.environ | {"PYTHONIOENCODING": "ascii"})
+
+    assert json.loads(preview("--json"))[0]["messages"][0]["content"] == "Où?"
+    assert rb"O\xf9?" in preview()

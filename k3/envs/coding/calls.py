@@ -11,7 +11,7 @@ from k3.sandbox import Limits, Sandbox, open_sandbox
 
 NANO_LIMITS = Limits(cpu_seconds=2, wall_seconds=20, memory_bytes=2**28, processes=1)
 
-_CALLER = Path(__file__).with_name("caller.py").read_text()
+_CALLER = Path(__file__).with_name("caller.py").read_text("utf-8")
 _FENCED = re.compile(r"```[\w+]*[ \t]*\r?\n(.*?)```", re.DOTALL)
 
 

@@ -14,7 +14,7 @@ from k3.envs.coding.calls import defines, fenced
 from k3.errors import UserError
 from k3.sandbox import Sandbox, SandboxError
 
-_EXAMINER = Path(__file__).with_name("examiner.py").read_text()
+_EXAMINER = Path(__file__).with_name("examiner.py").read_text("utf-8")
 
 
 def read_exercises(file: str) -> list[Exercise]:

@@ -17,7 +17,7 @@ HEADROOM = 0.75
 """The roofline's time is taken to be at most this share of the expert's. For an expert at the
 roofline itself, the noise of the clock would otherwise decide between 0 and 1."""
 
-_BENCH = Path(__file__).with_name("bench.py").read_text()
+_BENCH = Path(__file__).with_name("bench.py").read_text("utf-8")
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,7 @@ LOOKS = 0.4
 """The share of the score that rests on pixels."""
 BLUR = 8
 
-_BROWSER = Path(__file__).with_name("browser.py").read_text()
+_BROWSER = Path(__file__).with_name("browser.py").read_text("utf-8")
 
 Files = tuple[tuple[str, str], ...]
 
