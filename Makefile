@@ -13,7 +13,7 @@ run: $(INSTALLED)
 	$(BIN)/k3 run $(RECIPE)
 
 test: lint $(VLLM_SOURCE)
-	K3_VLLM_SOURCE=$(abspath $(VLLM_SOURCE)) $(BIN)/pytest -n 2 --dist loadfile
+	K3_VLLM_SOURCE=$(abspath $(VLLM_SOURCE)) $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check

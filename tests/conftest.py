@@ -1,4 +1,5 @@
 import os
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -14,6 +15,12 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 # Triton reads this as it is imported.
 if not Path("/dev/nvidiactl").exists():
     os.environ.setdefault("TRITON_INTERPRET", "1")
+
+
+def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
+    """The longest files start first, so that no worker ends alone with one."""
+    longest, sizes = ("test_cluster.py", "test_lifecycle.py"), Counter(item.path for item in items)
+    items.sort(key=lambda item: (item.path.name not in longest, -sizes[item.path]))
 
 
 @pytest.fixture(scope="session")

@@ -153,7 +153,7 @@ class Training:
         return learner
 
     def step(self, learner, index):
-        if learner.pinned:
+        if getattr(learner, "pinned", None):
             learner.balancer = learner.pinned.balancer(learner.model, index)
         batch = examples(index, replay=self.kind == "rl")
         objective = {
