@@ -2,7 +2,7 @@ PYTHON ?= python3
 RECIPE ?= nano
 BIN := .venv/bin
 INSTALLED := .venv/.installed
-VLLM := $(shell sed -n 's/^VERSION = "\(.*\)"/\1/p' k3/config/vllm.py)
+VLLM := $(shell sed -n 's/^VERSION = "\(.*\)"/\1/p' k3/config/compute.py)
 VLLM_SOURCE := .venv/vllm-$(VLLM).zip
 # The tests start hundreds of processes, and each would compile its modules again.
 unexport PYTHONDONTWRITEBYTECODE

@@ -2,13 +2,13 @@
 
 import flytekit
 
-from k3.experiments import design, trials
-from k3.experiments.publish import publish
-from k3.experiments.study import Attempt, Kind, Result, Study
-from k3.launch.mistakes import exit_on_mistake
-from k3.stages.run import Plan, Run
-from k3.tasks.container import options
-from k3.tasks.task import SITE, task, travels_as_json
+from k3.pipeline.experiments import design
+from k3.pipeline.experiments import design as trials
+from k3.pipeline.experiments.conclusions import publish
+from k3.pipeline.experiments.design import Attempt, Kind, Result, Study
+from k3.pipeline.mistakes import exit_on_mistake
+from k3.pipeline.run import Plan, Run
+from k3.tasks.task import SITE, options, task, travels_as_json
 
 for record in (Study, Attempt, Plan, Result):
     travels_as_json(record)

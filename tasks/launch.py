@@ -1,13 +1,12 @@
 """The first and the last task of a workflow."""
 
 from k3.config import load_recipe, load_site
-from k3.launch import planning
-from k3.launch.begin import begin, end
-from k3.launch.report import print_closing
 from k3.local import ON_CLUSTER
-from k3.stages.run import Run
-from k3.tasks.deck import show_report
-from k3.tasks.task import task
+from k3.pipeline import planning
+from k3.pipeline.checks import begin, end
+from k3.pipeline.report.terminal import print_closing
+from k3.pipeline.run import Run
+from k3.tasks.task import show_report, task
 
 
 @task("data")

@@ -1,7 +1,7 @@
 """A task for each stage. It takes the run so far, and returns it with one more outcome."""
 
-from k3.stages.run import Run
-from k3.stages.runner import run_stage
+from k3.pipeline.run import Run
+from k3.pipeline.runner import run_stage
 from k3.tasks.task import task
 
 

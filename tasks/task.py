@@ -2,9 +2,11 @@
 
 import functools
 from collections.abc import Callable
+from datetime import timedelta
 from typing import Any, ParamSpec, TypeVar, cast
 
 import flytekit
+from flytekit import Resources, Secret
 from flytekit.core.type_engine import SimpleTransformer, TypeEngine
 from flytekit.exceptions.user import FlyteRecoverableException
 from flytekit.models.literals import Literal, Primitive, Scalar
@@ -12,14 +14,86 @@ from flytekit.models.types import LiteralType, SimpleType
 from pydantic import BaseModel
 
 from k3.config import load_site
-from k3.config.flyte import Kind
-from k3.launch.mistakes import exit_on_mistake, passing_fault
+from k3.config.section import needs_extra
+from k3.config.site import ON_RANKS, Kind, Site
 from k3.local import ON_CLUSTER
-from k3.stages.ranks import launched
-from k3.stages.run import Run
-from k3.stages.stop import Stopped, deferred
-from k3.tasks.container import options, spans_nodes
-from k3.tasks.deck import show_report
+from k3.pipeline.job import Stopped, deferred
+from k3.pipeline.mistakes import exit_on_mistake, passing_fault
+from k3.pipeline.models import find_run
+from k3.pipeline.ranks import launched
+from k3.pipeline.report.markup import tag
+from k3.pipeline.report.page import render
+from k3.pipeline.run import Run
+from k3.records.store import Store
+
+# A site's wishes for a kind of task, as the arguments of `flytekit.task`.
+
+
+def spans_nodes(site: Site, kind: Kind) -> bool:
+    return site.flyte is not None and kind in ON_RANKS and site.compute.parallel.nodes > 1
+
+
+def options(site: Site, kind: Kind) -> dict[str, Any]:
+    # A container cannot see the site's file, so it gets the content.
+    environment = {"K3_SITE": site.model_dump_json(exclude_defaults=True)}
+    if (flyte := site.flyte) is None:
+        return {"environment": environment}
+    wants = flyte.container(kind)
+    gpus = site.gpus(kind) if wants.gpu is None else wants.gpu
+    resources = Resources(
+        cpu=str(wants.cpu),
+        mem=wants.memory,
+        gpu=str(gpus) if gpus else None,
+        ephemeral_storage=wants.disk,
+    )
+    return {
+        "container_image": wants.image,
+        # With equal requests and limits, Kubernetes evicts a pod last.
+        "requests": resources,
+        "limits": resources,
+        # NCCL and Ray pass data through /dev/shm, of which a pod else gets 64 MB.
+        "shared_memory": True,
+        "retries": flyte.retries,
+        "timeout": timedelta(hours=wants.timeout_hours),
+        "interruptible": flyte.interruptible,
+        "secret_requests": [
+            Secret(s.group, s.key, mount_requirement=Secret.MountType.ENV_VAR, env_var=s.variable)
+            for s in flyte.secrets
+        ],
+        "environment": flyte.environment | environment,
+        "pod_template_name": flyte.pod_template,
+        "task_config": _elastic(site) if spans_nodes(site, kind) else None,
+        "enable_deck": True,
+        "deck_fields": (),
+    }
+
+
+def _elastic(site: Site) -> object:
+    """A PyTorchJob with a pod for each node, in which torchrun's agent starts the ranks."""
+    with needs_extra("cluster", "a site of several nodes"):
+        from flytekitplugins.kfpytorch import Elastic
+    parallel = site.compute.parallel
+    wait = int(parallel.timeout_seconds)
+    return Elastic(
+        nnodes=parallel.nodes,
+        nproc_per_node=parallel.ranks // parallel.nodes,
+        max_restarts=parallel.restarts,
+        # Pods start one by one, some on nodes that must first boot and pull the image.
+        rdzv_configs={"timeout": wait, "join_timeout": wait, "read_timeout": wait},
+        increase_shared_mem=False,
+    )
+
+
+# The page that Flyte's interface shows for a task: the run's report so far.
+
+
+def show_report(run: Run) -> None:
+    store = Store(run.plan.site.store_url)
+    page = render(store, find_run(store, run.id))
+    # In a frame, the report's style and the deck's own leave each other alone.
+    frame = tag("iframe", srcdoc=page, sandbox="", style="width:100%;height:88vh;border:0")
+    flytekit.Deck("report", frame)
+
 
 P = ParamSpec("P")
 R = TypeVar("R")

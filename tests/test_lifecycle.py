@@ -14,11 +14,11 @@ import torch
 from PIL import Image
 
 import k3
-from k3.artifacts.store import Store
 from k3.cli.main import main
 from k3.config import load_recipe
 from k3.lineage.tracker import connect
-from k3.stages.graph import stages
+from k3.pipeline.graph import stages
+from k3.records.store import Store
 from k3.workflows.deploy import deploy
 from k3.workflows.distill import distill
 from k3.workflows.post_train import post_train

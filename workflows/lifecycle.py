@@ -3,7 +3,7 @@
 from flytekit import workflow
 
 from k3.config.tasks import DOMAINS
-from k3.stages.run import Run
+from k3.pipeline.run import Run
 from k3.tasks import launch, stages
 from k3.tasks.task import named
 

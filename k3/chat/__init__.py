@@ -1,6 +1,5 @@
 """Text, conversations and pictures to tokens, and sampled tokens back to messages."""
 
-from k3.chat.bpe import train_tokenizer
 from k3.chat.format import FILES, ChatFormat, Rendered
 from k3.chat.markup import render_text, text_pieces
 from k3.chat.openai import (
@@ -11,6 +10,7 @@ from k3.chat.openai import (
 )
 from k3.chat.parser import Delta, Reply, ReplyParser
 from k3.chat.tokenizer import Tokenizer
+from k3.chat.vocabulary import train_tokenizer
 
 __all__ = [
     "FILES",

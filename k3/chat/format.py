@@ -6,12 +6,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self, get_args
 
-from k3.chat.markup import Span, conversation, picture_pieces
-from k3.chat.options import Bodies, ResponseFormat
+from k3.chat.markup import Bodies, ResponseFormat, Span, conversation, picture_pieces
 from k3.chat.parser import Reply, ReplyParser
 from k3.chat.pictures import token_count
-from k3.chat.reserved import Reserved
-from k3.chat.tokenizer import TOKENIZER_FILE, TRANSFORMERS_FILE, Tokenizer
+from k3.chat.tokenizer import TOKENIZER_FILE, TRANSFORMERS_FILE, Reserved, Tokenizer
 from k3.errors import UserError
 from k3.records.message import Message, Picture, Tool
 

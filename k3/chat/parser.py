@@ -6,8 +6,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from k3.chat.arguments import json_type, read_arguments, read_json
 from k3.chat.markup import unescape
+from k3.chat.openai import json_type, read_arguments, read_json
 from k3.chat.tokenizer import Tokenizer
 from k3.records.message import Message, ToolCall
 

@@ -1,15 +1,16 @@
-"""Translation between an official config.json and our `ModelConfig`."""
+"""Translation between an official checkpoint's JSON files and our `ModelConfig`."""
 
+import importlib.util
 import json
+import sys
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
-from pydantic import ValidationError
+from pydantic import BaseModel, ValidationError
 
-from k3.checkpoint import documents
-from k3.checkpoint.huggingface import pointers
-from k3.checkpoint.preprocessor import write_preprocessor
+from k3.chat.pictures import MAX_FRAMES, MAX_PATCHES, MAX_PATCHES_A_SIDE, MERGE, PATCH
+from k3.checkpoint import schema as documents
 from k3.checkpoint.schema import (
     KDAOptions,
     Kind,
@@ -20,9 +21,97 @@ from k3.checkpoint.schema import (
     Usage,
     VisionOptions,
 )
-from k3.checkpoint.variant import MODEL_TYPE, Variant, refuse_bundled_code
 from k3.config.model import KDAConfig, MLAConfig, ModelConfig, MoEConfig, VisionConfig
 from k3.errors import UserError
+
+# A model with a part that the official code lacks. Its config.json has a model type of its own,
+# so that no other tool takes it for K3 and computes something else.
+
+MODEL_TYPE = "k3_variant"
+
+
+class Variant(BaseModel):
+    model_type: Literal["k3_variant"] = "k3_variant"
+    model: ModelConfig
+    packed: bool
+    k3: Settings
+    usage: Usage
+
+
+def refuse_bundled_code(model: ModelConfig, path: Path) -> None:
+    """A checkpoint may name a layer that the user has installed, but never brings its own."""
+    for named in filter(None, (model.attention, model.mlp)):
+        top = named.partition(":")[0].partition(".")[0]
+        if top in sys.stdlib_module_names:
+            raise UserError(f"{path}: {named} is no layer")
+        spec = importlib.util.find_spec(top)
+        places = [spec.origin, *(spec.submodule_search_locations or ())] if spec else []
+        if any(p and Path(p).absolute().is_relative_to(path.parent.absolute()) for p in places):
+            raise UserError(
+                f"{path}: {named} lies in the checkpoint's folder, and k3 runs no code from there"
+            )
+
+
+# What a checkpoint holds so that `transformers` finds our classes, and never takes its own.
+
+MODULE = "modeling_k3"
+SOURCE = '''\
+"""For `trust_remote_code=True`. The code is in the installed k3 package."""
+
+from k3.checkpoint.huggingface.config import K3Config, K3TextConfig
+from k3.checkpoint.huggingface.model import K3ForCausalLM, K3ForConditionalGeneration
+'''
+REFUSAL = "this is Kimi K3, not Kimi Linear: import k3 first, or pass trust_remote_code=True"
+
+
+def options(*, vision: bool) -> dict[str, Any]:
+    if vision:
+        return _auto_map("K3Config", "K3ForConditionalGeneration")
+    # A text-only K3 has Kimi Linear's model type, so the library's own class would take it and
+    # ignore all that K3 added. That class rejects this value, and quotes it, as it is built.
+    return _auto_map("K3TextConfig", "K3ForCausalLM") | {"experts_implementation": REFUSAL}
+
+
+def write_module(folder: Path) -> None:
+    (folder / f"{MODULE}.py").write_text(SOURCE)
+
+
+def _auto_map(config: str, model: str) -> dict[str, Any]:
+    classes = {"AutoConfig": config, "AutoModelForCausalLM": model}
+    return {"auto_map": {auto: f"{MODULE}.{name}" for auto, name in classes.items()}}
+
+
+# How `k3.chat.pictures` reads a picture, for vLLM, which refuses a vision model without it.
+
+PREPROCESSOR = "preprocessor_config.json"
+
+_SETTINGS = {
+    "patch_size": PATCH,
+    "merge_kernel_size": MERGE,
+    "temporal_merge_kernel_size": MAX_FRAMES,
+    "in_patch_limit": MAX_PATCHES,
+    "in_patch_limit_each_frame": None,
+    "in_patch_limit_video": None,
+    "patch_limit_on_one_side": MAX_PATCHES_A_SIDE,
+    "fixed_output_tokens": None,
+    "image_mean": [0.5] * 3,
+    "image_std": [0.5] * 3,
+    "transparent_bg_fill_stage": "after_resize",
+    "transparent_bg_config": {
+        "pattern": "chessboard",
+        "chessboard_square_size": 8,
+        "chessboard_square_on_top_left": True,
+        "chessboard_white_value": 255,
+        "chessboard_gray_value": 180,
+    },
+}
+
+
+def write_preprocessor(folder: Path) -> None:
+    (folder / PREPROCESSOR).write_text(json.dumps({"media_proc_cfg": _SETTINGS}, indent=2) + "\n")
+
+
+# Translation between an official config.json and our `ModelConfig`.
 
 CONFIG = "config.json"
 
@@ -99,8 +188,8 @@ def write_description(description: Description, folder: Path) -> None:
             usage=description.usage,
         ).model_dump(mode="json")
     elif not description.is_kimi_linear:
-        document |= pointers.options(vision=description.model.vision is not None)
-        pointers.write_module(folder)
+        document |= options(vision=description.model.vision is not None)
+        write_module(folder)
     if description.model.vision:
         write_preprocessor(folder)
     (folder / CONFIG).write_text(json.dumps(document, indent=2, sort_keys=True) + "\n")

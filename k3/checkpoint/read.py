@@ -1,20 +1,104 @@
-"""From a folder to a model."""
+"""From a folder in the official layout to a model.
 
-from collections.abc import Callable, Collection
+Weights travel as a stream of parts: a whole tensor, or one expert's slice of a stacked one.
+"""
+
+from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from k3.checkpoint import shards
 from k3.checkpoint.description import CONFIG, Description, read_description
-from k3.checkpoint.layout import FUSION_FILE, Part, Stream, parts, recode, skeleton
-from k3.checkpoint.shards import Stored
+from k3.checkpoint.shards import TensorLocation
+from k3.config.model import ModelConfig
 from k3.errors import UserError
 from k3.model import K3, Quantization
 from k3.model.initialize import allocate
+from k3.model.moe import pack_experts
+from k3.model.mx import pack_mxfp4, unpack_mxfp4
+from k3.model.parallel.shard import own_experts
 from k3.model.size import measure
-from k3.parallel.share import own_experts
+
+# Which official tensor holds which of the model's weights.
+
+FUSION = "mtp.fuse.weight"
+FUSION_FILE = "draft/fusion.safetensors"
+"""In a subfolder: other tools know no fusion, and may read every safetensors file at the top."""
+
+
+class Part(NamedTuple):
+    name: str
+    """In the model's state."""
+    expert: int | None = None
+
+    def of(self, state: dict[str, Tensor]) -> Tensor:
+        return state[self.name] if self.expert is None else state[self.name][self.expert]
+
+    def moved(self, experts: int) -> "Part":
+        """Between a rank's count of the experts and the model's."""
+        return self if self.expert is None else Part(self.name, self.expert + experts)
+
+    def with_suffix(self, suffix: str) -> "Part":
+        return Part(f"{self.name.rpartition('.')[0]}.{suffix}", self.expert)
+
+    def official(self, config: ModelConfig) -> str:
+        name = self.name
+        if name == FUSION or name.startswith(("vision_tower.", "mm_projector.")):
+            return name
+        if name.startswith("mtp."):
+            name = f"layers.{config.layers}.{name.removeprefix('mtp.')}"
+        if self.expert is not None:
+            name = name.replace(".experts.", f".experts.{self.expert}.")
+        if not name.startswith("lm_head."):
+            name = f"model.{name}"
+        return f"language_model.{name}" if config.vision else name
+
+
+Stream = Iterable[tuple[Part, Tensor]]
+
+
+def skeleton(description: Description, *, packed: bool) -> K3:
+    """The model on the meta device."""
+    with torch.device("meta"):
+        model = K3(description.model)
+        if model.mtp and description.settings.draft_fusion:
+            model.mtp.add_fusion()
+    if packed:
+        pack_experts(model)
+    return model
+
+
+def parts(state: dict[str, Tensor]) -> Iterator[Part]:
+    """In the model's order; a packed matrix is followed by its scales."""
+    for name, tensor in state.items():
+        if ".experts." not in name:
+            yield Part(name)
+        elif not name.endswith("weight_scale"):
+            for expert in range(len(tensor)):
+                yield (part := Part(name, expert))
+                if name.endswith("weight_packed"):
+                    yield part.with_suffix("weight_scale")
+
+
+def recode(stream: Stream, *, packed: bool) -> Stream:
+    """Packs or unpacks the routed experts, wherever they are not yet as asked."""
+    remaining = iter(stream)
+    for part, tensor in remaining:
+        if packed and part.expert is not None and part.name.endswith(".weight"):
+            codes, scale = pack_mxfp4(tensor)
+            yield part.with_suffix("weight_packed"), codes
+            yield part.with_suffix("weight_scale"), scale
+        elif not packed and part.name.endswith("weight_packed"):
+            _, scale = next(remaining)
+            yield part.with_suffix("weight"), unpack_mxfp4(tensor, scale)
+        else:
+            yield part, tensor
+
+
+# From a folder to a model.
 
 UNPACKED_BYTES = 8 * 2**30
 
@@ -27,7 +111,7 @@ def load(
     With `keep_packed` the routed experts are frozen and held as MXFP4; those that are not stored
     so are packed one by one as they are read.
     """
-    model = outline(Path(folder), keep_packed=keep_packed)
+    model = meta_model(Path(folder), keep_packed=keep_packed)
     allocate(model, device)
     fill(model, Path(folder))
     return model
@@ -44,7 +128,7 @@ def stays_packed(folder: Path) -> bool:
     return description.packed and 4 * measure(description.model).total > UNPACKED_BYTES
 
 
-def outline(folder: Path, *, keep_packed: bool = False) -> K3:
+def meta_model(folder: Path, *, keep_packed: bool = False) -> K3:
     """The model on the meta device, once the folder is known to hold it."""
     description = read_description(folder)
     read_weights(folder, description)
@@ -101,7 +185,7 @@ def _some(names: list[str]) -> str:
     return ", ".join(names[:5]) + more
 
 
-def _check(name: str, stored: Stored, part: Part, wanted: Tensor) -> None:
+def _check(name: str, stored: TensorLocation, part: Part, wanted: Tensor) -> None:
     shape = tuple(wanted.shape if part.expert is None else wanted.shape[1:])
     fits = stored.shape == shape
     if name.endswith("A_log"):
@@ -118,7 +202,7 @@ def _check(name: str, stored: Stored, part: Part, wanted: Tensor) -> None:
         raise UserError(f"{stored.path}: {name} holds {stored.dtype}, not {kind}")
 
 
-def _read(name: str, stored: Stored, wanted: Tensor) -> Tensor:
+def _read(name: str, stored: TensorLocation, wanted: Tensor) -> Tensor:
     tensor = stored.read()
     if not name.endswith("A_log"):
         return tensor

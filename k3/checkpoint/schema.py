@@ -1,10 +1,12 @@
-"""What an official config.json may say.
+"""What an official config.json may say, read with mistakes named.
 
 A `Literal` lists the values that k3 implements. A default is what Kimi Linear means by leaving the
 key out. Aliases are the names that `transformers` uses for the same thing.
 """
 
-from typing import Any, Literal, Self
+import json
+from pathlib import Path
+from typing import Any, Literal, Self, TypeVar
 
 from pydantic import (
     AliasChoices,
@@ -14,8 +16,12 @@ from pydantic import (
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
+    TypeAdapter,
+    ValidationError,
     model_validator,
 )
+
+from k3.errors import UserError
 
 # Keys that change nothing in the forward pass: bookkeeping, defaults of generation, sizes that
 # follow from others, and the rotation that NoPE never applies.
@@ -250,3 +256,55 @@ class Kind(BaseModel):
     """Read first, so that another architecture is reported as such."""
 
     model_type: Literal["kimi_k3", "kimi_linear"]
+
+
+# Reading a checkpoint's JSON into a typed schema, with mistakes named.
+
+T = TypeVar("T")
+
+
+def read_bytes(path: Path) -> bytes:
+    try:
+        return path.read_bytes()
+    except OSError as error:
+        raise UserError(f"{path}: {error.strerror}") from None
+
+
+def parse(content: bytes, path: Path) -> dict[str, Any]:
+    """Parses one JSON object, in UTF-8 or UTF-16, with or without a byte-order mark."""
+
+    def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        found: dict[str, Any] = {}
+        for key, value in pairs:
+            if key in found:
+                raise UserError(f"{path}: the key {key} appears twice")
+            found[key] = value
+        return found
+
+    try:
+        document = json.loads(content, object_pairs_hook=unique)
+    except (ValueError, RecursionError) as error:
+        raise UserError(f"{path}: not valid JSON: {error}") from None
+    if not isinstance(document, dict):
+        raise UserError(f"{path}: expected a JSON object, found {type(document).__name__}")
+    return document
+
+
+def check(schema: type[T], document: object, path: Path) -> T:
+    try:
+        return TypeAdapter(schema).validate_python(document)
+    except ValidationError as error:
+        raise explain(error, path) from None
+
+
+def explain(error: ValidationError, path: Path) -> UserError:
+    first = error.errors()[0]
+    place = ".".join(map(str, first["loc"]))
+    if first["type"] == "missing":
+        return UserError(f"{path}: {place} is missing")
+    cause = first["msg"].removeprefix("Value error, ")
+    if first["type"] == "literal_error":
+        cause = f"{first['input']!r} is not implemented, only {first['ctx']['expected']}"
+    elif first["type"] != "value_error":
+        cause = f"{cause}, not {first['input']!r:.80}"
+    return UserError(f"{path}: {place}: {cause}" if place else f"{path}: {cause}")

@@ -15,9 +15,9 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
-from k3.checkpoint import documents
+from k3.checkpoint import schema as documents
 from k3.errors import UserError
-from k3.parallel.mesh import Group
+from k3.model.parallel.mesh import RankGroup
 
 SINGLE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
@@ -27,7 +27,7 @@ HEADER_BYTES_PER_TENSOR = 128
 
 
 @dataclass(frozen=True, slots=True)
-class Stored:
+class TensorLocation:
     """Where one tensor lies."""
 
     path: Path
@@ -39,7 +39,7 @@ class Stored:
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
 
-    def rows(self, first: int, count: int) -> "Stored":
+    def rows(self, first: int, count: int) -> "TensorLocation":
         offset = self.offset + first * (self.nbytes // self.shape[0])
         return replace(self, offset=offset, shape=(count, *self.shape[1:]))
 
@@ -63,7 +63,7 @@ class _Entry(BaseModel):
     data_offsets: tuple[NonNegativeInt, NonNegativeInt]
 
 
-def scan(folder: Path) -> dict[str, Stored]:
+def scan(folder: Path) -> dict[str, TensorLocation]:
     """Finds every tensor of a checkpoint, from the headers alone."""
     index = folder / INDEX
     if not index.exists():
@@ -73,7 +73,7 @@ def scan(folder: Path) -> dict[str, Stored]:
 
     document = documents.parse(documents.read_bytes(index), index)
     homes = documents.check(_Index, document, index).weight_map
-    tensors: dict[str, Stored] = {}
+    tensors: dict[str, TensorLocation] = {}
     for home, example in {home: name for name, home in homes.items()}.items():
         # The name is checked, not its target: a hub's cache is made of links to outside files.
         if Path(home).name != home or not home.endswith(".safetensors"):
@@ -90,7 +90,7 @@ def scan(folder: Path) -> dict[str, Stored]:
     return tensors
 
 
-def scan_file(path: Path) -> dict[str, Stored]:
+def scan_file(path: Path) -> dict[str, TensorLocation]:
     try:
         size = path.stat().st_size
         with path.open("rb") as file:
@@ -111,7 +111,7 @@ def scan_file(path: Path) -> dict[str, Stored]:
     for name, entry in sorted(entries.items(), key=lambda item: item[1].data_offsets):
         if entry.dtype not in DTYPES:
             raise UserError(f"{path}: {name} has the type {entry.dtype}, which is not implemented")
-        stored = Stored(path, 8 + length + expected, DTYPES[entry.dtype], entry.shape)
+        stored = TensorLocation(path, 8 + length + expected, DTYPES[entry.dtype], entry.shape)
         if entry.data_offsets != (expected, expected + stored.nbytes):
             raise UserError(f"{path}: {name} is corrupt: its offsets do not fit its shape")
         if (lost := stored.offset + stored.nbytes - size) > 0:
@@ -122,7 +122,7 @@ def scan_file(path: Path) -> dict[str, Stored]:
 
 
 def write(
-    tensors: Iterable[tuple[str, Tensor]], folder: Path, shard_bytes: float, ranks: Group
+    tensors: Iterable[tuple[str, Tensor]], folder: Path, shard_bytes: float, ranks: RankGroup
 ) -> None:
     """Replaces a folder's weights. Only a file with a single tensor can exceed `shard_bytes`."""
     for stale in (folder / SINGLE, folder / INDEX, *folder.glob("model-*.safetensors")):

@@ -15,9 +15,10 @@ import torch
 from pydantic import BaseModel, NonNegativeInt
 from torch import Tensor
 
-from k3.checkpoint import documents, shards
+from k3.checkpoint import schema as documents
+from k3.checkpoint import shards
 from k3.errors import UserError
-from k3.parallel.mesh import Group
+from k3.model.parallel.mesh import RankGroup
 
 Kind = Literal["weights", "optimizer"]
 KINDS: tuple[Kind, ...] = ("weights", "optimizer")
@@ -47,7 +48,7 @@ def write(
     kind: Kind,
     entries: Iterable[tuple[str, str, int, Tensor]],
     steps: int,
-    world: Group,
+    world: RankGroup,
 ) -> None:
     """All ranks together. An entry is a weight's name, a key, its first row, and its values."""
     tensors, rows = {}, {}
@@ -61,7 +62,7 @@ def write(
         (folder / _index_file(kind)).write_text(index.model_dump_json())
 
 
-class Reader:
+class StateReader:
     """Finds some rows of some weights, in as few files as it can."""
 
     def __init__(self, folder: Path, kind: Kind, wanted: Mapping[str, range]) -> None:

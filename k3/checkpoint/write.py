@@ -6,17 +6,21 @@ from pathlib import Path
 
 from torch import Tensor
 
-from k3.chat.reserved import RESERVED_IDS, Reserved
+from k3.chat.tokenizer import RESERVED_IDS, Reserved
 from k3.checkpoint import shards
-from k3.checkpoint.description import CONFIG, Description, read_description, write_description
-from k3.checkpoint.layout import FUSION, FUSION_FILE, Stream, parts, recode
-from k3.checkpoint.preprocessor import PREPROCESSOR
-from k3.checkpoint.read import read_weights
+from k3.checkpoint.description import (
+    CONFIG,
+    PREPROCESSOR,
+    Description,
+    read_description,
+    write_description,
+)
+from k3.checkpoint.read import FUSION, FUSION_FILE, Stream, parts, read_weights, recode
 from k3.checkpoint.schema import Settings, Usage
 from k3.errors import UserError
 from k3.model import K3
-from k3.parallel.mesh import Group
-from k3.parallel.share import holders, mesh_of, outline_of, own_experts
+from k3.model.parallel.mesh import RankGroup
+from k3.model.parallel.shard import holders, mesh_of, meta_model_of, own_experts
 
 COMPANIONS = (
     *("tokenizer*.json", "tiktoken.model", "tokenization_*.py", "encoding_*.py"),
@@ -34,7 +38,7 @@ def save(model: K3, folder: str | Path, *, packed: bool = False, shard_bytes: fl
     state = {n: t for n, t in model.state_dict().items() if holders(model, n).rank == 0}
     if any("lora_" in name for name in state):
         raise ValueError("the official layout has no place for adapters: call merge_lora first")
-    description, first = describe(outline_of(model), packed=packed), own_experts(model).start
+    description, first = describe(meta_model_of(model), packed=packed), own_experts(model).start
     stream = recode(((part.moved(first), part.of(state)) for part in parts(state)), packed=packed)
     _write(description, stream, Path(folder), shard_bytes, mesh_of(model).world)
 
@@ -45,7 +49,7 @@ def convert(source: str | Path, destination: str | Path, *, shard_bytes: float =
     if destination.exists() and (not destination.is_dir() or any(destination.iterdir())):
         raise UserError(f"{destination}: exists, and is not an empty folder")
     description = read_description(source)
-    _write(description, read_weights(source, description), destination, shard_bytes, Group())
+    _write(description, read_weights(source, description), destination, shard_bytes, RankGroup())
     copy_companions(source, destination)
 
 
@@ -70,7 +74,7 @@ def describe(model: K3, *, packed: bool) -> Description:
 
 
 def _write(
-    description: Description, stream: Stream, folder: Path, shard_bytes: float, ranks: Group
+    description: Description, stream: Stream, folder: Path, shard_bytes: float, ranks: RankGroup
 ) -> None:
     def official() -> Iterator[tuple[str, Tensor]]:
         for part, tensor in stream:

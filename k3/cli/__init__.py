@@ -1,3 +1,3 @@
-"""The `k3` command. Each module is one command, and imports what is slow only when it runs."""
+"""The `k3` command. A command imports what is slow only when it runs."""
 
 import k3.local  # noqa: F401

@@ -5,17 +5,18 @@ import sys
 from argparse import ArgumentParser, Namespace
 from contextlib import redirect_stdout
 
-from k3.artifacts.store import Store
-from k3.bench import NAMES
-from k3.bench.ratio import Ratio
+from k3.cli.benchmarks import NAMES
+from k3.cli.benchmarks.ratio import Ratio
 from k3.cli.options import add_json, print_json
 from k3.config import load_site
 from k3.errors import UserError
-from k3.launch.models import find_model, model_folder
-from k3.launch.report import console, table
+from k3.pipeline.models import find_model, model_folder
+from k3.pipeline.report.terminal import console, table
+from k3.records.store import Store
 
 
-def configure(parser: ArgumentParser) -> None:
+def configure_bench(parser: ArgumentParser) -> None:
+    """Measure speed against peers, as ratios within one run."""
     parser.add_argument("name", nargs="?", choices=NAMES, help="one benchmark (default: all)")
     parser.add_argument(
         "model", nargs="?", metavar="MODEL", help="for serve (default: a small one, trained first)"
@@ -23,7 +24,7 @@ def configure(parser: ArgumentParser) -> None:
     add_json(parser)
 
 
-def execute(args: Namespace) -> None:
+def execute_bench(args: Namespace) -> None:
     site, models = load_site(args.site), []
     if args.model is not None:
         if args.name != "serve":
@@ -33,7 +34,9 @@ def execute(args: Namespace) -> None:
     ratios: list[Ratio] = []
     with redirect_stdout(sys.stderr):
         for name in [args.name] if args.name else NAMES:
-            for ratio in importlib.import_module(f"k3.bench.{name}").measure(site.compute, *models):
+            for ratio in importlib.import_module(f"k3.cli.benchmarks.{name}").measure(
+                site.compute, *models
+            ):
                 print(f"{ratio.name}: {ratio.ratio:.3g} ({ratio.detail})")
                 ratios.append(ratio)
     if args.json:

@@ -5,14 +5,15 @@ from argparse import ArgumentParser, Namespace
 from itertools import islice
 
 from k3.cli.options import add_json, print_json
-from k3.data.read.limits import MAX_BROKEN
+from k3.data.read.files import MAX_BROKEN
 from k3.errors import UserError
 
 CHECKED = 5000
 """Records that are read, though fewer are shown. A large corpus is not read to its end."""
 
 
-def configure(parser: ArgumentParser) -> None:
+def configure_data(parser: ArgumentParser) -> None:
+    """Show a file's records as the pipeline reads them."""
     parser.add_argument("action", choices=["preview"])
     parser.add_argument("file", metavar="FILE", help="a file, a folder, a glob or an fsspec URL")
     parser.add_argument(
@@ -32,7 +33,7 @@ def configure(parser: ArgumentParser) -> None:
     add_json(parser)
 
 
-def execute(args: Namespace) -> None:
+def execute_data(args: Namespace) -> None:
     from k3.data.preview import detect_kind, previews
     from k3.data.read.records import whole
 

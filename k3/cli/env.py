@@ -4,12 +4,13 @@ import importlib
 from argparse import SUPPRESS, ArgumentParser, ArgumentTypeError, Namespace
 
 from k3.cli.options import add_json, add_sets
-from k3.records.failure import InfrastructureError
+from k3.errors import InfrastructureError
 
 ENV = "a built-in environment's name, or package.module:Class"
 
 
-def configure(parser: ArgumentParser) -> None:
+def configure_env(parser: ArgumentParser) -> None:
+    """Prove an environment's verifier, watch a model play one, or write problems from a corpus."""
     actions = parser.add_subparsers(title="actions", dest="action", required=True)
 
     def action(name: str, summary: str) -> ArgumentParser:
@@ -54,7 +55,7 @@ def configure(parser: ArgumentParser) -> None:
         )
 
 
-def execute(args: Namespace) -> None:
+def execute_env(args: Namespace) -> None:
     try:
         getattr(importlib.import_module("k3.cli.env_actions"), args.action)(args)
     except InfrastructureError as error:

@@ -15,25 +15,20 @@ from pydantic import ValidationError
 from k3.chat.openai import message_to_openai
 from k3.cli.options import print_json
 from k3.config import load_recipe, load_site
+from k3.config.client import LanguageModelConfig
 from k3.config.document import Origin, parse
-from k3.config.language import LanguageModelConfig
 from k3.config.site import home
 from k3.config.tasks import DOMAINS, EnvConfig
 from k3.envs import Work
 from k3.envs import play as playing
-from k3.envs.checking import check_entry
-from k3.envs.library import Document, Library
-from k3.envs.proof import Verdict, prove
-from k3.envs.registry import BUILT_IN, env_class
-from k3.envs.speaker import speaker
-from k3.envs.synthesis.graph import grow, passages
-from k3.envs.synthesis.questions import write_questions
-from k3.envs.synthesis.writer import Writer
-from k3.envs.task import draw
-from k3.errors import UserError
-from k3.language import open_language_model
-from k3.launch.report import console, table
-from k3.records.failure import InfrastructureError
+from k3.envs.play import client_policy
+from k3.envs.proof import Proof, check_entry, prove
+from k3.envs.synthesis import Writer, grow, passages, write_questions
+from k3.envs.task import BUILT_IN, draw, env_class
+from k3.envs.world import Article, Library
+from k3.errors import InfrastructureError, UserError
+from k3.infer.client import open_language_model
+from k3.pipeline.report.terminal import console, table
 from k3.records.message import Message
 
 GRAPH_VERSION = 1
@@ -52,7 +47,7 @@ def check(args: Namespace) -> None:
             except UserError as error:
                 if args.env or args.recipe:
                     raise
-                verdicts.append(Verdict(entry.name, "reference", None, False, str(error)))
+                verdicts.append(Proof(entry.name, "reference", None, False, str(error)))
                 continue
             chosen = args.level or args.recipe or entry.file
             levels = [entry.level] if chosen else range(1, env_class(entry.name).levels + 1)
@@ -80,7 +75,7 @@ def play(args: Namespace) -> None:
     with redirect_stdout(sys.stderr if args.json else sys.stdout):
         (place, entry), *_ = _entries(args).items()
         check_entry(entry, place, sandbox)
-        judge, policy = _judge(args), speaker(open_language_model(_model(args, args.model)))
+        judge, policy = _judge(args), client_policy(open_language_model(_model(args, args.model)))
         if env_class(entry.name).needs_judge and not judge:
             raise UserError(f"only a judge can score {entry.name}; give --judge or --recipe")
         # A file that is only being tried may be too short to have a development split.
@@ -115,7 +110,7 @@ def synthesize(args: Namespace) -> None:
             raise UserError(f"{path}: must be a new file in a folder that exists")
     config = _model(args, args.model)
     writer = Writer(open_language_model(config, home() / "synthesis"), config.concurrency)
-    documents = (Document(Path(d.place.file).stem, d.text) for d in read_documents(args.corpus))
+    documents = (Article(Path(d.place.file).stem, d.text) for d in read_documents(args.corpus))
     library = Library(passages(documents))
     print(f"growing a graph over {len(library.documents)} passages", file=sys.stderr)
     graph = grow(library, writer, args.concepts, args.seed)
@@ -178,8 +173,8 @@ def _judge(args: Namespace) -> playing.Judge | None:
     recipe = load_recipe(args.recipe, args.sets) if args.recipe else None
     if not args.judge and not (recipe and recipe.judge):
         return None
-    from k3.cli.judging import recipe_judge
-    from k3.config.judge import JudgeConfig
+    from k3.cli.options import recipe_judge
+    from k3.config.rl import JudgeConfig
     from k3.rl.judges import open_judge, score
 
     site = load_site(args.site)

@@ -5,10 +5,11 @@ from argparse import ArgumentParser, Namespace
 from k3.cli.options import add_json, add_sets
 from k3.config.evaluate import PARTS
 from k3.config.tasks import EFFORTS
-from k3.records.failure import InfrastructureError
+from k3.errors import InfrastructureError
 
 
-def configure(parser: ArgumentParser) -> None:
+def configure_eval(parser: ArgumentParser) -> None:
+    """Measure a model or an endpoint on held-out data, alone or against another."""
     add = parser.add_argument
     add("model", metavar="MODEL", help="a folder, a stage of the latest run, or a name at --url")
     add("--url", help="an OpenAI-compatible endpoint, such as http://localhost:8000/v1")
@@ -30,7 +31,7 @@ def configure(parser: ArgumentParser) -> None:
     add_json(parser)
 
 
-def execute(args: Namespace) -> None:
+def execute_eval(args: Namespace) -> None:
     from k3.cli.evaluation import evaluate
 
     try:

@@ -11,26 +11,26 @@ from typing import TYPE_CHECKING
 from pydantic import ValidationError
 
 from k3 import envs
-from k3.artifacts.store import Store
-from k3.cli.judging import recipe_judge
+from k3.cli.options import recipe_judge
 from k3.config import load_recipe, load_site
+from k3.config.client import LanguageModelConfig
 from k3.config.evaluate import PARTS
-from k3.config.language import LanguageModelConfig
 from k3.config.recipe import Recipe
 from k3.config.site import Site
 from k3.config.tasks import EFFORTS, Effort
-from k3.data.corpus import Entry, split_entries
+from k3.data.corpus import CorpusEntry, split_entries
 from k3.data.read.documents import source_documents
 from k3.data.read.records import whole
 from k3.errors import UserError
 from k3.eval.benchmarks import check_benchmarks
 from k3.eval.gates import check_gates, verdicts
-from k3.eval.sample import compare
-from k3.launch.models import find_model, model_folder, sees
-from k3.launch.report import console, print_results
+from k3.eval.statistics import compare
+from k3.pipeline.models import find_model, model_folder, sees
+from k3.pipeline.report.terminal import console, print_results
+from k3.pipeline.run import Journal
 from k3.records.manifest import Manifest
 from k3.records.results import Results
-from k3.stages.journal import Journal
+from k3.records.store import Store
 
 if TYPE_CHECKING:
     from k3.eval.model import Profile
@@ -131,13 +131,13 @@ def _for_endpoints(recipe: Recipe) -> Recipe:
 
 def _documents(
     store: Store, models: Sequence[Model], recipe: Recipe, args: Namespace
-) -> list[Entry]:
+) -> list[CorpusEntry]:
     config, cause = recipe.evaluate, "the model's lineage has no corpus; give --text"
     if isinstance(models[0], LanguageModelConfig):
         cause = "a chat endpoint gives no likelihoods"
     elif args.text:
         texts = (d.extracted().text for d in whole(source_documents(args.text), args.text))
-        if documents := [*map(Entry, islice(filter(str.strip, texts), config.documents))]:
+        if documents := [*map(CorpusEntry, islice(filter(str.strip, texts), config.documents))]:
             return documents
         raise UserError(f"{args.text}: holds no text")
     else:
@@ -170,10 +170,10 @@ def _measure(
     model: Model,
     recipe: Recipe,
     parts: Collection[str],
-    documents: Sequence[Entry],
+    documents: Sequence[CorpusEntry],
     efforts: dict[Effort, str],
 ) -> "Profile":
-    from k3.eval.exam import Examinee
+    from k3.eval.evaluator import LoadedModel
     from k3.eval.model import profile
     from k3.eval.remote import Remote
     from k3.eval.text import Readings
@@ -182,7 +182,7 @@ def _measure(
     if isinstance(model, LanguageModelConfig):
         remote = Remote(model, efforts, site.compute.sandbox, judge)
         return profile(remote, recipe.tasks, recipe.evaluate, parts)
-    examinee = Examinee.load(model_folder(store, model), site.compute, judge)
+    examinee = LoadedModel.load(model_folder(store, model), site.compute, judge)
     found = profile(examinee, recipe.tasks, recipe.evaluate, parts)
     if documents:
         context = recipe.pretrain.phases[-1].context

@@ -9,30 +9,19 @@ import sys
 from collections.abc import Sequence
 from importlib.metadata import version
 
-from k3.launch.mistakes import exit_on_mistake
+from k3.pipeline.mistakes import exit_on_mistake
 
-COMMANDS = (
-    "run",
-    "plan",
-    "keys",
-    "show",
-    "report",
-    "lineage",
-    "diff",
-    "gc",
-    "ui",
-    "chat",
-    "serve",
-    "eval",
-    "sample",
-    "export",
-    "sweep",
-    "ablate",
-    "scaling",
-    "data",
-    "env",
-    "bench",
-)
+COMMANDS = {
+    "run": ("run", "plan", "keys"),
+    "runs": ("show", "report", "lineage", "diff", "gc", "ui"),
+    "models": ("chat", "serve", "sample", "export"),
+    "eval": ("eval",),
+    "experiment": ("sweep", "ablate", "scaling"),
+    "data": ("data",),
+    "env": ("env",),
+    "bench": ("bench",),
+}
+"""By module. Each has `configure_<name>`, whose docstring is its help, and `execute_<name>`."""
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -41,15 +30,20 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser("k3", description="Kimi K3's whole life as one pipeline.")
     parser.add_argument("--version", action="version", version=f"k3 {version('k3')}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for name in COMMANDS:
-        module = importlib.import_module(f"k3.cli.{name}")
-        summary = module.__doc__
-        command = commands.add_parser(name, help=summary, description=summary)
-        module.configure(command)
-        command.add_argument(
-            "--site", default="", help="a site's name or file (default: $K3_SITE, or else local)"
-        )
-        command.set_defaults(execute=module.execute)
+    for home, names in COMMANDS.items():
+        module = importlib.import_module(f"k3.cli.{home}")
+        for name in names:
+            configure = getattr(module, f"configure_{name}")
+            command = commands.add_parser(
+                name, help=configure.__doc__, description=configure.__doc__
+            )
+            configure(command)
+            command.add_argument(
+                "--site",
+                default="",
+                help="a site's name or file (default: $K3_SITE, or else local)",
+            )
+            command.set_defaults(execute=getattr(module, f"execute_{name}"))
     args = parser.parse_args(argv)
     try:
         with exit_on_mistake():

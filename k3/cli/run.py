@@ -1,12 +1,14 @@
-"""Run a recipe's stages; finished ones are found, and interrupted ones resume."""
+"""The commands that take a recipe: `run`, `plan` and `keys`."""
 
 from argparse import ArgumentParser, Namespace
 
-from k3.cli.options import add_recipe
+from k3.cli.options import add_json, add_recipe, print_json
 from k3.config import load_recipe, load_site
+from k3.config.reference import explain, reference
 
 
-def configure(parser: ArgumentParser) -> None:
+def configure_run(parser: ArgumentParser) -> None:
+    """Run a recipe's stages; finished ones are found, and interrupted ones resume."""
     add_recipe(parser)
     parser.add_argument(
         "--until", default="release", metavar="STAGE", help="run only this stage and what it needs"
@@ -20,11 +22,11 @@ def configure(parser: ArgumentParser) -> None:
     )
 
 
-def execute(args: Namespace) -> None:
+def execute_run(args: Namespace) -> None:
     # The workflow checks these too, but only after the seconds that Flyte takes to load.
     load_recipe(args.recipe, args.sets)
     site = load_site(args.site)
-    from k3.stages.ranks import launched
+    from k3.pipeline.ranks import launched
 
     def lead() -> None:
         from k3.workflows.lifecycle import lifecycle
@@ -35,3 +37,37 @@ def execute(args: Namespace) -> None:
 
     # Under torchrun the first rank runs the workflow, and the others join its training stages.
     launched(site.compute, lead)
+
+
+def configure_plan(parser: ArgumentParser) -> None:
+    """Check a recipe, and estimate its memory, traffic and time on a site, running nothing."""
+    add_recipe(parser)
+    parser.add_argument(
+        "--until", default="release", metavar="STAGE", help="plan only this stage and what it needs"
+    )
+    parser.add_argument(
+        "--online", action="store_true", help="also check what the recipe takes from the Hub"
+    )
+    add_json(parser)
+
+
+def execute_plan(args: Namespace) -> None:
+    recipe, site = load_recipe(args.recipe, args.sets), load_site(args.site)
+    from k3.pipeline.forecast import forecast, print_forecast
+
+    document = forecast(recipe, site, args.until, online=args.online)
+    if args.json:
+        print_json(document)
+    else:
+        print_forecast(document)
+
+
+def configure_keys(parser: ArgumentParser) -> None:
+    """Describe the keys of recipes and sites."""
+    parser.add_argument(
+        "key", nargs="?", metavar="KEY", help="a section or a key, such as sft.optimizer"
+    )
+
+
+def execute_keys(args: Namespace) -> None:
+    print(explain(args.key) if args.key else reference(), end="")

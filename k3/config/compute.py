@@ -1,13 +1,190 @@
-"""What a stage computes on."""
+"""What a stage computes on: device, parallelism and inference engine."""
 
-from typing import Literal
+from itertools import pairwise
+from typing import Literal, Self
 
-from pydantic import Field, PositiveFloat, PositiveInt
+from pydantic import (
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
 
-from k3.config.engine import EngineConfig
-from k3.config.parallel import ParallelConfig
+from k3.config.model import ModelConfig
 from k3.config.sandbox import SandboxConfig
 from k3.config.section import Section
+
+# How a site spreads training over devices.
+
+
+class ParallelConfig(Section):
+    """A training stage runs on `data × expert × context × pipeline` ranks, one for each device."""
+
+    data: PositiveInt = 1
+    """Copies of the model, which see different examples."""
+    expert: PositiveInt = 1
+    """Ranks that split the routed experts. They too see different examples."""
+    context: PositiveInt = 1
+    """Ranks that split each micro-batch along its tokens."""
+    pipeline: PositiveInt = 1
+    """Ranks that split the layers."""
+    virtual_stages: PositiveInt = 1
+    """Runs of layers that each pipeline rank holds."""
+    zero: Literal[1, 2] = 1
+    """Ranks with the same weights split the optimiser's state (1), or also the gradients (2)."""
+    recompute: bool = False
+    """Keep only each layer's input, and compute its activations again in the backward pass."""
+    offload: bool = False
+    """Keep what the backward pass needs in the host's memory."""
+    nodes: PositiveInt = 1
+    """Machines that the ranks are spread over, equally."""
+    restarts: NonNegativeInt = 2
+    """Times that a stage's ranks start again from the last checkpoint after one of them died."""
+    timeout_seconds: PositiveFloat = 1800.0
+    """How long a rank waits for the others."""
+
+    @property
+    def ranks(self) -> int:
+        return self.data * self.expert * self.context * self.pipeline
+
+    @property
+    def stages(self) -> int:
+        return self.pipeline * self.virtual_stages
+
+    def layers_of(self, stage: int, layers: int) -> range:
+        """Stage `s` is on pipeline rank `s % pipeline`. The last, with the head, gets no spare."""
+        size, spare = divmod(layers, self.stages)
+        return range(stage * size + min(stage, spare), (stage + 1) * size + min(stage + 1, spare))
+
+    @model_validator(mode="after")
+    def _fits(self) -> Self:
+        if self.ranks % self.nodes:
+            raise ValueError(f"{self.ranks} ranks cannot be spread equally over {self.nodes} nodes")
+        if self.virtual_stages > 1 and self.pipeline == 1:
+            raise ValueError("virtual_stages needs a pipeline of 2 or more")
+        return self
+
+    def objection(self, layers: int, experts: int) -> str | None:
+        """Why a model of this shape cannot be split so, if it cannot."""
+        if experts % self.expert:
+            return (
+                f"compute.parallel.expert is {self.expert}, which does not divide {experts} experts"
+            )
+        if self.stages > layers:
+            return (
+                f"compute.parallel.pipeline × virtual_stages is {self.stages}, "
+                f"and the model has only {layers} layers"
+            )
+        return None
+
+
+# A site's settings for vLLM, and the shapes that vLLM runs. This imports no torch.
+
+VERSION = "0.35.0"
+"""The release whose source the adapter and these limits are tested against."""
+MLA_SIZES = {"kv_rank": 512, "key_dim": 128, "shared_key_dim": 64, "value_dim": 128}
+"""Its kernels for K3 are compiled for the official sizes alone."""
+KDA_HEAD = 256
+
+
+class VLLMConfig(Section):
+    gpu_memory: float = Field(0.5, gt=0, le=1)
+    """The share of each GPU that vLLM takes. In RL the trainer's weights need the rest."""
+    tensor_parallel: PositiveInt = 1
+    """GPUs that one engine spans."""
+    context: PositiveInt = 40960
+    """The most tokens in a prompt and its reply."""
+
+
+def objections(model: ModelConfig, vllm: VLLMConfig) -> list[str]:
+    """Why vLLM cannot run this shape: a sentence for each cause, which names the recipe's key."""
+    found, mla, gpus = [], model.mla, vllm.tensor_parallel
+    found += [f"{key} is set; vLLM runs only the official layers" for key in model.foreign_parts]
+    if any(getattr(mla, key) != size for key, size in MLA_SIZES.items()):
+        sizes = tuple(getattr(mla, key) for key in MLA_SIZES)
+        found.append(
+            f"model.mla's ({', '.join(MLA_SIZES)}) are {sizes}; "
+            f"vLLM takes only {tuple(MLA_SIZES.values())}"
+        )
+    if model.kda.head_dim > KDA_HEAD:
+        found.append(f"model.kda.head_dim is {model.kda.head_dim}; vLLM takes at most {KDA_HEAD}")
+    if not model.moe.shared and model.dense_layers < model.layers:
+        found.append("model.moe.shared is 0; vLLM always builds shared experts")
+    split = {
+        "mla.heads": mla.heads,
+        "kda.heads": model.kda.heads,
+        "dense_hidden": model.dense_hidden,
+    }
+    found += [
+        f"model.{key} is {size}; vLLM cannot split that over {gpus} GPUs"
+        for key, size in split.items()
+        if size % gpus
+    ]
+    return found
+
+
+# How a site samples from a model.
+
+
+class SizeClass(Section):
+    prompt_tokens: PositiveInt
+    """The longest prompt of this class."""
+    share: float = Field(gt=0, le=1)
+    """Its part of a replica's `max_sequences` and of its `cache_tokens`."""
+    queue: NonNegativeInt = 1024
+    """Requests that may wait for each replica; more get a 429."""
+
+
+class ServeConfig(Section):
+    classes: tuple[SizeClass, ...] = Field(
+        (
+            SizeClass(prompt_tokens=1024, share=0.5),
+            SizeClass(prompt_tokens=8192, share=0.25, queue=256),
+            SizeClass(prompt_tokens=32768, share=0.25, queue=64),
+        ),
+        min_length=1,
+    )
+    """Each size of request has its own budget. The last one's `prompt_tokens` is the limit."""
+    max_tokens: PositiveInt = 4096
+    """The longest reply, and the default."""
+    body_mb: PositiveInt = 16
+    """The largest request, pictures included."""
+    prefill_tokens: PositiveInt = 256
+    """Tokens of prompts that one pass reads."""
+    long_prefill_tokens: PositiveInt = 16
+    """Of those, the tokens of prompts beyond the first class, while a shorter request runs."""
+    draft_tokens: NonNegativeInt = 7
+    """The most tokens that the draft guesses for a pass."""
+    draft_sequences: PositiveInt = 4
+    """With more sequences than this, the built-in engine lets the draft rest."""
+
+    @model_validator(mode="after")
+    def _classes_fit(self) -> Self:
+        if any(a.prompt_tokens >= b.prompt_tokens for a, b in pairwise(self.classes)):
+            raise ValueError("the classes' prompt_tokens must rise")
+        if sum(size.share for size in self.classes) > 1 + 1e-9:
+            raise ValueError("the classes' shares add up to more than 1")
+        return self
+
+
+class EngineConfig(Section):
+    name: Literal["builtin", "vllm"] = "builtin"
+    """`vllm` needs a GPU, and vLLM installed."""
+    cache_tokens: PositiveInt = 2**20
+    """Tokens that running requests may claim together: their prompts and `max_tokens`."""
+    prefix_cache_mb: NonNegativeFloat = 256
+    """The built-in engine's prefix cache, on the device; 0 turns it off."""
+    host_pool_mb: NonNegativeFloat = 256
+    """Host memory for what that cache evicts."""
+    block_tokens: PositiveInt = 512
+    """Tokens in one of its blocks."""
+    vllm: VLLMConfig = VLLMConfig()
+    """Read only when `name` is `vllm`."""
+    serve: ServeConfig = ServeConfig()
+    """Limits and pacing of `k3 serve`."""
+
 
 Precision = Literal["fp32", "bf16"]
 Kernels = Literal["auto", "torch", "triton", "fla"]

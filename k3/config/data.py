@@ -4,8 +4,8 @@ from typing import Annotated, Literal, Self, get_args
 
 from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
+from k3.config.client import LanguageModelConfig
 from k3.config.inputs import STANDARD_LIBRARY, UNKEYED, Files
-from k3.config.language import LanguageModelConfig
 from k3.config.section import Section
 
 TextDomain = Literal["general", "web", "code", "math", "knowledge"]

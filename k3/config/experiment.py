@@ -8,11 +8,10 @@ from pydantic import Field, JsonValue, PositiveFloat, PositiveInt
 
 from k3.config.document import Node
 from k3.config.inputs import Files, anchor_files
-from k3.config.load import extended, layers, recipe_of
+from k3.config.load import extended, layers, recipe_of, validate
 from k3.config.recipe import Recipe
 from k3.config.section import Section
 from k3.config.supervised import SFTConfig
-from k3.config.validate import validate
 
 Changes = dict[str, JsonValue]
 Rates = tuple[PositiveFloat, ...]
@@ -83,7 +82,7 @@ class Trial(Section):
     more_sft: SFTConfig | None = None
 
 
-class Document:
+class ExperimentFile:
     """An experiment's file, whose parts of recipes remember where they were written."""
 
     def __init__(self, name_or_path: str, sets: Iterable[str] = ()) -> None:

@@ -4,7 +4,7 @@ from typing import Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from k3.config.plug_ins import ImportPath
+from k3.config.inputs import ImportPath
 from k3.config.section import Section
 
 RESERVED_TOKENS = 256

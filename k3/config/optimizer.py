@@ -2,7 +2,7 @@
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat
 
-from k3.config.plug_ins import ImportPath
+from k3.config.inputs import ImportPath
 from k3.config.section import Section
 
 

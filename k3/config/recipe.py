@@ -6,10 +6,9 @@ from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
 from k3.config.data import DataConfig
 from k3.config.evaluate import EvaluateConfig
-from k3.config.judge import JudgeConfig
 from k3.config.model import RESERVED_TOKENS, ModelConfig
 from k3.config.optimizer import OptimizerConfig
-from k3.config.rl import BudgetsConfig, DistillConfig, RLConfig
+from k3.config.rl import BudgetsConfig, DistillConfig, JudgeConfig, RLConfig
 from k3.config.section import Section
 from k3.config.supervised import PretrainConfig, SFTConfig
 from k3.config.tasks import TasksConfig

@@ -10,10 +10,10 @@ from pydantic.fields import FieldInfo
 from pydantic_core import to_jsonable_python
 
 from k3.config.inputs import Mark
+from k3.config.load import suggest
 from k3.config.recipe import Recipe
 from k3.config.section import Section
 from k3.config.site import Site
-from k3.config.validate import suggest
 from k3.errors import UserError
 
 INTRODUCTION = """\
@@ -38,7 +38,7 @@ _BOUNDS = {"gt": ">", "ge": "≥", "lt": "<", "le": "≤"}
 
 
 @dataclass
-class Block:
+class SectionDoc:
     """A section's type, and every place in a document that holds one."""
 
     section: type[Section]
@@ -69,12 +69,12 @@ def explain(key: str) -> str:
     return _table(section)
 
 
-def blocks(root: type[Section]) -> list[Block]:
-    found: dict[type[Section], Block] = {}
+def blocks(root: type[Section]) -> list[SectionDoc]:
+    found: dict[type[Section], SectionDoc] = {}
 
     def visit(section: type[Section], path: str) -> None:
         is_new = section not in found
-        found.setdefault(section, Block(section)).paths.append(path.removeprefix("."))
+        found.setdefault(section, SectionDoc(section)).paths.append(path.removeprefix("."))
         for name, info in section.model_fields.items() if is_new else ():
             for position, inner in _sections(info.annotation):
                 visit(inner, f"{path}.{name}{position}")
@@ -93,7 +93,7 @@ def _sections(annotation: Any, position: str = "") -> Iterator[tuple[str, type[S
         yield from _sections(argument, position)
 
 
-def _described(block: Block) -> str:
+def _described(block: SectionDoc) -> str:
     first, *others = (f"`{path}`" for path in block.paths)
     also = f"Also {', '.join(others)}.\n\n" if others else ""
     return f"### {first}\n\n{also}{_table(block.section)}"

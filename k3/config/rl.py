@@ -1,4 +1,4 @@
-"""Budgets, the nine specialists and their distillation."""
+"""Budgets, judges, the specialists and their distillation."""
 
 from typing import Literal, Self
 
@@ -11,10 +11,14 @@ from pydantic import (
     model_validator,
 )
 
+from k3.config.client import LanguageModelConfig
+from k3.config.inputs import Files
 from k3.config.model import LoRAConfig
 from k3.config.optimizer import OptimizerConfig
 from k3.config.section import Section
 from k3.config.tasks import Domain, Effort
+
+# Budgets, the nine specialists and their distillation.
 
 
 class BudgetsConfig(Section):
@@ -121,3 +125,40 @@ class DistillConfig(Section):
     """Partial rollouts."""
     optimizer: OptimizerConfig
     """Per-head Muon and AdamW."""
+
+
+# What scores the work that no verifier can.
+
+
+class RewardModelConfig(Section):
+    pairs: Files
+    """Preference pairs."""
+    steps: PositiveInt
+    """Optimiser steps."""
+    batch_pairs: PositiveInt = 32
+    """Pairs in a step."""
+    max_tokens: PositiveInt = 8192
+    """A longer pair is left out."""
+    centring: NonNegativeFloat = 0.01
+    """Weight of the squared sum of a pair's scores, which keeps a lone score meaningful."""
+    lora: LoRAConfig | None = None
+    """Train adapters and the head in place of all weights."""
+    optimizer: OptimizerConfig
+    """Per-head Muon and AdamW."""
+
+
+class JudgeConfig(Section):
+    generative: LanguageModelConfig | None = None
+    """A language model that writes a rubric, and scores outputs against it."""
+    reward_model: RewardModelConfig | None = None
+    """A reward model, which the stage `reward-model` trains from the SFT model."""
+    length: float | None = Field(1.5, ge=1)
+    """An output longer than this multiple of the SFT model's loses its comparisons."""
+    opponents: PositiveInt | None = None
+    """An output meets this many of those after it in its group, as in a ring; null meets all."""
+
+    @model_validator(mode="after")
+    def _names_one_judge(self) -> Self:
+        if (self.generative is None) == (self.reward_model is None):
+            raise ValueError("give either generative or reward_model")
+        return self

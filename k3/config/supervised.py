@@ -5,10 +5,9 @@ from typing import Literal, Self
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, model_validator
 
 from k3.config.data import TextDomain
-from k3.config.inputs import Files
+from k3.config.inputs import Files, ImportPath
 from k3.config.model import LoRAConfig
 from k3.config.optimizer import OptimizerConfig
-from k3.config.plug_ins import ImportPath
 from k3.config.section import Section
 from k3.config.tasks import Domain, Effort
 

@@ -1,12 +1,71 @@
-"""The domains and efforts of post-training, and their environments."""
+"""The domains and efforts of post-training, their environments and harnesses."""
 
-from typing import Literal, get_args
+from typing import Annotated, Literal, Self, get_args
 
-from pydantic import Field, PositiveFloat, PositiveInt
+from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
-from k3.config.harness import HarnessConfig
-from k3.config.inputs import Files, Options, PlugIn
+from k3.config.client import LanguageModelConfig
+from k3.config.inputs import UNKEYED, Files, Options, PlugIn
 from k3.config.section import Section
+
+# The parts that may be put around an environment.
+
+
+class McpConfig(Section):
+    command: tuple[str, ...] = ()
+    """A program that speaks MCP on its standard streams, and its arguments."""
+    folder: Files | None = None
+    """Where the command runs. Its content is part of the key."""
+    variables: Annotated[tuple[str, ...], UNKEYED] = ()
+    """Environment variables that the command may see, beside PATH, HOME and the like."""
+    url: str | None = Field(None, pattern=r"^https?://[^/]")
+    """A server that speaks streamable HTTP, in place of `command`."""
+    timeout_seconds: Annotated[PositiveFloat, UNKEYED] = 120.0
+    """For one call."""
+
+    @model_validator(mode="after")
+    def _names_one_server(self) -> Self:
+        if bool(self.command) == bool(self.url):
+            raise ValueError("give either command or url")
+        return self
+
+
+class ContextConfig(Section):
+    strategy: Literal["drop", "summarize"] = "drop"
+    """`drop` removes old tool results and thinking; `summarize` asks the model for a summary."""
+    characters: PositiveInt = 32_000
+    """How much the history may grow before it is cut again."""
+    keep: PositiveInt = 2
+    """The latest turns, which `drop` leaves whole."""
+
+
+class SubAgentsConfig(Section):
+    model: LanguageModelConfig | None = None
+    """A frozen model that plays them; with null the policy does, and is trained on it."""
+    turns: PositiveInt = 20
+    """Most turns of one sub-agent."""
+
+
+class HarnessConfig(Section):
+    system: str = ""
+    """Put before the environment's own system prompt."""
+    tools: tuple[PlugIn, ...] = ()
+    """Python functions, each as `package.module:function`."""
+    mcp: tuple[McpConfig, ...] = ()
+    """MCP servers, all of whose tools are offered."""
+    skills: Files | None = None
+    """Markdown files, each listed by its description and read when the model asks."""
+    memory: bool = False
+    """Gives the model notes that outlast every cut of the history."""
+    context: ContextConfig | None = None
+    """How a long history is cut; null never cuts it."""
+    sub_agents: SubAgentsConfig | None = None
+    """Lets the model hand a task to an agent with a context of its own."""
+    turns: PositiveInt = 500
+    """Most turns of an episode, those of sub-agents included."""
+
+
+# The domains and efforts of post-training, and their environments.
 
 Domain = Literal["general", "agent", "coding"]
 Effort = Literal["low", "high", "max"]

@@ -13,13 +13,12 @@ from numpy.typing import NDArray
 from k3.chat import ChatFormat, Rendered
 from k3.chat.pictures import png_bytes, read_picture
 from k3.config.supervised import ConversationFiles
-from k3.data.clean.overlap import EvaluationSets
-from k3.data.clean.words import Words
+from k3.data.clean.dedup import EvaluationSets, Words
 from k3.data.read.conversations import KEYS, Conversation, conversation_of
-from k3.data.read.record import Broken
+from k3.data.read.files import Broken
 from k3.data.read.records import file_records, hopeless, parsed, record_files
-from k3.data.shards import Shard, ShardWriter, Tokens, shuffled
-from k3.data.tally import Origin, Tally
+from k3.data.report import RecordOrigin, Tally
+from k3.data.shards import ShardWriter, Tokens, TokenShard, shuffled
 from k3.errors import UserError
 from k3.records.message import Picture
 from k3.seeds import derive
@@ -58,7 +57,7 @@ class Chats:
             raise UserError(f"{config.path}: nothing is left to train on: {self.tally.summary()}")
         if self.tally.kept < self.tally.records - len(self.tally.broken):
             logging.getLogger(__name__).warning("%s: %s", config.path, self.tally.summary())
-        self._shards = [Shard(scratch, name) for name in _SHARDS]
+        self._shards = [TokenShard(scratch, name) for name in _SHARDS]
         held = (draws < config.held_out) & (draws < draws.max())
         self._train, self._held = np.flatnonzero(~held), np.flatnonzero(held)
         self.tally.facts = {"held_out": len(self._held)}
@@ -84,7 +83,7 @@ class Chats:
         for file in record_files(self.config.path):
             for record in parsed(file_records(file, KEYS), conversation_of, "not a conversation"):
                 tally.records += 1
-                origin = Origin(file.name, record.place.line)
+                origin = RecordOrigin(file.name, record.place.line)
                 if isinstance(record, Broken):
                     tally.set_aside(record, origin)
                     if hopeless(len(tally.broken), tally.records):
@@ -100,7 +99,7 @@ class Chats:
                     draws.append(derive("held out", repr(Words(opening).words)) / 2**63)
         return draws
 
-    def _render(self, record: Conversation, origin: Origin) -> Rendered | None:
+    def _render(self, record: Conversation, origin: RecordOrigin) -> Rendered | None:
         config, tally = self.config, self.tally
         text = "\n".join(filter(None, (t for m in record.messages for t in (m.thinking, m.text))))
         if len(text) > CHARACTERS_A_TOKEN * config.max_tokens:

@@ -12,8 +12,8 @@ from random import Random
 from k3.chat import Tokenizer
 from k3.config.data import TEXT_DOMAINS, TextDomain
 from k3.config.supervised import Phase
-from k3.data.make.facts import scattered_facts
-from k3.data.shards import Shard, Tokens, shard_files, shuffled
+from k3.data.shards import Tokens, TokenShard, shard_files, shuffled
+from k3.data.synthetic import scattered_facts
 from k3.errors import UserError
 from k3.seeds import derive
 
@@ -25,11 +25,11 @@ def train_shard(domain: str) -> str:
     return f"train-{domain}"
 
 
-class Mix:
+class DataMixture:
     def __init__(self, pack: Path, tokenizer: Tokenizer, phase: Phase, key: str = "phase") -> None:
         """`key` names the phase in a message."""
         present = (d for d in TEXT_DOMAINS if (pack / shard_files(train_shard(d))[0]).exists())
-        shards = {domain: Shard(pack, train_shard(domain)) for domain in present}
+        shards = {domain: TokenShard(pack, train_shard(domain)) for domain in present}
         rates = phase.rates or {domain: len(shard.tokens) for domain, shard in shards.items()}
         rates = {domain: rates[domain] for domain in TEXT_DOMAINS if rates.get(domain)}
         if missing := sorted(rates.keys() - shards.keys()):
@@ -74,14 +74,14 @@ def apportion(total: int, shares: Sequence[Fraction]) -> Iterator[int]:
 
 
 def _long(
-    shard: Shard, starts: Tokens, context: int, first: int, count: int, seed: int
+    shard: TokenShard, starts: Tokens, context: int, first: int, count: int, seed: int
 ) -> list[Tokens]:
     chosen = starts[shuffled(len(starts), first, count, seed)]
     return [shard.tokens[start : start + context + 1] for start in chosen]
 
 
 def _facts(
-    shard: Shard, tokenizer: Tokenizer, context: int, first: int, count: int, seed: int
+    shard: TokenShard, tokenizer: Tokenizer, context: int, first: int, count: int, seed: int
 ) -> list[Tokens]:
     numbers = range(first, first + count)
     return [scattered_facts(shard, tokenizer, context, Random(derive(seed, n))) for n in numbers]

@@ -10,7 +10,7 @@ from k3.chat.markup import render_spans, render_text
 from k3.chat.openai import message_to_openai, tool_to_openai
 from k3.data.read import conversations, problems
 from k3.data.read.documents import TEXT_KEYS, document_files, source_documents
-from k3.data.read.record import Broken, Place, Record
+from k3.data.read.files import Broken, FileRecord, Place
 from k3.data.read.records import file_records, holds_records, parsed, source_records
 
 Kind = Literal["text", "chat", "tasks"]
@@ -38,7 +38,7 @@ def detect_kind(source: str) -> Kind:
     tables = [file for file in document_files(source)[0] if holds_records(file)]
     known = conversations.KEYS | problems.KEYS | set(TEXT_KEYS)
     records = islice(file_records(tables[0], known), 100) if tables else ()
-    kinds = (_kind(set(record.fields)) for record in records if isinstance(record, Record))
+    kinds = (_kind(set(record.fields)) for record in records if isinstance(record, FileRecord))
     return mode([kind for kind in kinds if kind] or ["text"])
 
 
@@ -64,7 +64,7 @@ def previews(source: str, kind: Kind, field: str | None = None) -> Iterator[Prev
     )
 
 
-def _chat(record: Record) -> Preview:
+def _chat(record: FileRecord) -> Preview:
     chat = conversations.conversation_of(record)
     settings = {"tools": chat.tools, "effort": chat.effort or "max", "prompt": False}
     spans, turn = [], -1
@@ -82,7 +82,7 @@ def _chat(record: Record) -> Preview:
     return Preview(chat.place, spans, notes, data)
 
 
-def _task(record: Record) -> Preview:
+def _task(record: FileRecord) -> Preview:
     problem = problems.problem_of(record)
     shown = ("answer", "working", "entry_point", "tests", "solution")
     notes = {key: value for key, value in asdict(problem).items() if key in shown and value}

@@ -20,8 +20,7 @@ import ray
 from ray.data import DataContext, Datasource, ReadTask, TaskPoolStrategy
 from ray.data.block import BlockMetadata
 
-from k3.errors import UserError
-from k3.records.failure import InfrastructureError
+from k3.errors import InfrastructureError, UserError
 
 A = TypeVar("A")
 B = TypeVar("B")

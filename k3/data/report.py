@@ -1,14 +1,98 @@
-"""What each step kept and dropped, for programs and for people."""
+"""What became of every record of a source, for programs and for people."""
 
 import json
 import logging
+from collections import Counter
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 from html import escape
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, NamedTuple, get_args
 
 from k3.data.clean.scrub import scrubbed
-from k3.data.tally import STEPS, Step, Tally
+from k3.data.read.files import Broken
+from k3.data.read.records import check_broken
+
+Step = Literal[
+    "read",
+    "repair",
+    "licence",
+    "language",
+    "heuristics",
+    "quality",
+    "rephrase",
+    "fidelity",
+    "length",
+    "evaluation",
+    "scrub",
+    "duplicates",
+    "sample",
+]
+STEPS: tuple[Step, ...] = get_args(Step)
+EXAMPLES, EXCERPT = 3, 240
+
+
+class RecordOrigin(NamedTuple):
+    file: str
+    """Within the source, so that a report does not depend on where the files lie."""
+    line: int
+
+
+class DroppedRecord(NamedTuple):
+    origin: RecordOrigin
+    text: str
+    note: str
+
+
+@dataclass
+class Tally:
+    """Tallies add up to the same one in any order."""
+
+    records: int = 0
+    kept: int = 0
+    """Counted where they are written, apart from the drops, so that a lost record shows."""
+    dropped: Counter[tuple[Step, str]] = field(default_factory=Counter)
+    changed: Counter[tuple[Step, str]] = field(default_factory=Counter)
+    examples: dict[tuple[Step, str], list[DroppedRecord]] = field(default_factory=dict)
+    broken: list[tuple[RecordOrigin, Broken]] = field(default_factory=list)
+    facts: dict[str, float] = field(default_factory=dict)
+
+    def drop(
+        self, step: Step, reason: str, origin: RecordOrigin, text: str = "", note: str = ""
+    ) -> None:
+        self.dropped[step, reason] += 1
+        shown = self.examples.setdefault((step, reason), [])
+        if len(shown) < EXAMPLES or origin <= shown[-1].origin:
+            # A report must not leak what the corpus was spared.
+            example = DroppedRecord(origin, scrubbed(text[:4096])[0][:EXCERPT], scrubbed(note)[0])
+            shown[:] = sorted([*shown, example])[:EXAMPLES]
+
+    def set_aside(self, broken: Broken, origin: RecordOrigin) -> None:
+        self.broken.append((origin, broken))
+        self.drop("read", broken.reason, origin, note=broken.detail)
+
+    def change(self, step: Step, what: str, count: int = 1) -> None:
+        self.changed[step, what] += count
+
+    def add(self, other: "Tally") -> None:
+        self.records += other.records
+        self.kept += other.kept
+        self.dropped += other.dropped
+        self.changed += other.changed
+        self.broken += other.broken
+        for key, examples in other.examples.items():
+            self.examples[key] = sorted([*self.examples.get(key, ()), *examples])[:EXAMPLES]
+
+    def require_whole(self, source: str, max_broken: float) -> None:
+        first = str(min(self.broken, key=lambda entry: entry[0])[1]) if self.broken else ""
+        check_broken(source, len(self.broken), self.records, first, max_broken)
+
+    def summary(self) -> str:
+        reasons = (f"{count:,} {reason}" for (_, reason), count in self.dropped.most_common(4))
+        return f"{self.records:,} records, of which were dropped: {', '.join(reasons) or 'none'}"
+
+
+# What each step kept and dropped, for programs and for people.
 
 VERSION = 1
 _STYLE = (

@@ -11,21 +11,16 @@ from functools import partial
 from pathlib import Path, PurePosixPath
 
 from k3.config.data import CorpusConfig, Source
-from k3.data.clean.cleaner import Cleaner
-from k3.data.clean.languages import check_languages
-from k3.data.clean.licences import licence_files
-from k3.data.clean.overlap import EvaluationSets
+from k3.data.clean.cleaner import Cleaner, check_languages, licence_files
+from k3.data.clean.dedup import EvaluationSets, minhash
 from k3.data.clean.quality import Classifier
-from k3.data.clean.similarity import minhash
-from k3.data.corpus import Entry, write_split
+from k3.data.corpus import CorpusEntry, write_split
 from k3.data.flow import Flow
 from k3.data.read.documents import Document, document_files, file_documents, warn_of_unread
-from k3.data.read.files import File
-from k3.data.read.record import Broken
+from k3.data.read.files import Broken, File
 from k3.data.read.records import hopeless
-from k3.data.selection import Parts, select
-from k3.data.spool import Passed, Spool
-from k3.data.tally import Origin, Tally
+from k3.data.report import RecordOrigin, Tally
+from k3.data.selection import Parts, Passed, Spool, select
 from k3.errors import UserError
 
 BATCH_CHARACTERS, TASK_BYTES = 2**20, 2**22
@@ -107,10 +102,12 @@ class TextPipeline:
             tally.facts = facts
         spool.seal()
 
-    def _entries(self, spool: Spool, parts: Parts) -> Iterator[Entry]:
+    def _entries(self, spool: Spool, parts: Parts) -> Iterator[CorpusEntry]:
         for item, start, size in zip(parts.item, parts.start, parts.size, strict=True):
             domain = self.sources[spool.rows["source"][item]].domain
-            yield Entry(spool.content(item, start, size).decode(), domain, *spool.origin(item))
+            yield CorpusEntry(
+                spool.content(item, start, size).decode(), domain, *spool.origin(item)
+            )
 
     def _too_little(self, tallies: Sequence[Tally]) -> str:
         sources = (
@@ -159,7 +156,7 @@ def _clean(cleaners: Sequence[Cleaner], batch: Batch) -> Passed:
     source, records = batch
     passed = Passed(source, Tally(records=len(records)))
     for listed, number, record in records:
-        origin = Origin(listed.file.name, record.place.line)
+        origin = RecordOrigin(listed.file.name, record.place.line)
         if isinstance(record, Broken):
             passed.tally.set_aside(record, origin)
         elif cleaned := cleaners[source].clean(record, listed.licence, origin, passed.tally):

@@ -1,12 +1,87 @@
 """General: answer from memory. A harder question needs several facts, and every one right."""
 
+import itertools
 from http import HTTPStatus
 from random import Random
 
-from k3.envs.answers import Question
+from k3.envs.answers import Question, read_questions
 from k3.envs.env import Content
-from k3.envs.facts import COUNTRIES, ELEMENTS, STATES
-from k3.envs.problems import read_questions
+
+# Numbered facts about the world, in the order of their numbers.
+
+
+def _pairs(text: str) -> list[tuple[str, str]]:
+    words = text.split()
+    return list(zip(words[::2], words[1::2], strict=True))
+
+
+def _rows(text: str) -> list[list[str]]:
+    lines = (line.split("; ") for line in text.strip().splitlines())
+    return [row.split(", ") for row in itertools.chain(*lines)]
+
+
+ELEMENTS = _pairs("""
+H hydrogen He helium Li lithium Be beryllium B boron C carbon N nitrogen O oxygen F fluorine Ne neon
+Na sodium Mg magnesium Al aluminium Si silicon P phosphorus S sulfur Cl chlorine Ar argon
+K potassium Ca calcium Sc scandium Ti titanium V vanadium Cr chromium Mn manganese Fe iron Co cobalt
+Ni nickel Cu copper Zn zinc Ga gallium Ge germanium As arsenic Se selenium Br bromine Kr krypton
+Rb rubidium Sr strontium Y yttrium Zr zirconium Nb niobium Mo molybdenum Tc technetium Ru ruthenium
+Rh rhodium Pd palladium Ag silver Cd cadmium In indium Sn tin Sb antimony Te tellurium I iodine
+Xe xenon Cs caesium Ba barium La lanthanum Ce cerium Pr praseodymium Nd neodymium Pm promethium
+Sm samarium Eu europium Gd gadolinium Tb terbium Dy dysprosium Ho holmium Er erbium Tm thulium
+Yb ytterbium Lu lutetium Hf hafnium Ta tantalum W tungsten Re rhenium Os osmium Ir iridium
+Pt platinum Au gold Hg mercury Tl thallium Pb lead Bi bismuth Po polonium At astatine Rn radon
+Fr francium Ra radium Ac actinium Th thorium Pa protactinium U uranium Np neptunium Pu plutonium
+Am americium Cm curium Bk berkelium Cf californium Es einsteinium Fm fermium Md mendelevium
+No nobelium Lr lawrencium Rf rutherfordium Db dubnium Sg seaborgium Bh bohrium Hs hassium
+Mt meitnerium Ds darmstadtium Rg roentgenium Cn copernicium Nh nihonium Fl flerovium Mc moscovium
+Lv livermorium Ts tennessine Og oganesson
+""")
+"""Symbol and name, by atomic number."""
+
+STATES = _rows("""
+Delaware, Dover; Pennsylvania, Harrisburg; New Jersey, Trenton; Georgia, Atlanta
+Connecticut, Hartford; Massachusetts, Boston; Maryland, Annapolis; South Carolina, Columbia
+New Hampshire, Concord; Virginia, Richmond; New York, Albany; North Carolina, Raleigh
+Rhode Island, Providence; Vermont, Montpelier; Kentucky, Frankfort; Tennessee, Nashville
+Ohio, Columbus; Louisiana, Baton Rouge; Indiana, Indianapolis; Mississippi, Jackson
+Illinois, Springfield; Alabama, Montgomery; Maine, Augusta; Missouri, Jefferson City
+Arkansas, Little Rock; Michigan, Lansing; Florida, Tallahassee; Texas, Austin; Iowa, Des Moines
+Wisconsin, Madison; California, Sacramento; Minnesota, Saint Paul; Oregon, Salem; Kansas, Topeka
+West Virginia, Charleston; Nevada, Carson City; Nebraska, Lincoln; Colorado, Denver
+North Dakota, Bismarck; South Dakota, Pierre; Montana, Helena; Washington, Olympia; Idaho, Boise
+Wyoming, Cheyenne; Utah, Salt Lake City; Oklahoma, Oklahoma City; New Mexico, Santa Fe
+Arizona, Phoenix; Alaska, Juneau; Hawaii, Honolulu
+""")
+"""State and capital, in the order of joining the United States."""
+
+COUNTRIES = _rows("""
+Egypt, Cairo, 20; Greece, Athens, 30; Belgium, Brussels, 32; France, Paris, 33; Spain, Madrid, 34
+Hungary, Budapest, 36; Italy, Rome, 39; Romania, Bucharest, 40; Austria, Vienna, 43
+Denmark, Copenhagen, 45; Sweden, Stockholm, 46; Norway, Oslo, 47; Poland, Warsaw, 48
+Germany, Berlin, 49; Peru, Lima, 51; Cuba, Havana, 53; Argentina, Buenos Aires, 54
+Chile, Santiago, 56; Venezuela, Caracas, 58; Australia, Canberra, 61; New Zealand, Wellington, 64
+Thailand, Bangkok, 66; Japan, Tokyo, 81; South Korea, Seoul, 82; Vietnam, Hanoi, 84
+China, Beijing, 86; India, New Delhi, 91; Pakistan, Islamabad, 92; Afghanistan, Kabul, 93
+Iran, Tehran, 98; Morocco, Rabat, 212; Algeria, Algiers, 213; Tunisia, Tunis, 216
+Senegal, Dakar, 221; Mali, Bamako, 223; Burkina Faso, Ouagadougou, 226; Niger, Niamey, 227
+Ghana, Accra, 233; Nigeria, Abuja, 234; Angola, Luanda, 244; Rwanda, Kigali, 250
+Ethiopia, Addis Ababa, 251; Kenya, Nairobi, 254; Uganda, Kampala, 256; Mozambique, Maputo, 258
+Zambia, Lusaka, 260; Madagascar, Antananarivo, 261; Zimbabwe, Harare, 263; Namibia, Windhoek, 264
+Malawi, Lilongwe, 265; Lesotho, Maseru, 266; Botswana, Gaborone, 267; Eritrea, Asmara, 291
+Portugal, Lisbon, 351; Ireland, Dublin, 353; Albania, Tirana, 355; Malta, Valletta, 356
+Finland, Helsinki, 358; Bulgaria, Sofia, 359; Lithuania, Vilnius, 370; Latvia, Riga, 371
+Estonia, Tallinn, 372; Armenia, Yerevan, 374; Serbia, Belgrade, 381; Croatia, Zagreb, 385
+Slovenia, Ljubljana, 386; Slovakia, Bratislava, 421; Belize, Belmopan, 501
+Honduras, Tegucigalpa, 504; Nicaragua, Managua, 505; Guyana, Georgetown, 592; Ecuador, Quito, 593
+Suriname, Paramaribo, 597; Uruguay, Montevideo, 598; Fiji, Suva, 679; Samoa, Apia, 685
+Cambodia, Phnom Penh, 855; Laos, Vientiane, 856; Bangladesh, Dhaka, 880; Lebanon, Beirut, 961
+Jordan, Amman, 962; Oman, Muscat, 968; Qatar, Doha, 974; Bhutan, Thimphu, 975
+Mongolia, Ulaanbaatar, 976; Nepal, Kathmandu, 977; Tajikistan, Dushanbe, 992
+Azerbaijan, Baku, 994; Kyrgyzstan, Bishkek, 996; Uzbekistan, Tashkent, 998
+""")
+"""Country, capital and international calling code."""
+
 
 FACTS = (1, 2, 5)
 """The numbers that a question of each level asks for."""

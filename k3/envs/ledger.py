@@ -3,8 +3,7 @@
 from random import Random
 
 from k3.envs.arithmetic import Arithmetic, value, working, written
-from k3.envs.env import Content, Env, Step, Style
-from k3.envs.turns import call, say
+from k3.envs.env import Content, Env, Step, Style, call, say
 from k3.records.message import Message, Tool, ToolCall
 
 NAMES = ("Ada", "Ben", "Eve", "Ida", "Joe", "Kim", "Leo", "Max")

@@ -4,8 +4,7 @@ from itertools import pairwise
 from random import Random
 
 from k3.envs.answers import INSTRUCTION, Question
-from k3.envs.env import Content
-from k3.envs.turns import say
+from k3.envs.env import Content, say
 from k3.records.message import Message
 
 LOGS = ((64, 0), (512, 1), (4096, 2), (16384, 3), (65536, 4))

@@ -1,23 +1,28 @@
-"""Proves a verifier: the reference earns full marks, and nothing else earns anything."""
+"""Tries environments before any work starts, and proves their verifiers against reward hacking."""
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import wraps
 from itertools import islice
 from random import Random
 from statistics import fmean
 from typing import Any
 
+from pydantic import ValidationError, validate_call
+
 from k3.config.sandbox import SandboxConfig
-from k3.config.tasks import EnvConfig
-from k3.envs.env import Step
-from k3.envs.play import Judge, play, script
-from k3.envs.registry import build
-from k3.envs.speaker import Policy
-from k3.envs.task import Problem, draw
-from k3.envs.turns import say
+from k3.config.tasks import DOMAINS, EnvConfig, TasksConfig
+from k3.data.corpus import SPLITS
+from k3.envs.env import Step, say
+from k3.envs.play import Judge, Policy, demonstration, play, script
+from k3.envs.task import Problem, arguments, build, draw, env_class
+from k3.errors import InfrastructureError, UserError
 from k3.records.message import Message, Tool, ToolCall
+
+# Proves a verifier: the reference earns full marks, and nothing else earns anything.
 
 CHANCE = 0.15
 """The most that the empty and the random policy may score on average."""
@@ -29,7 +34,7 @@ SOLVERS = ("reference", "paused reference")
 
 
 @dataclass(frozen=True)
-class Verdict:
+class Proof:
     env: str
     policy: str
     score: float | None
@@ -50,7 +55,7 @@ def prove(
     sandbox: SandboxConfig | None = None,
     judge: Judge | None = None,
     problems: int | None = None,
-) -> list[Verdict]:
+) -> list[Proof]:
     """`sources` are the levels of one environment.
 
     With no judge, whatever reaches it counts as getting its full marks. A shortcut then passes
@@ -63,11 +68,11 @@ def prove(
     name, verdicts = sources[0].name, []
     if "reference" not in results:
         note = "no problem has a solution; give the environment `solve` or `demonstrate`"
-        verdicts.append(Verdict(name, "reference", None, False, note))
+        verdicts.append(Proof(name, "reference", None, False, note))
     for policy, found in results.items():
         sign = 1 if policy in SOLVERS else -1
         worst = min(found, key=lambda result: (result.ok, sign * result.score))
-        verdicts.append(Verdict(name, policy, worst.score, worst.ok, worst.note))
+        verdicts.append(Proof(name, policy, worst.score, worst.ok, worst.note))
     return verdicts
 
 
@@ -146,3 +151,55 @@ def _value(schema: dict[str, Any], root: dict[str, Any], words: list[str], rng: 
         case {"type": "boolean"}:
             return rng.random() < 0.5
     return rng.choice((rng.choice(words), str(rng.randrange(100))))
+
+
+# Tries a recipe's environments before any work starts.
+
+
+def check(
+    config: TasksConfig, *, vision: bool, judge: bool = True, sandbox: SandboxConfig | None = None
+) -> None:
+    """Each must build, suit the model, and have a problem in every split."""
+    for domain in DOMAINS:
+        for index, source in enumerate(config.of(domain).envs):
+            place = f"tasks.{domain}.envs.{index}"
+            check_entry(source, place, sandbox)
+            if env_class(source.name).needs_vision and not vision:
+                raise UserError(f"{place}: {source.name} shows pictures, and model.vision is null")
+            if env_class(source.name).needs_judge and not judge:
+                raise UserError(
+                    f"{place}: only a judge can score {source.name}; "
+                    "set judge.generative or judge.reward_model"
+                )
+            rng = Random(0)
+            with _at(place, UserError):
+                for split in SPLITS:
+                    demonstration(next(draw(source, split, rng)), rng, sandbox)
+
+
+def check_entry(source: EnvConfig, place: str, sandbox: SandboxConfig | None = None) -> None:
+    mistakes = (UserError, InfrastructureError, ImportError, AttributeError, TypeError, ValueError)
+    with _at(place, *mistakes):
+        cls = env_class(source.name)
+        if cls.__init__ is not object.__init__:
+            strict = validate_call(config={"strict": True, "arbitrary_types_allowed": True})
+            strict(_signature_of(cls.__init__))(None, **arguments(source))
+        build(source, sandbox).require()
+
+
+@contextmanager
+def _at(place: str, *kinds: type[Exception]) -> Iterator[None]:
+    try:
+        yield
+    except ValidationError as error:
+        fault = error.errors()[0]
+        key = fault["loc"][0] if fault["loc"] else ""
+        section = "" if key in ("file", "level") else ".options"
+        raise UserError(f"{place}{section}.{key}: {fault['msg']}") from error
+    except kinds as error:
+        raise UserError(f"{place}: {error}") from error
+
+
+def _signature_of(function: Callable[..., None]) -> Callable[..., None]:
+    """Checks arguments without the cost of building."""
+    return wraps(function)(lambda *args, **kwargs: None)

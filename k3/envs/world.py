@@ -1,11 +1,74 @@
-"""A made-up encyclopedia of people, firms and towns, with news that overtakes some of its pages."""
+"""A made-up encyclopedia of people, firms and towns, with BM25 search over it."""
 
+import re
+import sqlite3
+import threading
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from random import Random
 
-from k3.envs.library import Document, Library
-from k3.envs.names import FIRST_NAMES, coined
+# Names for made-up worlds.
+
+FIRST_NAMES = """
+Abel Amara Anton Asha Bao Bianca Boris Carmen Chidi Clara Dara Diego Edith Elias Emeka Farah Felix
+Freya Goran Greta Hana Hugo Imani Ines Ivan Jamal Jonas Julia Kenji Kofi Lars Leila Lucia Malik Mara
+Mateo Mei Nadia Nikos Noor Olga Omar Oscar Paola Pavel Priya Quinn Rafael Rania Rosa Sami Sanjay
+Selma Tariq Tessa Tomas Uma Vera Viktor Wanda Xavier Yara Yusuf Zofia
+""".split()  # noqa: SIM905
+
+_SYLLABLES = [consonant + vowel for consonant in "bdfgklmnprstvz" for vowel in "aeiou"]
+
+
+def coined(rng: Random, count: int) -> list[str]:
+    """Different words that no model can have met."""
+    words: dict[str, None] = {}
+    while len(words) < count:
+        words[("".join(rng.choices(_SYLLABLES, k=3)) + rng.choice("lnrsth")).capitalize()] = None
+    return list(words)
+
+
+# Documents, and BM25 search over them by SQLite's full-text index.
+
+MAX_WORDS = 64
+
+
+@dataclass(frozen=True)
+class Article:
+    title: str
+    text: str
+
+
+class Library:
+    def __init__(self, documents: Sequence[Article]) -> None:
+        self.documents, self._lock = documents, threading.Lock()
+        self._index = sqlite3.connect(":memory:", check_same_thread=False)
+        self._index.execute(
+            "CREATE VIRTUAL TABLE pages USING fts5(title, text, content='', tokenize='porter')"
+        )
+        rows = ((number, d.title, d.text) for number, d in enumerate(documents))
+        self._index.executemany("INSERT INTO pages(rowid, title, text) VALUES (?, ?, ?)", rows)
+
+    def search(self, query: str, count: int, skip: int = 0) -> list[int]:
+        """The best documents' numbers. The query is words, never the index's own syntax."""
+        terms = list(dict.fromkeys(words(query).split()))[:MAX_WORDS]
+        if not terms:
+            return []
+        with self._lock:
+            found = self._index.execute(
+                "SELECT rowid FROM pages WHERE pages MATCH ? "
+                "ORDER BY bm25(pages, 4, 1), rowid LIMIT ? OFFSET ?",
+                (" OR ".join(f'"{word}"' for word in terms), count, skip),
+            )
+            return [number for (number,) in found]
+
+
+def words(text: str) -> str:
+    """For comparing quotations, whatever their case, spacing and punctuation."""
+    return " ".join(re.findall(r"[^\W_]+", text.lower()))
+
+
+# A made-up encyclopedia of people, firms and towns, with news that overtakes some of its pages.
 
 SIZES = {"person": 150, "firm": 40, "town": 24}
 NEWS = 90
@@ -83,7 +146,7 @@ class Fact:
 @dataclass(frozen=True)
 class World:
     entities: dict[str, list[str]]
-    documents: list[Document]
+    documents: list[Article]
     facts: dict[tuple[str, str], Fact]
     """The latest word on each subject and relation."""
     stale: dict[tuple[str, str], str]
@@ -138,7 +201,7 @@ def world(seed: int, news: bool) -> World:
     built = World(entities, [], {}, {})
     numbers = list(range(sum(SIZES.values()) + NEWS * news))
     rng.shuffle(numbers)
-    pages: dict[int, Document] = {}
+    pages: dict[int, Article] = {}
 
     def state(subject: str, name: str, sentence: str, number: int) -> str:
         old = built.facts.get((subject, name))
@@ -157,13 +220,13 @@ def world(seed: int, news: bool) -> World:
             number = numbers.pop()
             sentences = [state(subject, n, rng.choice(RELATIONS[n].sentences), number) for n in own]
             rng.shuffle(sentences)
-            pages[number] = Document(subject, " ".join(["Last revised in 2030.", *sentences]))
+            pages[number] = Article(subject, " ".join(["Last revised in 2030.", *sentences]))
     changing = [name for name, relation in RELATIONS.items() if relation.news]
     for day, number in enumerate(numbers):
         name = rng.choice(changing)
         subject = rng.choice(entities[RELATIONS[name].subject])
         date = f"2031-{day // 8 + 1:02}-{day % 8 * 3 + 1:02}"
-        pages[number] = Document(
+        pages[number] = Article(
             f"News of {date}", state(subject, name, RELATIONS[name].news, number)
         )
     built.documents.extend(page for _, page in sorted(pages.items()))

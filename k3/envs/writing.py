@@ -4,9 +4,8 @@ import re
 from random import Random
 
 from k3.data.read.conversations import read_conversations
-from k3.envs.env import Content, Env, Step, Style, Work
-from k3.envs.names import FIRST_NAMES, coined
-from k3.envs.turns import say
+from k3.envs.env import Content, Env, Step, Style, Work, say
+from k3.envs.world import FIRST_NAMES, coined
 from k3.errors import UserError
 from k3.records.message import Message
 

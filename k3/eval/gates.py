@@ -3,12 +3,11 @@
 from collections.abc import Iterable
 
 from k3.config.evaluate import Gate
+from k3.config.load import suggest
 from k3.config.recipe import Recipe
-from k3.config.validate import suggest
 from k3.errors import UserError
 from k3.eval.keys import BITS_PER_BYTE, score_keys
-from k3.records.finding import Finding
-from k3.records.results import Verdict
+from k3.records.results import Finding, Verdict
 
 
 def check_gates(recipe: Recipe, *, text: bool = True) -> None:

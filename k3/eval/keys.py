@@ -7,7 +7,7 @@ from string import ascii_lowercase
 from k3.config.evaluate import EvaluateConfig
 from k3.config.recipe import Recipe
 from k3.config.tasks import DOMAINS, EFFORTS, DomainConfig
-from k3.envs.registry import env_class
+from k3.envs.task import env_class
 
 DRAFT_SPEED = "draft/tokens_per_pass"
 QUANTIZATION_LOSS = "quantize/loss"

@@ -8,16 +8,14 @@ from dataclasses import dataclass
 from typing import Any, Self, TypeVar
 
 from k3.chat.openai import message_to_openai, tool_to_openai
-from k3.config.language import LanguageModelConfig
+from k3.config.client import LanguageModelConfig
 from k3.config.sandbox import SandboxConfig
 from k3.config.tasks import Effort
 from k3.envs import InfrastructureError, Step
-from k3.envs.play import play
-from k3.envs.speaker import speaker
+from k3.envs.play import client_policy, play
 from k3.errors import UserError
-from k3.eval.exam import Attempt
-from k3.language import LanguageModelError, RequestRefused
-from k3.language.endpoint import Endpoint
+from k3.eval.evaluator import EpisodeResult
+from k3.infer.client import Endpoint, LanguageModelError, RequestRefused
 from k3.records.message import Message, Tool
 from k3.rl.judges import Judge, score
 from k3.rl.rollout import ATTEMPTS, Assignment
@@ -82,8 +80,8 @@ class Remote:
 
     def attempt(
         self, assignments: Sequence[Assignment], seed: int, temperature: float
-    ) -> list[Attempt]:
-        def persist(index: int) -> Attempt:
+    ) -> list[EpisodeResult]:
+        def persist(index: int) -> EpisodeResult:
             for left in reversed(range(ATTEMPTS)):
                 try:
                     return self._episode(assignments[index], derive(seed, index), temperature)
@@ -94,7 +92,7 @@ class Remote:
 
         return self.each(persist, range(len(assignments)))
 
-    def _episode(self, assignment: Assignment, seed: int, temperature: float) -> Attempt:
+    def _episode(self, assignment: Assignment, seed: int, temperature: float) -> EpisodeResult:
         """As for a model of ours, all its turns share the domain's `max_tokens`."""
         turns: list[Said] = []
         messages: list[Message] = []
@@ -114,7 +112,7 @@ class Remote:
             return said.message
 
         try:
-            with closing(play(assignment.problem, speaker(model), self.sandbox)) as steps:
+            with closing(play(assignment.problem, client_policy(model), self.sandbox)) as steps:
                 for step in steps:
                     messages += step.messages
             reward = self._reward(step)
@@ -124,7 +122,7 @@ class Remote:
         general = assignment.task.domain == "general"
         spent = sum(turn.thinking for turn in turns) if general else written
         parsed = [not turn.cut_short for turn in turns]
-        return Attempt(reward, spent, written, turns[0].prompt, parsed, messages)
+        return EpisodeResult(reward, spent, written, turns[0].prompt, parsed, messages)
 
     def _reward(self, last: Step) -> float:
         if not (last.judged and self.judge):

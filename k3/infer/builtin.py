@@ -11,19 +11,31 @@ from torch import Tensor
 
 from k3.config.compute import Compute
 from k3.infer.engine import Completion, Engine, Finish, Request, Sampling, require_idle
-from k3.infer.pace import Pace
-from k3.infer.prefix import Chain
-from k3.infer.prompt import Prompt
-from k3.infer.sampler import Sampler
-from k3.infer.scheduler import Job, Scheduler
-from k3.infer.scoring import score
-from k3.infer.speculate import Speculator
-from k3.infer.target import Target
-from k3.infer.written import Written
+from k3.infer.sampler import Sampler, Written
+from k3.infer.scheduler import Chain, OpenRequest, Prompt, Scheduler
+from k3.infer.speculate import Pace, Speculator, Target
+from k3.kernels.head import head_log_probs
 from k3.model import K3
 from k3.model.cache import Ints
 from k3.model.device import autocast
-from k3.records.batch import Batch, Example, Images
+from k3.records.batch import Batch, Example, Images, micro_batches
+
+# Log-probabilities of given tokens, computed as the trainer computes them.
+
+
+def score(
+    model: K3, compute: Compute, examples: Sequence[Example], temperature: float
+) -> list[NDArray[np.float32]]:
+    scores = []
+    with torch.no_grad(), autocast(compute):
+        for packed in micro_batches(examples, compute.micro_batch_tokens):
+            batch = packed.to(model.device)
+            used, values = batch.weights != 0, torch.zeros_like(batch.weights)
+            values[used] = head_log_probs(
+                model(batch).hidden[used], model.lm_head.weight, batch.targets[used], temperature
+            )
+            scores += np.split(values.cpu().numpy(), batch.cu_seqlens[1:-1].numpy())
+    return scores
 
 
 class BuiltinEngine(Engine):
@@ -38,7 +50,7 @@ class BuiltinEngine(Engine):
             raise ValueError("this model has no MTP layer to draft with")
         self.model, self.compute, self.draft_tokens = model, compute, draft_tokens
         self.serving, self.version = serving, 0
-        self._jobs: dict[int, Job] = {}
+        self._jobs: dict[int, OpenRequest] = {}
         self._tickets = count()
         self._frozen: ExitStack | None = None
         self._empty()
@@ -88,7 +100,9 @@ class BuiltinEngine(Engine):
         chain = Chain(prompt.ids(), self.compute.engine.block_tokens)
         seed = sampling.seed if request.seed is None else request.seed
         ticket = next(self._tickets)
-        job = self._jobs[ticket] = Job(ticket, prompt, chain, request.max_tokens, sampling, seed)
+        job = self._jobs[ticket] = OpenRequest(
+            ticket, prompt, chain, request.max_tokens, sampling, seed
+        )
         self._scheduler.add(job)
         return ticket
 
@@ -149,7 +163,7 @@ class BuiltinEngine(Engine):
         most = self.compute.engine.serve.draft_sequences
         return self._pace is None or (rows <= most and not self._pace.rests())
 
-    def _read(self, rows: Ints, chunks: dict[Job, int]) -> None:
+    def _read(self, rows: Ints, chunks: dict[OpenRequest, int]) -> None:
         """One pass over the last token of each of `rows`, and over the chunks of prompts."""
         tokens, bounds, images = self._written.last(rows), np.arange(len(rows) + 1), None
         if chunks:
@@ -162,13 +176,13 @@ class BuiltinEngine(Engine):
             )
         self._target.read(rows, Batch(torch.from_numpy(tokens), torch.from_numpy(bounds), images))
 
-    def _start(self, jobs: Sequence[Job]) -> Ints:
+    def _start(self, jobs: Sequence[OpenRequest]) -> Ints:
         for job in jobs:
             self._sampler.assign(job.row, job.sampling, job.seed)
             self._written.start(job.row, job.max_tokens, job.sampling.stop)
         return np.array([job.row for job in jobs])
 
-    def _finish(self, jobs: Sequence[Job]) -> dict[int, Completion]:
+    def _finish(self, jobs: Sequence[OpenRequest]) -> dict[int, Completion]:
         """The end of a turn is where the next one will want a state."""
         written, done = self._written, {}
         for job, experts in self._experts(jobs).items():
@@ -179,7 +193,7 @@ class BuiltinEngine(Engine):
         self._close(jobs)
         return done
 
-    def _close(self, jobs: Sequence[Job]) -> None:
+    def _close(self, jobs: Sequence[OpenRequest]) -> None:
         rows = np.array([job.row for job in jobs if job.row >= 0], np.int64)
         self._written.open[rows] = False
         self._target.cache.release(rows)
@@ -188,10 +202,10 @@ class BuiltinEngine(Engine):
         for job in jobs:
             del self._jobs[job.ticket]
 
-    def _writing(self, job: Job) -> bool:
+    def _writing(self, job: OpenRequest) -> bool:
         return job.row >= 0 and not job.marks
 
-    def _experts(self, jobs: Sequence[Job]) -> dict[Job, NDArray[np.int16]]:
+    def _experts(self, jobs: Sequence[OpenRequest]) -> dict[OpenRequest, NDArray[np.int16]]:
         if not jobs:
             return {}
         cache, rows = self._target.cache, np.array([job.row for job in jobs])
@@ -202,7 +216,7 @@ class BuiltinEngine(Engine):
         return {job: experts[a:b] for job, a, b in zip(jobs, [0, *ends], ends, strict=False)}
 
     def _completion(
-        self, job: Job, finish: Finish, experts: NDArray[np.int16] | None, start: int = 0
+        self, job: OpenRequest, finish: Finish, experts: NDArray[np.int16] | None, start: int = 0
     ) -> Completion:
         written, writing = self._written, self._writing(job)
         span = (job.row, slice(start, written.lengths[job.row] if writing else 0))

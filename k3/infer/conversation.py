@@ -13,7 +13,7 @@ from k3.records.message import Message, Picture
 from k3.seeds import derive
 
 
-class Conversation:
+class ChatSession:
     def __init__(
         self,
         folder: Path,

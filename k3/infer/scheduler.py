@@ -1,16 +1,254 @@
-"""Which requests get a row of the cache, and which part of their prompts a pass reads."""
+"""Which requests get a row of the KV cache, what a pass reads, and the prefix cache.
 
+Latents are kept for every token, in blocks that are named by a chained hash and shared. KDA states
+are large, so only some positions have one. A hit is the longest prefix that has both. Nothing here
+is ever updated in place: a hit is copied into the running cache.
+"""
+
+import hashlib
 import heapq
+from collections import Counter, OrderedDict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import islice
 
 import numpy as np
+import torch
+from torch import Tensor
 
-from k3.config.compute import Compute
-from k3.infer.engine import Sampling
-from k3.infer.prefix import ID, Chain, Entry, PrefixCache
-from k3.infer.prompt import Prompt
+from k3.config.compute import Compute, EngineConfig
+from k3.config.model import ModelConfig
+from k3.errors import UserError
+from k3.infer.engine import Request, Sampling
 from k3.model import Cache
+from k3.model.cache import Ints
+from k3.records.batch import Patches
+
+# A request's tokens and pictures, checked, and named for the prefix cache.
+
+
+@dataclass(frozen=True)
+class Prompt:
+    tokens: Ints
+    pictures: dict[range, Patches]
+    """By the placeholders that each one fills."""
+
+    @classmethod
+    def of(cls, request: Request, config: ModelConfig, longest: int) -> "Prompt":
+        """Refuses here what would otherwise fail in a pass, and take other requests with it."""
+        if request.max_tokens < 1 or not len(request.tokens):
+            raise UserError("a request needs a prompt, and room for at least one token")
+        if request.claim > longest:
+            raise UserError(
+                f"a prompt of {len(request.tokens)} tokens and a reply of up to "
+                f"{request.max_tokens} exceed the engine's limit of {longest} tokens"
+            )
+        tokens = np.array(request.tokens, np.int64)
+        if tokens.min() < 0 or tokens.max() >= config.vocab_size:
+            raise UserError(f"a prompt's token ids must lie between 0 and {config.vocab_size - 1}")
+        if config.vision is None:
+            if request.pictures:
+                raise UserError("this model has no vision tower, so it cannot take a picture")
+            return cls(tokens, {})
+        places = (tokens == config.placeholder).nonzero()[0].tolist()
+        counts = [rows * columns // 4 for _, (_, rows, columns) in request.pictures]
+        if sum(counts) != len(places):
+            raise UserError(
+                f"the pictures make {sum(counts)} tokens, "
+                f"and the prompt has {len(places)} placeholders"
+            )
+        pictures, used = {}, 0
+        for count, picture in zip(counts, request.pictures, strict=True):
+            pictures[range(places[used], places[used + count - 1] + 1)] = picture
+            used += count
+        return cls(tokens, pictures)
+
+    def ids(self) -> bytes:
+        """The tokens, with a picture's digest in place of its placeholders."""
+        ids = self.tokens.copy() if self.pictures else self.tokens
+        for span, (pixels, grid) in self.pictures.items():
+            content = repr(grid).encode() + pixels.tobytes() + ids[span].tobytes()
+            digest = np.frombuffer(hashlib.blake2b(content).digest(), np.int64)
+            ids[span] = np.resize(digest | np.int64(-(2**63)), len(span))
+        return ids.tobytes()
+
+    def cut(self, position: int) -> int:
+        """The first place from `position` on where a pass may end: a picture is read whole."""
+        return next((span.stop for span in self.pictures if position in span[1:]), position)
+
+    def pictures_in(self, first: int, end: int) -> list[Patches]:
+        return [picture for span, picture in self.pictures.items() if first <= span.start < end]
+
+
+# The prefix cache of a hybrid model.
+
+ID = 8
+"""Bytes in a token's id."""
+OVERHEAD = 2048
+"""What Python spends on an entry, roughly, beside its tensors and its name."""
+
+Name = tuple[bytes, bytes]
+"""The hash of some whole blocks, and the ids of up to a block of tokens after them."""
+Block = tuple[Tensor, ...]
+"""Those tokens' part of each history."""
+
+
+class Chain:
+    """A sequence's ids, and the hash of each run of whole blocks that it starts with."""
+
+    def __init__(self, ids: bytes, block: int) -> None:
+        self.ids, self.block, self.hashes = b"", block, [b""]
+        self.extend(ids)
+
+    def __len__(self) -> int:
+        return len(self.ids) // ID
+
+    def extend(self, ids: bytes) -> None:
+        self.ids += ids
+        for end in range(len(self.hashes) * self.block, len(self), self.block):
+            self.hashes.append(hashlib.blake2b(b"".join(self.name(end)), digest_size=16).digest())
+
+    def name(self, end: int) -> Name:
+        """Stands for the first `end` tokens, and for the last block among them."""
+        whole = (end - 1) // self.block
+        return self.hashes[whole], self.ids[whole * self.block * ID : end * ID]
+
+    def ends(self, end: int) -> list[int]:
+        """Where each block of the first `end` tokens ends."""
+        return [*range(self.block, end, self.block), end]
+
+
+@dataclass(frozen=True)
+class PrefixEntry:
+    length: int
+    state: Tensor
+    blocks: dict[Name, Block]
+
+
+class Pool:
+    """Entries on one device. The least recently used go on to `below`, or are dropped."""
+
+    def __init__(self, device: torch.device, megabytes: float, below: "Pool | None" = None) -> None:
+        self.device, self.limit, self.below = device, megabytes * 2**20, below
+        self.entries: OrderedDict[Name, PrefixEntry] = OrderedDict()
+        self.blocks: dict[Name, Block] = {}
+        self.bytes = 0
+        self._users: Counter[Name] = Counter()
+        self._sizes: dict[bytes, Counter[int]] = {}
+        """After each hash, the lengths of the last blocks that have a state."""
+
+    def find(self, chain: Chain, longer_than: int) -> PrefixEntry | None:
+        for whole in reversed(range(longer_than // chain.block, len(chain.hashes))):
+            digest, first = chain.hashes[whole], whole * chain.block * ID
+            for size in sorted(self._sizes.get(digest, ()), reverse=True):
+                if longer_than * ID < first + size <= len(chain.ids):
+                    name = (digest, chain.ids[first : first + size])
+                    if name in self.entries:
+                        self.entries.move_to_end(name)
+                        return self.entries[name]
+        return None
+
+    def put(self, entry: PrefixEntry) -> None:
+        name = next(reversed(entry.blocks))
+        if name in self.entries:
+            self.entries.move_to_end(name)
+            return
+        for key, block in entry.blocks.items():
+            if key not in self.blocks:
+                self.blocks[key] = tuple(part.to(self.device) for part in block)
+                self.bytes += _bytes(key, block)
+            self._users[key] += 1
+        blocks = {key: self.blocks[key] for key in entry.blocks}
+        self.entries[name] = PrefixEntry(entry.length, entry.state.to(self.device), blocks)
+        self._sizes.setdefault(name[0], Counter())[len(name[1])] += 1
+        self.bytes += entry.state.nbytes + OVERHEAD
+        while self.bytes > self.limit:
+            evicted = self._evict()
+            if self.below and self.below.limit:
+                self.below.put(evicted)
+
+    def _evict(self) -> PrefixEntry:
+        (digest, ids), entry = self.entries.popitem(last=False)
+        self.bytes -= entry.state.nbytes + OVERHEAD
+        self._sizes[digest] -= Counter([len(ids)])
+        if not self._sizes[digest]:
+            del self._sizes[digest]
+        for key in entry.blocks:
+            self._users[key] -= 1
+            if not self._users[key]:
+                del self._users[key]
+                self.bytes -= _bytes(key, self.blocks.pop(key))
+        return entry
+
+
+def _bytes(name: Name, block: Block) -> int:
+    return len(name[1]) + sum(part.nbytes for part in block)
+
+
+class PrefixCache:
+    def __init__(self, cache: Cache, config: EngineConfig) -> None:
+        self.cache, self.config, self.enabled = cache, config, config.prefix_cache_mb > 0
+        self.clear()
+
+    def clear(self) -> None:
+        self.host = Pool(torch.device("cpu"), self.config.host_pool_mb)
+        self.near = Pool(self.cache.device, self.config.prefix_cache_mb, self.host)
+
+    def find(self, chain: Chain) -> PrefixEntry | None:
+        near = self.near.find(chain, 0)
+        if far := self.host.entries and self.host.find(chain, near.length if near else 0):
+            self.near.put(far)
+        return far or near
+
+    def matched(self, chain: Chain) -> int:
+        """How many tokens lie in whole blocks that are here, with or without a state."""
+        return max(self._known(pool, chain, len(chain)) for pool in (self.near, self.host))
+
+    @staticmethod
+    def _known(pool: Pool, chain: Chain, end: int) -> int:
+        known = 0
+        while known + chain.block < end and chain.name(known + chain.block) in pool.blocks:
+            known += chain.block
+        return known
+
+    def restore(self, rows: Ints, entries: Sequence[PrefixEntry]) -> None:
+        device = self.cache.device
+        blocks = [block for entry in entries for block in entry.blocks.values()]
+        histories = [
+            torch.cat([p.to(device) for p in parts]) for parts in zip(*blocks, strict=True)
+        ]
+        states = torch.stack([entry.state.to(device) for entry in entries])
+        self.cache.restore(rows, np.array([entry.length for entry in entries]), states, histories)
+
+    def save(self, chains: dict[int, Chain]) -> None:
+        """Keeps each row as it stands, copying only the blocks that are new."""
+        if not self.enabled:
+            return
+        lengths, near = self.cache.lengths.numpy(), self.near
+        distinct = {chain.name(int(lengths[row])): row for row, chain in chains.items()}
+        rows = [row for name, row in distinct.items() if name not in near.entries]
+        if not rows:
+            return
+        firsts, sizes, layouts = [], [], []
+        for row, end in zip(rows, lengths[rows].tolist(), strict=True):
+            chain = chains[row]
+            firsts.append(first := self._known(near, chain, end))
+            names = [chain.name(last) for last in chain.ends(end)]
+            old, new = names[: first // chain.block], names[first // chain.block :]
+            layouts.append((end, {name: near.blocks[name] for name in old}, new))
+            sizes += [len(ids) // ID for _, ids in new]
+        states, histories = self.cache.save(np.array(rows), np.array(firsts))
+        # Copies, since a view would keep its whole batch alive.
+        fresh = zip(*(map(torch.clone, h.split(sizes)) for h in histories), strict=True)
+        for state, (end, blocks, new) in zip(map(torch.clone, states), layouts, strict=True):
+            near.put(
+                PrefixEntry(
+                    end, state, blocks | dict(zip(new, islice(fresh, len(new)), strict=True))
+                )
+            )
+
+
+# Which requests get a row of the cache, and which part of their prompts a pass reads.
 
 SHARED = 16
 """A request waits for another to read a common start if that saves it so many tokens."""
@@ -19,7 +257,7 @@ ROOM = 64
 
 
 @dataclass(eq=False, slots=True)
-class Job:
+class OpenRequest:
     ticket: int
     prompt: Prompt
     chain: Chain
@@ -35,7 +273,7 @@ class Job:
     """The positions, in order, at which its state is yet to be saved."""
     branch: int = 0
     """One more such position, while it lies ahead: where the first of its followers parts."""
-    leader: "Job | None" = None
+    leader: "OpenRequest | None" = None
     long: bool = False
 
     @property
@@ -62,9 +300,9 @@ class Scheduler:
         self.budget = serve.prefill_tokens if serving else compute.micro_batch_tokens
         self.long_budget = serve.long_prefill_tokens if serving else self.budget
         self.long_from = serve.classes[0].prompt_tokens
-        self.waiting: dict[int, Job] = {}
-        self.reading: dict[int, Job] = {}
-        self.running: dict[int, Job] = {}
+        self.waiting: dict[int, OpenRequest] = {}
+        self.reading: dict[int, OpenRequest] = {}
+        self.running: dict[int, OpenRequest] = {}
         """By row; the other two are by ticket."""
         self.claimed = 0
         """By waiting requests too."""
@@ -72,11 +310,11 @@ class Scheduler:
         self._most = compute.max_sequences
         self._free = list(range(self._most))
 
-    def add(self, job: Job) -> None:
+    def add(self, job: OpenRequest) -> None:
         self.waiting[job.ticket] = job
         self.claimed += job.claim
 
-    def remove(self, jobs: Sequence[Job]) -> None:
+    def remove(self, jobs: Sequence[OpenRequest]) -> None:
         for job in jobs:
             self.claimed -= job.claim
             self.reading.pop(job.ticket, None)
@@ -86,12 +324,12 @@ class Scheduler:
                 self._held -= job.claim
                 self._short -= not job.long
 
-    def admit(self) -> list[Job]:
+    def admit(self) -> list[OpenRequest]:
         """Gives rows to waiting requests. Returns those whose whole prompt was in the cache."""
         if not self.waiting or not self._free:
             return []
         leaders = {job.outlook: job for job in self.reading.values()}
-        admitted: dict[Job, Entry | None] = {}
+        admitted: dict[OpenRequest, PrefixEntry | None] = {}
         rows, room = len(self._free), self.capacity - self._held
         for job in self.waiting.values():
             # A follower keeps its place in the queue, so that a group starts together.
@@ -116,7 +354,7 @@ class Scheduler:
         return [job for job in admitted if job.ticket not in self.reading]
 
     @staticmethod
-    def _follow(job: Job, leader: Job) -> bool:
+    def _follow(job: OpenRequest, leader: OpenRequest) -> bool:
         common = min(len(job.chain), len(leader.chain))
         if job.chain.ids != leader.chain.ids:
             ours, theirs = (np.frombuffer(j.chain.ids, np.int64, common) for j in (job, leader))
@@ -127,7 +365,7 @@ class Scheduler:
         job.leader = leader
         return True
 
-    def _marks(self, job: Job) -> list[int]:
+    def _marks(self, job: OpenRequest) -> list[int]:
         """Its end; its last block's start; and where it leaves blocks that lacked only a state."""
         length, block = len(job.chain), job.chain.block
         if length <= block or not self.prefixes.enabled:
@@ -135,7 +373,7 @@ class Scheduler:
         marks = {length, (length - 1) // block * block, self.prefixes.matched(job.chain)}
         return sorted({job.prompt.cut(mark) for mark in marks if mark > job.read})
 
-    def _seat(self, admitted: dict[Job, Entry | None]) -> None:
+    def _seat(self, admitted: dict[OpenRequest, PrefixEntry | None]) -> None:
         for job in admitted:
             job.row = heapq.heappop(self._free)
             self.running[job.row] = self.waiting.pop(job.ticket)
@@ -152,7 +390,7 @@ class Scheduler:
         if not hits.all():
             self.cache.clear(rows[~hits])
 
-    def chunks(self) -> dict[Job, int]:
+    def chunks(self) -> dict[OpenRequest, int]:
         """How far each prompt is read in this pass.
 
         While a short request runs, long prompts share a small budget, so that its steps stay quick.
@@ -167,7 +405,7 @@ class Scheduler:
             long_budget -= job.long * (end - job.read)
         return chunks
 
-    def advance(self, chunks: dict[Job, int]) -> list[Job]:
+    def advance(self, chunks: dict[OpenRequest, int]) -> list[OpenRequest]:
         """Notes that the chunks were read. Returns the requests whose prompts are now complete."""
         marked = {}
         for job, end in chunks.items():

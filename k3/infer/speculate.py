@@ -1,5 +1,7 @@
 """Speculative decoding, which writes the very tokens that plain decoding would.
 
+Costs are counted in plain passes of the target, never by a clock, so a run repeats exactly.
+
 The draft guesses with the noise that the target will sample with, and a guess stands if the target
 draws the same token. So the draft can be switched on and off at any step, and may be any model.
 """
@@ -7,14 +9,103 @@ draws the same token. So the draft can be switched on and off at any step, and m
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
-from k3.infer.pace import Pace
-from k3.infer.sampler import Sampler
-from k3.infer.target import Target
-from k3.infer.written import Written
-from k3.model import Cache
+from k3.infer.sampler import Sampler, Written
+from k3.model import K3, Cache
 from k3.model.cache import Ints
 from k3.records.batch import Batch
+
+# How far the draft is worth running, judged by how its recent guesses fared.
+
+CHECK = 1.4
+"""The cost of a pass over several guesses, with its replay."""
+GUESS_LAYERS = 1.3
+"""A guess costs as much as so many layers: the draft's own, and the head."""
+EDGES = np.log([0.2, 0.5, 0.8, 0.95, 0.99])
+"""Guesses are graded by the log-probability that the draft gave them."""
+MEMORY = 0.99
+DEBT, REST = 4.0, 32
+"""A draft that has lately lost `DEBT` passes rests for `REST`."""
+
+
+class Pace:
+    def __init__(self, layers: int) -> None:
+        self.guess = GUESS_LAYERS / layers
+        self.floor = min(0.7, 1.7 * self.guess)
+        """The least chance that a line of guesses stands, for which one more is worth its cost."""
+        self._right, self._tried = np.zeros((2, len(EDGES) + 1))
+        self._balance, self._rest = 0.0, 0
+
+    def rests(self) -> bool:
+        """Asked once a pass."""
+        self._rest -= 1
+        return self._rest >= 0
+
+    def chances(self, log_probs: NDArray[np.float32]) -> NDArray[np.float64]:
+        """That the target draws each of these guesses, if it drew those before them."""
+        grades = EDGES.searchsorted(log_probs)
+        chances: NDArray[np.float64] = (self._right[grades] + 1) / (self._tried[grades] + 1)
+        return chances
+
+    def learn(self, log_probs: NDArray[np.float32], accepted: Ints) -> None:
+        """log_probs: [rows, guesses]. What follows a row's first wrong guess was never tried."""
+        grades, places = EDGES.searchsorted(log_probs), np.arange(log_probs.shape[1])
+        for counts, reach in ((self._right, accepted), (self._tried, accepted + 1)):
+            counts *= MEMORY
+            np.add.at(counts, grades[places < reach[:, None]], 1)
+        gain = float(accepted.mean()) + 1 - CHECK - self.guess * len(places)
+        self._balance = 0.9 * self._balance + gain
+        if self._balance < -DEBT:
+            self._balance, self._rest = 0.0, REST
+
+
+# A forward pass with a cache, which also notes what later steps need of each token.
+
+
+class Target:
+    def __init__(self, model: K3, drafting: bool) -> None:
+        self.model, self.drafting = model, drafting
+        self.cache = Cache(0, model.device)
+
+    def read(self, rows: Ints, batch: Batch) -> None:
+        self._note(rows, self.feed(rows, batch), batch.cu_seqlens.numpy()[1:] - 1)
+
+    def feed(self, rows: Ints, batch: Batch, *, tentative: bool = False) -> Tensor:
+        """Returns the head's input, [tokens, width]."""
+        if self.cache.device.type != "cpu":
+            batch = batch.to(self.cache.device)
+        window = self.cache.extend(batch.cu_seqlens, torch.from_numpy(rows), tentative=tentative)
+        output = self.model(batch, window)
+        window.carry("hidden", self.model.config.width)
+        window.append("experts", output.experts)
+        if self.drafting and self.model.mtp:
+            window.append("tokens", batch.tokens)
+            window.append("features", self.model.mtp.features(output.taps))
+        hidden: Tensor = output.hidden
+        return hidden
+
+    def commit(self, rows: Ints, hidden: Tensor, firsts: Ints, counts: Ints) -> None:
+        """Keeps `counts[i]` tokens of each tentative sequence, whose `hidden` is at `firsts[i]`."""
+        self.cache.commit(torch.from_numpy(counts))
+        self._note(rows, hidden, firsts + counts - 1)
+
+    def _note(self, rows: Ints, hidden: Tensor, lasts: Ints) -> None:
+        """The last output is a state like any other, so a cached prompt needs no pass at all."""
+        if len(hidden) > len(rows):
+            hidden = hidden.index_select(0, self._index(lasts))
+        self.cache.states["hidden"].index_copy_(0, self._index(rows), hidden.float())
+
+    def next_logits(self, rows: Ints) -> Tensor:
+        return self.logits(self.cache.states["hidden"].index_select(0, self._index(rows)))
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        logits: Tensor = self.model.lm_head(hidden)
+        return logits.float()
+
+    def _index(self, values: Ints) -> Tensor:
+        return torch.from_numpy(values).to(self.cache.device)
+
 
 CONTEXT = 256
 """A draft that is further behind, as after a long prompt, reads only so many tokens."""

@@ -22,15 +22,13 @@ from torch import Tensor
 import k3.local  # noqa: F401
 from k3 import checkpoint
 from k3.chat import Tokenizer
-from k3.chat.byte_level import byte_level_bpe, spell
-from k3.chat.reserved import RESERVED_IDS
-from k3.config.compute import Compute
+from k3.chat.tokenizer import RESERVED_IDS, byte_level_bpe, spell
+from k3.config.compute import VERSION, Compute, objections
 from k3.config.model import ModelConfig
-from k3.config.vllm import VERSION, objections
 from k3.errors import UserError
+from k3.infer.builtin import score
 from k3.infer.engine import Completion, Engine, Finish, Request, Sampling, require_idle
-from k3.infer.prompt import Prompt
-from k3.infer.scoring import score
+from k3.infer.scheduler import Prompt
 from k3.model import K3
 from k3.model.lora import merge_lora
 from k3.records.batch import Example

@@ -1,19 +1,23 @@
-"""What a run or a stage has to say. It is sent in batches, so that few steps wait for it."""
+"""What a run or a stage has to say: curves in the store, and batched updates for MLflow.
+
+They lie beside the artifact and not in it: timings would give equal results different digests.
+"""
 
 import json
+import logging
 import time
 from collections.abc import Mapping, Sequence
 from types import TracebackType
-from typing import Self
+from typing import Literal, NamedTuple, Self
 
-from pydantic import JsonValue
+from pydantic import JsonValue, ValidationError
 
-from k3.artifacts.digest import digest
-from k3.lineage.courier import Courier
-from k3.lineage.environment import environment
-from k3.lineage.sources import Source
-from k3.lineage.update import SOURCES, Dataset, Point, Release, Status, Stored, Update
-from k3.records.manifest import Manifest
+from k3.lineage.outbox import SOURCES, Dataset, Outbox, Point, Release, Status, StoredModel, Update
+from k3.lineage.sources import DataSource, environment
+from k3.records.manifest import Manifest, Record
+from k3.records.storage import Storage, digest
+
+# What a run or a stage has to say. It is sent in batches, so that few steps wait for it.
 
 FLUSH_SECONDS = 20.0
 
@@ -21,7 +25,7 @@ FLUSH_SECONDS = 20.0
 class Log:
     """As a context, it ends with the status that the block earned."""
 
-    def __init__(self, courier: Courier, experiment: str, run: str, stage: str | None) -> None:
+    def __init__(self, courier: Outbox, experiment: str, run: str, stage: str | None) -> None:
         self.courier = courier
         self._empty = Update(experiment=experiment, run=run, stage=stage, started=_now())
         self._next = self._empty.model_copy(deep=True)
@@ -64,7 +68,7 @@ class Log:
         self._next.tags |= {"mlflow.source.name": "k3", "mlflow.source.type": "LOCAL"}
         self.attach("requirements.txt", here.requirements())
 
-    def read_sources(self, sources: Sequence[Source]) -> None:
+    def read_sources(self, sources: Sequence[DataSource]) -> None:
         """A dataset for each, and one table of all their files."""
         for source in sources:
             profile: dict[str, JsonValue] = {"files": len(source.files), "bytes": source.bytes}
@@ -117,7 +121,7 @@ class Log:
 
     def output_model(self, store: str, manifest: Manifest, release: Release | None = None) -> None:
         files = digest(manifest.files)
-        self._next.model = Stored(store=store, address=manifest.address, digest=files)
+        self._next.model = StoredModel(store=store, address=manifest.address, digest=files)
         self._next.requirements = environment().requirements(runtime=True)
         self._next.release = release
 
@@ -129,3 +133,83 @@ class Log:
 
 def _now() -> int:
     return time.time_ns() // 10**6
+
+
+# A stage's curves in the store, so that a report needs no MLflow.
+
+FOLDER = "curves"
+POINTS = 400
+"""A longer stage keeps the means of this many runs of steps. MLflow has every step."""
+SAVE_SECONDS = 20.0
+
+
+class CurvePoint(NamedTuple):
+    step: int
+    """The last of those that it stands for."""
+    mean: float
+    steps: int
+
+
+Curves = dict[str, list[CurvePoint]]
+
+
+class _Stored(Record):
+    version: Literal[1] = 1
+    curves: Curves = {}
+
+
+def read_curves(volume: Storage, key: str) -> Curves:
+    name = f"{FOLDER}/{key}.json"
+    try:
+        return _Stored.model_validate_json(volume.read(name) or "{}").curves
+    except ValidationError:
+        logging.getLogger(__name__).warning(
+            "%s is damaged or of another version, so its curves are left out", volume.url(name)
+        )
+        return {}
+
+
+class Recorder:
+    """For the holder of the key's lease. It continues the curves of an earlier attempt."""
+
+    def __init__(self, volume: Storage, key: str) -> None:
+        self._volume, self._key = volume, key
+        self._curves = read_curves(volume, key)
+        self._step: int | None = None
+        self._saved = time.monotonic()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type | None, *_: object) -> None:
+        try:
+            self._save()
+        except OSError:
+            # A full disk must not hide the error that ended the stage.
+            if kind is None:
+                raise
+
+    def add(self, step: int, steps: int, metrics: Mapping[str, float]) -> None:
+        if not metrics:
+            return
+        if self._step is None or step < self._step:
+            # The steps since the last checkpoint are taken again.
+            self._curves = {
+                name: [point for point in curve if point.step < step]
+                for name, curve in self._curves.items()
+            }
+        self._step, span = step, max(1, -(-steps // POINTS))
+        for name, value in metrics.items():
+            curve, point = self._curves.setdefault(name, []), CurvePoint(step, float(value), 1)
+            if curve and (curve[-1].step - 1) // span == (step - 1) // span:
+                _, mean, count = curve.pop()
+                point = CurvePoint(step, (mean * count + point.mean) / (count + 1), count + 1)
+            curve.append(point)
+        if time.monotonic() - self._saved > SAVE_SECONDS:
+            self._save()
+
+    def _save(self) -> None:
+        if self._step is not None:
+            stored = _Stored.model_construct(curves=self._curves).model_dump_json()
+            self._volume.write(f"{FOLDER}/{self._key}.json", stored)
+        self._saved = time.monotonic()

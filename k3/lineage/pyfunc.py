@@ -6,18 +6,18 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from k3.artifacts.digest import digest
-from k3.artifacts.store import Store
 from k3.config import load_site
 from k3.config.tasks import EFFORTS
 from k3.errors import UserError
-from k3.lineage.update import Stored
+from k3.lineage.outbox import StoredModel
+from k3.records.storage import digest
+from k3.records.store import Store
 from k3.seeds import derive
 
 POINTER = "artifact.json"
 
 
-def signature(stored: Stored) -> dict[str, str]:
+def signature(stored: StoredModel) -> dict[str, str]:
     """Text in, text out. A model that has had no SFT continues the text, and others answer it."""
     chats = not stored.address.startswith("pretrain")
     defaults = [
@@ -68,7 +68,7 @@ class Replies:
 
 
 def _load_pyfunc(pointer: str) -> Replies:
-    stored = Stored.model_validate_json(Path(pointer).read_bytes())
+    stored = StoredModel.model_validate_json(Path(pointer).read_bytes())
     store = Store(stored.store)
     manifest = store.get(stored.address)
     if digest(manifest.files) != stored.digest:

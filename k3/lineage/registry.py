@@ -14,8 +14,8 @@ from mlflow.entities import LoggedModel, LoggedModelOutput, LoggedModelStatus
 from mlflow.exceptions import MlflowException
 from mlflow.utils.mlflow_tags import MLFLOW_MODEL_VERSIONS
 
+from k3.lineage.outbox import StoredModel, Update, Version
 from k3.lineage.pyfunc import POINTER, signature
-from k3.lineage.update import Stored, Update, Version
 
 CANDIDATE, CHAMPION = "candidate", "champion"
 """The aliases of the newest version, and of the newest that failed no gate."""
@@ -107,15 +107,15 @@ def register(
     client.set_model_version_tag(name, number, "k3.gates", verdict)
 
 
-def _tags(stored: Stored) -> dict[str, str]:
+def _tags(stored: StoredModel) -> dict[str, str]:
     return {"k3.address": stored.address, "k3.digest": stored.digest}
 
 
-def _query(stored: Stored) -> str:
+def _query(stored: StoredModel) -> str:
     return " AND ".join(f"tags.`{name}` = '{value}'" for name, value in _tags(stored).items())
 
 
-def _files(model: LoggedModel, stored: Stored, requirements: str) -> dict[str, str]:
+def _files(model: LoggedModel, stored: StoredModel, requirements: str) -> dict[str, str]:
     """Written out here, since MLflow's own way loads the model to guess at its requirements."""
     python = platform.python_version()
     flavor = {

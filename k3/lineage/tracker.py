@@ -32,8 +32,7 @@ from pydantic import JsonValue
 
 from k3.errors import UserError
 from k3.lineage import registry
-from k3.lineage.notes import Notes
-from k3.lineage.update import REPORT, Refused, RunIds, Update
+from k3.lineage.outbox import REPORT, Notes, Refused, RunIds, Update
 
 SQLITE = "sqlite:///"
 LASTING = ("INVALID_PARAMETER_VALUE", "RESOURCE_DOES_NOT_EXIST", "INVALID_STATE")

@@ -1,4 +1,4 @@
-"""Projections, norms and the gated MLP."""
+"""Projections, norms, RoPE and the gated MLP."""
 
 from collections.abc import Sequence
 
@@ -9,6 +9,8 @@ from torch.nn import functional as F
 from k3.kernels.matmul import linear, linears
 from k3.kernels.rms_norm import rms_norm
 from k3.kernels.situ_glu import situ_glu
+
+# Projections, norms and the gated MLP.
 
 Caps = tuple[float, float] | None
 
@@ -63,3 +65,25 @@ class MLP(nn.Module):
         gate, up = project(x, self.gate_proj, self.up_proj)
         y: Tensor = self.down_proj(glu(gate, up, self.caps))
         return y
+
+
+# RoPE, which K2 has and K3 has not. Only a baseline uses it.
+
+
+def positions(cu_seqlens: Tensor, first: Tensor | int) -> Tensor:
+    """[tokens]: each one's place in its sequence, whose packed part starts at `first`."""
+    shifts = (first - cu_seqlens[:-1]).repeat_interleave(cu_seqlens.diff())
+    return torch.arange(len(shifts)) + shifts
+
+
+def turns(places: Tensor, size: int, base: float) -> Tensor:
+    """[tokens, size / 2], complex and of length 1."""
+    angles = places[:, None] * base ** (-torch.arange(0, size, 2, dtype=torch.float64) / size)
+    return torch.complex(angles.cos().float(), angles.sin().float())
+
+
+def rotate(x: Tensor, by: Tensor) -> Tensor:
+    """x: [..., size]. Neighbouring channels pair up, as in DeepSeek-V3."""
+    pairs = x.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
+    turned = torch.view_as_complex(pairs.unflatten(-1, (-1, 2))) * by.to(x.device)
+    return torch.view_as_real(turned).flatten(-2).to(x.dtype)

@@ -14,9 +14,8 @@ from k3.errors import UserError
 from k3.kernels.matmul import holding
 from k3.model.basic import Linear, RMSNorm
 from k3.model.cache import Window
-from k3.model.layer import Depth, Layer, Signals, mix_parameters
+from k3.model.layer import MTP, Depth, Layer, Signals, Taps, mix_parameters
 from k3.model.moe import Experts, Quantization, StackedLinear
-from k3.model.mtp import MTP, Taps
 from k3.model.vision import Projector, VisionTower
 from k3.records.batch import Batch, Images, offsets
 

@@ -16,8 +16,7 @@ from k3.kernels.matmul import linear
 from k3.kernels.mx import round_mxfp4
 from k3.model.basic import Linear
 from k3.model.k3 import K3
-from k3.model.moe import StackedLinear
-from k3.model.packed import PackedStack, pack_experts, pieces, piecewise_linear
+from k3.model.moe import PackedStack, StackedLinear, pack_experts, pieces, piecewise_linear
 from k3.seeds import derive
 
 OWNERS: dict[str, LoRATarget] = {

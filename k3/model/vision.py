@@ -94,7 +94,7 @@ class Encoder(nn.Module):
     def __init__(self, config: VisionConfig) -> None:
         super().__init__()
         self.head_dim = config.qkv_width // config.heads
-        self.blocks = nn.ModuleList(Block(config) for _ in range(config.layers))
+        self.blocks = nn.ModuleList(VisionBlock(config) for _ in range(config.layers))
         self.final_layernorm = nn.RMSNorm(config.width, NORM_EPS)
 
     def forward(self, x: Tensor, grid: Grid) -> Tensor:
@@ -106,7 +106,7 @@ class Encoder(nn.Module):
         return y
 
 
-class Block(nn.Module):
+class VisionBlock(nn.Module):
     def __init__(self, config: VisionConfig) -> None:
         super().__init__()
         self.heads = config.heads

@@ -1,9 +1,11 @@
-"""What an artifact is and how it was made: the unit of caching and of lineage."""
+"""What an artifact is, how it was made, and what became of its stage in a run."""
 
 from datetime import datetime
 from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, JsonValue
+
+# What an artifact is and how it was made: the unit of caching and of lineage.
 
 
 class Record(BaseModel):
@@ -42,3 +44,25 @@ class Manifest(Record):
     @property
     def address(self) -> str:
         return f"{self.stage}/{self.key}"
+
+
+# What became of one stage in one run.
+
+
+class Outcome(Record):
+    name: str
+    """The stage, or the stage that an imported checkpoint stands for."""
+    key: str
+    address: str
+    path: str
+    parents: list[str]
+    cached: bool
+    reused: bool
+    """Whether `--reuse` kept an artifact that other code made."""
+    seconds: float
+    """Time that this run spent on the stage."""
+    working_seconds: float = 0.0
+    """The part of it inside the stage's function; the rest went to imports, store and lineage."""
+    mlflow_run_id: str | None = None
+    """None until MLflow has been reached."""
+    metrics: dict[str, float]

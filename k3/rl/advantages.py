@@ -7,9 +7,8 @@ from statistics import fmean
 
 import numpy as np
 
-from k3.infer import Engine
-from k3.records.batch import Example
-from k3.records.trajectory import Trajectory
+from k3.infer.engine import Engine
+from k3.records.batch import Example, Trajectory
 
 OVER_BUDGET = -1.0
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from k3.chat import Tokenizer
 from k3.rl.episode import Episode
-from k3.rl.partial import Group
+from k3.rl.partial import RolloutGroup
 
 BY_ENVIRONMENT = frozenset(
     {"success", "tokens", "reward", "over_budget", "groups_without_signal", "masked", "episode_kl"}
@@ -15,7 +15,7 @@ SHOWN_CHARACTERS = 20_000
 
 
 @dataclass(frozen=True)
-class Tally:
+class GroupStats:
     """A group's part in the round's means, small enough to pass between ranks."""
 
     env: str
@@ -24,7 +24,7 @@ class Tally:
     failure: str | None
 
 
-def tally(group: Group, index: int, measured: Mapping[str, Sequence[float]]) -> Tally:
+def tally(group: RolloutGroup, index: int, measured: Mapping[str, Sequence[float]]) -> GroupStats:
     kept = group.kept
     trajectories = [episode.trajectory for episode in kept]
     written = sum(episode.written for episode in kept)
@@ -40,10 +40,10 @@ def tally(group: Group, index: int, measured: Mapping[str, Sequence[float]]) -> 
         "masked": (len(group.episodes) - len(kept), len(group.episodes)),
     }
     failures = (episode.trajectory.failure for episode in group.episodes)
-    return Tally(_env(group), sums, next(filter(None, failures), None))
+    return GroupStats(_env(group), sums, next(filter(None, failures), None))
 
 
-def means(tallies: Iterable[Tally]) -> dict[str, float]:
+def means(tallies: Iterable[GroupStats]) -> dict[str, float]:
     """A mean over nothing is left out."""
     overall: dict[str, list[tuple[float, int]]] = defaultdict(list)
     by_env: dict[str, list[tuple[float, int]]] = defaultdict(list)
@@ -59,7 +59,7 @@ def means(tallies: Iterable[Tally]) -> dict[str, float]:
     return {name: total / count for name, (total, count) in totals.items() if count}
 
 
-def transcripts(groups: Sequence[Group], tokenizer: Tokenizer) -> str:
+def transcripts(groups: Sequence[RolloutGroup], tokenizer: Tokenizer) -> str:
     """Of each environment: the best and the worst of its most uneven group, and a masked one."""
     by_env = defaultdict(list)
     for group in groups:
@@ -76,7 +76,7 @@ def transcripts(groups: Sequence[Group], tokenizer: Tokenizer) -> str:
     return "\n\n".join(shown) + "\n"
 
 
-def _env(group: Group) -> str:
+def _env(group: RolloutGroup) -> str:
     source = group.episodes[0].assignment.problem.source
     return source.name.rpartition(":")[2] + (f"-{source.level}" if source.level > 1 else "")
 

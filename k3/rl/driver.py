@@ -7,13 +7,14 @@ from collections.abc import Sequence
 from k3.chat import ChatFormat
 from k3.config.rl import PolicyConfig, RolloutsConfig
 from k3.envs import InfrastructureError
-from k3.infer import BuiltinEngine, open_engine
-from k3.rl.curricula import Curriculum
-from k3.rl.diagnostics import Tally, means, tally
+from k3.infer.builtin import BuiltinEngine
+from k3.infer.site import open_engine
+from k3.rl.diagnostics import GroupStats, means, tally
+from k3.rl.episode import RolloutScheduler
+from k3.rl.groups import PromptSampler
 from k3.rl.hosts import Hosts
-from k3.rl.partial import Group, Rollouts
-from k3.rl.policy import PolicyLoss
-from k3.rl.scheduler import Scheduler
+from k3.rl.loss import PolicyLoss
+from k3.rl.partial import RolloutGroup, Rollouts
 from k3.train import Learner
 
 LOST_ROUNDS = 3
@@ -28,16 +29,18 @@ class OnPolicy:
         learner: Learner,
         chat: ChatFormat,
         hosts: Hosts,
-        curriculum: Curriculum,
+        curriculum: PromptSampler,
         policy: PolicyConfig,
         config: RolloutsConfig,
     ) -> None:
         self.learner, self.curriculum, self.policy = learner, curriculum, policy
         self.engine = open_engine(learner.replica(), learner.compute)
-        scheduler = Scheduler(self.engine, chat, hosts, policy.temperature, config.tool_passes)
+        scheduler = RolloutScheduler(
+            self.engine, chat, hosts, policy.temperature, config.tool_passes
+        )
         world = learner.mesh.world
         self.rollouts = Rollouts(scheduler, curriculum.workload, config, world.rank, world.size)
-        self.latest: list[Group] = []
+        self.latest: list[RolloutGroup] = []
         """This rank's groups of the last round."""
         self._lost = 0
 
@@ -77,7 +80,7 @@ class OnPolicy:
         metrics["training_seconds"] = time.perf_counter() - ready
         return metrics | ({"log_prob_gap": gaps[0], "last_log_prob_gap": gaps[-1]} if gaps else {})
 
-    def _watch(self, tallies: Sequence[Tally], masked: float) -> None:
+    def _watch(self, tallies: Sequence[GroupStats], masked: float) -> None:
         failure = next(filter(None, (own.failure for own in tallies)), None)
         self._lost = self._lost + 1 if masked == 1 else 0
         if self._lost == LOST_ROUNDS:

@@ -24,7 +24,7 @@ class Answer:
     tools: tuple[Tool, ...] = ()
 
 
-class Host:
+class EnvHost:
     """Holds the environments of open episodes, by key. One that ends or fails is closed."""
 
     def __init__(self, sandbox: SandboxConfig | None) -> None:
@@ -69,7 +69,7 @@ class Host:
 
 class Hosts(Protocol):
     def __call__(self, method: Callable[..., Any], key: int, /, *arguments: Any) -> Future[Any]:
-        """Calls a method of the `Host` that has the episode `key`, and does not wait."""
+        """Calls a method of the `EnvHost` that has the episode `key`, and does not wait."""
 
 
 @contextmanager
@@ -83,7 +83,7 @@ def open_hosts(sandbox: SandboxConfig | None, ray: RayConfig | None = None) -> I
 def _threads(sandbox: SandboxConfig | None) -> Iterator[Hosts]:
     # No more than there are cores: programs that crowd each other would pass their time limits.
     cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-    host, pool = Host(sandbox), ThreadPoolExecutor(max(2, cores), "k3-env")
+    host, pool = EnvHost(sandbox), ThreadPoolExecutor(max(2, cores), "k3-env")
     try:
         yield lambda method, key, *arguments: pool.submit(method, host, key, *arguments)
     finally:
@@ -95,7 +95,7 @@ class _Actor:
     def __init__(self, sandbox: SandboxConfig | None, paths: list[str]) -> None:
         # A user's environment is found where the trainer found it.
         sys.path += [path for path in paths if path not in sys.path]
-        self._host = Host(sandbox)
+        self._host = EnvHost(sandbox)
 
     def call(self, method: str, *arguments: Any) -> Any:
         return getattr(self._host, method)(*arguments)

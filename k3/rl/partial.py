@@ -1,22 +1,91 @@
-"""Rounds of sampling that need not wait for their longest episodes."""
+"""Partial rollouts: steps that need not wait for their longest episodes, which can be saved."""
 
+import json
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+from safetensors.numpy import load_file, save_file
+
 from k3.config.rl import RolloutsConfig
-from k3.envs import InfrastructureError
-from k3.rl import stored
-from k3.rl.episode import Assignment, Episode
-from k3.rl.hosts import Host
-from k3.rl.scheduler import Scheduler
+from k3.envs import InfrastructureError, Work
+from k3.errors import UserError
+from k3.records.batch import Segment, Trajectory
+from k3.records.message import Message, Picture, Tool, ToolCall
+from k3.rl.episode import Assignment, Episode, RolloutScheduler
+from k3.rl.hosts import EnvHost
 from k3.seeds import derive
+
+# Episodes on disk: a JSON document, with its arrays in a safetensors file beside it.
+
+FORMAT_VERSION = 1
+
+# Reading builds these and nothing else, so a checkpoint cannot run code.
+_RECORDS: dict[str, Any] = {
+    cls.__name__: cls for cls in (Trajectory, Segment, Message, Picture, Tool, ToolCall, Work)
+}
+
+
+def write(path: Path, value: object) -> None:
+    arrays: dict[str, NDArray[Any]] = {}
+
+    def encode(x: Any) -> Any:
+        """Every JSON object has one key, which names its kind."""
+        if isinstance(x, list):
+            return list(map(encode, x))
+        if isinstance(x, tuple):
+            return {"tuple": list(map(encode, x))}
+        if isinstance(x, dict):
+            return {"dict": [[key, encode(item)] for key, item in x.items()]}
+        if isinstance(x, np.ndarray):
+            name = str(len(arrays))
+            arrays[name] = np.ascontiguousarray(x)
+            return {"array": name}
+        if type(x) in _RECORDS.values():
+            return {type(x).__name__: [encode(getattr(x, field.name)) for field in fields(x)]}
+        return x
+
+    try:
+        text = json.dumps({"version": FORMAT_VERSION, "value": encode(value)})
+    except TypeError as error:
+        raise UserError(f"a paused environment's state must be JSON values: {error}") from error
+    path.write_text(text)
+    save_file(arrays, path.with_suffix(".safetensors"))
+
+
+def read(path: Path) -> Any:
+    document = json.loads(path.read_bytes())
+    if (version := document.get("version")) != FORMAT_VERSION:
+        raise UserError(f"{path}: version: this k3 reads {FORMAT_VERSION}, got {version!r}")
+    arrays = load_file(path.with_suffix(".safetensors"))
+
+    def decode(x: Any) -> Any:
+        if isinstance(x, list):
+            return list(map(decode, x))
+        if not isinstance(x, dict):
+            return x
+        ((kind, content),) = x.items()
+        match kind:
+            case "tuple":
+                return tuple(decode(content))
+            case "dict":
+                return {key: decode(item) for key, item in content}
+            case "array":
+                return arrays[content]
+        return _RECORDS[kind](*decode(content))
+
+    return decode(document["value"])
+
+
+# Rounds of sampling that need not wait for their longest episodes.
 
 
 @dataclass(frozen=True)
-class Workload:
+class PromptSource:
     """An endless series of problems, each of which is answered `samples` times."""
 
     assignment: Callable[[int], Assignment]
@@ -28,7 +97,7 @@ class Workload:
 
 
 @dataclass(frozen=True)
-class Group:
+class RolloutGroup:
     number: int
     first_round: int
     episodes: list[Episode]
@@ -48,14 +117,14 @@ class Rollouts:
 
     def __init__(
         self,
-        scheduler: Scheduler,
-        workload: Workload,
+        scheduler: RolloutScheduler,
+        workload: PromptSource,
         config: RolloutsConfig,
         rank: int = 0,
         ranks: int = 1,
     ) -> None:
         self.scheduler, self.workload, self.config = scheduler, workload, config
-        self.groups: list[Group] = []
+        self.groups: list[RolloutGroup] = []
         self._places = range(rank, workload.problems, ranks)
         self._name = f"rollouts-{rank}-of-{ranks}.json"
         self._drawn = 0
@@ -64,7 +133,7 @@ class Rollouts:
     def unfinished(self) -> int:
         return sum(group.unfinished for group in self.groups)
 
-    def collect(self, index: int) -> list[Group]:
+    def collect(self, index: int) -> list[RolloutGroup]:
         """Samples round `index` under the engine's weights, and returns the complete groups."""
         if self.config.tool_passes is not None:
             self.scheduler.settle()
@@ -92,7 +161,7 @@ class Rollouts:
             number = block * work.problems + self._places[place]
             assignment = work.assignment(number)
             seeds = (derive(work.seed, number, sample) for sample in range(work.samples))
-            self.groups.append(Group(number, index, [Episode(assignment, s) for s in seeds]))
+            self.groups.append(RolloutGroup(number, index, [Episode(assignment, s) for s in seeds]))
             self._drawn += 1
             in_flight += work.samples
         return in_flight
@@ -101,29 +170,29 @@ class Rollouts:
         """The paused episodes with their environments, and the ended ones of their groups."""
         self.scheduler.settle()
         paused = [e for group in self.groups for e in group.episodes if e.started and not e.done]
-        asked = {e: self.scheduler.hosts(Host.snapshot, e.seed) for e in paused}
+        asked = {e: self.scheduler.hosts(EnvHost.snapshot, e.seed) for e in paused}
         snapshots = {}
         for episode, snapshot in asked.items():
             try:
                 snapshots[episode] = snapshot.result()
             except InfrastructureError as error:
                 episode.mask(str(error))
-                self.scheduler.hosts(Host.end, episode.seed)
+                self.scheduler.hosts(EnvHost.end, episode.seed)
         groups = [
             [g.number, g.first_round, [[_progress(e), snapshots.get(e)] for e in g.episodes]]
             for g in self.groups
         ]
         state = {"drawn": self._drawn, "share": len(self._places), "groups": groups}
-        stored.write(folder / self._name, state)
+        write(folder / self._name, state)
 
     def restore(self, folder: Path) -> None:
         """Another number of ranks deals the groups out again, and starts on a new block."""
         rank, ranks = self._places.start, self._places.step
         if (own := folder / self._name).exists():
-            state = stored.read(own)
+            state = read(own)
             self._drawn, groups = state["drawn"], state["groups"]
         else:
-            states = [stored.read(path) for path in folder.glob("rollouts-*.json")]
+            states = [read(path) for path in folder.glob("rollouts-*.json")]
             blocks = max(math.ceil(s["drawn"] / s["share"]) for s in states if s["share"])
             self._drawn = blocks * len(self._places)
             groups = sorted(group for s in states for group in s["groups"])[rank::ranks]
@@ -131,11 +200,11 @@ class Rollouts:
         for number, first_round, saved in groups:
             assignment = self.workload.assignment(number)
             episodes = [Episode(assignment, **progress) for progress, _ in saved]
-            self.groups.append(Group(number, first_round, episodes))
+            self.groups.append(RolloutGroup(number, first_round, episodes))
             for e, (_, snapshot) in zip(episodes, saved, strict=True):
                 if snapshot:
                     problem = assignment.problem
-                    resuming[e] = self.scheduler.hosts(Host.resume, e.seed, problem, snapshot)
+                    resuming[e] = self.scheduler.hosts(EnvHost.resume, e.seed, problem, snapshot)
         for episode, resumed in resuming.items():
             try:
                 resumed.result()

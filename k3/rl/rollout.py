@@ -1,21 +1,24 @@
-"""Plays episodes to their end under one model, for measuring it or for learning from it later."""
+"""Plays episodes to their end under one model, to measure it or for rejection sampling."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby
+from typing import Any
 
-from k3.chat import ChatFormat
+from k3.chat import ChatFormat, message_to_openai, tool_to_openai
 from k3.config.rl import RolloutsConfig
 from k3.config.sandbox import SandboxConfig
-from k3.envs import InfrastructureError
-from k3.infer import Engine
-from k3.parallel.mesh import Group
-from k3.records.trajectory import Trajectory
-from k3.rl.episode import Assignment, Episode
+from k3.config.tasks import Effort
+from k3.envs import InfrastructureError, Problem, Task
+from k3.infer.engine import Engine
+from k3.model.parallel.mesh import RankGroup
+from k3.records.batch import Segment, Trajectory
+from k3.rl.episode import Assignment, Episode, RolloutScheduler
 from k3.rl.hosts import open_hosts
 from k3.rl.judges import Judge, score
-from k3.rl.scheduler import Scheduler
 from k3.seeds import derive
+
+# Plays episodes to their end under one model, for measuring it or for learning from it later.
 
 __all__ = ["Assignment", "Player"]
 
@@ -29,7 +32,7 @@ class Player:
     sandbox: SandboxConfig | None = None
     judge: Judge | None = None
     """Without one, a verifier's part counts for the whole, and what has none scores 0."""
-    ranks: Group = Group()  # noqa: RUF009
+    ranks: RankGroup = RankGroup()  # noqa: RUF009
     """Those that call `play` together. Each plays a share of the episodes, and gets them all."""
 
     def play(
@@ -68,7 +71,7 @@ class Player:
         groups = [list(group) for _, group in groupby(episodes, lambda e: id(e.assignment.problem))]
         with open_hosts(self.sandbox) as hosts:
             passes = RolloutsConfig().tool_passes
-            scheduler = Scheduler(self.engine, self.chat, hosts, temperature, passes)
+            scheduler = RolloutScheduler(self.engine, self.chat, hosts, temperature, passes)
             for _ in scheduler.play(groups):
                 pass
         judged = [episode for episode in episodes if episode.work]
@@ -80,3 +83,62 @@ class Player:
             for episode in judged:
                 if episode.work and episode.work.share < 1:
                     episode.credit_unjudged()
+
+
+# Rejection sampling: the episodes that their verifier accepts, as conversations for SFT.
+
+
+@dataclass(frozen=True)
+class Selection:
+    samples: int
+    """Episodes for each problem."""
+    keep: int
+    """Most that are kept of them, the best first."""
+    min_reward: float
+    temperature: float
+
+
+@dataclass(frozen=True)
+class Collected:
+    kept: list[Episode]
+    accepted: int
+    masked: int
+
+
+def harvest(
+    player: Player,
+    task: Task,
+    problems: Sequence[Problem],
+    effort: Effort,
+    selection: Selection,
+    seed: int,
+) -> Iterator[Collected]:
+    """One for each problem. Among equals the first is kept, so that lengths stay as sampled."""
+    k = selection.samples
+    assignments = [Assignment(task, problem, effort) for problem in problems for _ in range(k)]
+    played = player.episodes(assignments, seed, selection.temperature)
+    for first in range(0, len(played), k):
+        scored = [e for e in played[first : first + k] if not e.trajectory.failure]
+        good = [e for e in scored if e.trajectory.reward >= selection.min_reward]
+        good.sort(key=lambda episode: -episode.trajectory.reward)
+        distinct = {tuple(episode.trajectory.tokens): episode for episode in good}
+        yield Collected(list(distinct.values())[: selection.keep], len(good), k - len(scored))
+
+
+def records(episode: Episode) -> list[dict[str, Any]]:
+    """In OpenAI's form, one for each context that the episode had."""
+    about = {
+        "reasoning_effort": episode.assignment.effort,
+        "env": episode.assignment.problem.source.name,
+        "reward": episode.trajectory.reward,
+    }
+    return [_conversation(segment) | about for segment in episode.trajectory.segments]
+
+
+def _conversation(segment: Segment) -> dict[str, Any]:
+    messages = [message_to_openai(message) for message in segment.messages]
+    for place, message in enumerate(messages):
+        if message["role"] == "assistant" and place not in segment.replies:
+            message["weight"] = 0
+    tools = [tool_to_openai(tool) for tool in segment.tools]
+    return {"messages": messages, "tools": tools} if tools else {"messages": messages}

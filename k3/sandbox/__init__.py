@@ -1,8 +1,7 @@
 """Runs a model's programs apart from the trainer, its files and its network."""
 
-from k3.sandbox.backend import Backend, Command, Execution, Limits, SandboxError
 from k3.sandbox.choice import open_sandbox, require_isolation
-from k3.sandbox.sandbox import Sandbox
+from k3.sandbox.sandbox import Backend, Command, Execution, Limits, Sandbox, SandboxError
 
 __all__ = [
     "Backend",

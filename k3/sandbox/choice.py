@@ -10,10 +10,9 @@ from dataclasses import dataclass
 
 from k3.config.sandbox import SandboxConfig
 from k3.errors import UserError
-from k3.sandbox.backend import Backend, Command, Execution, Limits, SandboxError
 from k3.sandbox.bubblewrap import Bubblewrap
 from k3.sandbox.process import Fresh, Kept, unisolated
-from k3.sandbox.sandbox import Sandbox
+from k3.sandbox.sandbox import Backend, Command, Execution, Limits, Sandbox, SandboxError
 
 FIRST_WAIT = 0.1
 

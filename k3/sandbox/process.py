@@ -17,7 +17,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import cast
 
-from k3.sandbox.backend import Command, Execution, Limit, Limits, SandboxError
+from k3.sandbox.sandbox import Command, Execution, Limit, Limits, SandboxError
 
 PYTHON = Path(getattr(sys, "_base_executable", sys.executable)).resolve()
 PACKAGES = sorted({sysconfig.get_path("purelib"), sysconfig.get_path("platlib")})

@@ -18,15 +18,19 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from k3.chat import ReplyParser
 from k3.errors import UserError
-from k3.serve import pictures
-from k3.serve.choices import Choice, merged
-from k3.serve.errors import ApiError
-from k3.serve.metrics import Metrics
-from k3.serve.plans import Plan, Planner
-from k3.serve.readers import Piece, Reader
-from k3.serve.responses import Json, Responses, usage_of
-from k3.serve.router import Router
-from k3.serve.schema import Body, ChatBody, TextBody
+from k3.serve import plans as pictures
+from k3.serve.plans import ApiError, Body, ChatBody, ChoicePlan, Planner, TextBody
+from k3.serve.replica import ReplicaRouter
+from k3.serve.responses import (
+    Choice,
+    Json,
+    Metrics,
+    Piece,
+    ReplyReader,
+    Responses,
+    merged,
+    usage_of,
+)
 
 PAGE = {"/": "index.html", "/chat.js": "chat.js", "/chat.css": "chat.css"}
 MEDIA = {"html": "text/html", "js": "text/javascript", "css": "text/css"}
@@ -48,7 +52,7 @@ class Access:
 
 
 class Api:
-    def __init__(self, router: Router, planner: Planner, access: Access) -> None:
+    def __init__(self, router: ReplicaRouter, planner: Planner, access: Access) -> None:
         self.router, self.planner, self.access = router, planner, access
         self.metrics, self.tokenizer = Metrics(router), planner.chat.tokenizer
         self._most_bytes = planner.config.body_mb * 2**20
@@ -126,7 +130,7 @@ class Api:
         if isinstance(body.tool_choice, dict):
             most = 1
         parsers = (ReplyParser(self.tokenizer, plan.thinking) for plan in plans)
-        readers = [Reader(self.tokenizer, p, body.stops, body.logprobs, most) for p in parsers]
+        readers = [ReplyReader(self.tokenizer, p, body.stops, body.logprobs, most) for p in parsers]
         return await self._answer(request, body, plans, readers, started)
 
     async def _text(self, request: web.Request) -> web.StreamResponse:
@@ -134,19 +138,19 @@ class Api:
         self._require_model(body.model)
         plans = await self._plan(partial(self.planner.for_text, body), len(raw) <= SMALL_BYTES)
         readers = [
-            Reader(self.tokenizer, None, body.stops, body.logprobs is not None) for _ in plans
+            ReplyReader(self.tokenizer, None, body.stops, body.logprobs is not None) for _ in plans
         ]
         return await self._answer(request, body, plans, readers, started)
 
-    async def _plan(self, work: Callable[[], list[Plan]], small: bool) -> list[Plan]:
+    async def _plan(self, work: Callable[[], list[ChoicePlan]], small: bool) -> list[ChoicePlan]:
         return work() if small else await asyncio.wrap_future(self._planning.submit(work))
 
     async def _answer(
         self,
         request: web.Request,
         body: Body,
-        plans: list[Plan],
-        readers: list[Reader],
+        plans: list[ChoicePlan],
+        readers: list[ReplyReader],
         started: float,
     ) -> web.StreamResponse:
         live = body.stream or bool(body.stops) or bool(readers[0].most_calls)

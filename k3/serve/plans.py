@@ -1,21 +1,208 @@
 """From a request's body to what the engine is asked, within the server's limits."""
 
+import base64
+import io
 import json
 import secrets
-from collections.abc import Sequence
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import takewhile
-from typing import Any
+from typing import Annotated, Any, Literal, Self
+
+import aiohttp
+from PIL import Image
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from yarl import URL
 
 from k3.chat import ChatFormat, messages_from_openai, text_pieces, tools_from_openai
-from k3.chat.pictures import patchify
-from k3.config.engine import ServeConfig
-from k3.infer import Request, Sampling
+from k3.chat.pictures import MAX_PIXELS, patchify
+from k3.config.compute import ServeConfig
+from k3.infer.engine import Request, Sampling
 from k3.records.message import Message, Tool, ToolCall
 from k3.seeds import derive
-from k3.serve import pictures
-from k3.serve.errors import ApiError
-from k3.serve.schema import MAX_CHOICES, Body, ChatBody, TextBody
+
+# A refusal, in OpenAI's shape.
+
+_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+
+
+class ApiError(Exception):
+    def __init__(
+        self, status: int, message: str, *, param: str | None = None, code: str | None = None
+    ) -> None:
+        super().__init__(message)
+        self.status = status
+        kind = _TYPES.get(status, "invalid_request_error" if status < 500 else "server_error")
+        self.body = {"error": {"message": message, "type": kind, "param": param, "code": code}}
+
+
+# The pictures in a request: how many, how large, and from where.
+
+MAX_PICTURES = 32
+FETCH_SECONDS = 10
+FORMATS = ("PNG", "JPEG", "GIF", "WEBP", "BMP", "TIFF")
+
+
+def sources(messages: list[Any]) -> list[tuple[dict[str, Any], str]]:
+    """Each picture's part and URL. What is malformed is left for the reader of messages to word."""
+
+    def found() -> Iterator[tuple[dict[str, Any], str]]:
+        for message in messages:
+            content = message.get("content") if isinstance(message, dict) else None
+            for part in content if isinstance(content, list) else ():
+                if isinstance(part, dict) and part.get("type") in ("image_url", "image"):
+                    source = part.get(part["type"])
+                    url = source.get("url") if isinstance(source, dict) else source
+                    if isinstance(url, str):
+                        yield part, url
+
+    if len(pictures := list(found())) > MAX_PICTURES:
+        raise ApiError(400, f"messages: more than {MAX_PICTURES} pictures", param="messages")
+    return pictures
+
+
+def require_small(messages: list[Any]) -> None:
+    """Goes by the headers, since a few kilobytes can unpack to gigabytes."""
+    pixels = 0
+    for _, url in sources(messages):
+        # The reader of messages refuses a damaged file, with its place.
+        with suppress(Exception):
+            content = io.BytesIO(base64.b64decode(url.partition(",")[2]))
+            with Image.open(content, formats=FORMATS) as image:
+                pixels += image.width * image.height
+    if pixels > MAX_PIXELS:
+        message = f"messages: the pictures have {pixels:,} pixels; the limit is {MAX_PIXELS:,}"
+        raise ApiError(400, message, param="messages")
+
+
+async def inline(messages: list[Any], hosts: Collection[str], most_bytes: int) -> None:
+    """Replaces addresses on the allowed hosts by data URLs. A redirect is never followed."""
+    for part, address in sources(messages):
+        if address.startswith("data:"):
+            continue
+        content = await _fetch(_allowed(address, hosts), most_bytes)
+        most_bytes -= len(content)
+        part[part["type"]] = "data:image/*;base64," + base64.b64encode(content).decode()
+
+
+def _allowed(address: str, hosts: Collection[str]) -> URL:
+    with suppress(ValueError):
+        url = URL(address)
+        if url.scheme in ("http", "https") and url.host_port_subcomponent in hosts:
+            return url
+    message = "messages: this server does not fetch that address; send a data:…;base64, URL"
+    raise ApiError(400, message, param="messages", code="invalid_image_url")
+
+
+async def _fetch(url: URL, most_bytes: int) -> bytes:
+    content = bytearray()
+    try:
+        timeout = aiohttp.ClientTimeout(FETCH_SECONDS)
+        async with aiohttp.request("GET", url, allow_redirects=False, timeout=timeout) as response:
+            if response.status != 200:
+                raise ValueError(f"the status is {response.status}")
+            async for chunk in response.content.iter_any():
+                content += chunk
+                if len(content) > most_bytes:
+                    raise ValueError("the pictures are larger than a request may be")
+    except (aiohttp.ClientError, TimeoutError, ValueError) as error:
+        message = f"messages: cannot fetch a picture from {url.host}: {str(error) or 'no answer'}"
+        raise ApiError(400, message, param="messages", code="invalid_image_url") from None
+    return bytes(content)
+
+
+# The bodies of requests. A field that would change the output and is not built is refused.
+
+MAX_CHOICES = 16
+MAX_MESSAGES = 4096
+MAX_TOOLS = 128
+
+Stop = Annotated[str, Field(min_length=1, max_length=256)]
+
+_UNBUILT: dict[str, object] = {
+    "frequency_penalty": 0,
+    "presence_penalty": 0,
+    "repetition_penalty": 1,
+    "min_p": 0,
+    "logit_bias": {},
+    "best_of": 1,
+    "echo": False,
+    "suffix": "",
+    "functions": [],
+    "function_call": None,
+    "modalities": ["text"],
+    "audio": None,
+}
+"""Each with the one value that is accepted, because it asks for nothing."""
+
+
+class _Strict(BaseModel):
+    model_config = ConfigDict(strict=True, allow_inf_nan=False)
+
+
+class StreamOptions(_Strict):
+    include_usage: bool | None = False
+
+
+class Body(_Strict):
+    model: str | None = None
+    max_tokens: int | None = Field(None, ge=1)
+    temperature: float = Field(1.0, ge=0, le=2)
+    top_p: float = Field(1.0, ge=0, le=1)
+    top_k: int = Field(0, ge=-1, lt=2**31)
+    n: int = Field(1, ge=1, le=MAX_CHOICES)
+    seed: int | None = None
+    stop: Stop | Annotated[list[Stop], Field(max_length=16)] = []
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    prompt_cache_key: str | None = None
+
+    @property
+    def stops(self) -> list[str]:
+        return [self.stop] if isinstance(self.stop, str) else self.stop
+
+    @classmethod
+    def read(cls, raw: bytes) -> Self:
+        try:
+            fields = json.loads(raw)
+        except (ValueError, RecursionError) as error:
+            raise ApiError(400, f"the body is not JSON: {error}") from None
+        if not isinstance(fields, dict):
+            raise ApiError(400, "the body must be a JSON object")
+        fields = {key: value for key, value in fields.items() if value is not None}
+        for key, neutral in _UNBUILT.items():
+            if fields.get(key, neutral) != neutral:
+                message = f"{key}: this server does not implement it; leave it out"
+                raise ApiError(400, message, param=key, code="unsupported_parameter")
+        try:
+            return cls.model_validate(fields)
+        except ValidationError as error:
+            faults = error.errors(include_input=False, include_url=False)
+            # Of a union's complaints, the one that is not about the type says the most.
+            fault = min(faults, key=lambda fault: fault["type"].endswith("_type"))
+            key = str(fault["loc"][0]) if fault["loc"] else "body"
+            raise ApiError(400, f"{key}: {fault['msg']}", param=key) from None
+
+
+class ChatBody(Body):
+    messages: list[Any] = Field(min_length=1, max_length=MAX_MESSAGES)
+    max_completion_tokens: int | None = Field(None, ge=1)
+    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] = "max"
+    tools: list[Any] = Field([], max_length=MAX_TOOLS)
+    tool_choice: Literal["auto", "none", "required"] | dict[str, Any] = "auto"
+    parallel_tool_calls: bool = True
+    response_format: dict[str, Any] | None = None
+    logprobs: bool = False
+    top_logprobs: int = Field(0, ge=0, le=20)
+
+
+class TextBody(Body):
+    prompt: Any
+    """Text or token ids, or a list of either."""
+    max_tokens: int | None = Field(16, ge=1)
+    logprobs: int | None = Field(None, ge=0, le=20)
+
 
 CHARACTERS_A_TOKEN = 16
 """Text beyond so many characters for each allowed token is refused without being tokenised."""
@@ -25,7 +212,7 @@ EFFORTS = {"minimal": "low", "medium": "high", "xhigh": "max"}
 
 
 @dataclass(frozen=True)
-class Plan:
+class ChoicePlan:
     """One choice of a response."""
 
     request: Request
@@ -41,8 +228,8 @@ class Planner:
     chat: ChatFormat
     config: ServeConfig
 
-    def for_chat(self, body: ChatBody) -> list[Plan]:
-        pictures.require_small(body.messages)
+    def for_chat(self, body: ChatBody) -> list[ChoicePlan]:
+        require_small(body.messages)
         messages, tools = messages_from_openai(body.messages), tools_from_openai(body.tools)
         thinking = body.reasoning_effort != "none"
         names = _callable(body, [*tools, *(tool for m in messages for tool in m.tools)])
@@ -64,11 +251,11 @@ class Planner:
         conversation = derive(body.prompt_cache_key or json.dumps(body.messages[:opening]))
         forced = self._opening_of_call(names, thinking) if names else []
         return [
-            Plan(request, sampling, conversation, thinking, forced)
+            ChoicePlan(request, sampling, conversation, thinking, forced)
             for sampling in self._samplings(body, body.top_logprobs)
         ]
 
-    def for_text(self, body: TextBody) -> list[Plan]:
+    def for_text(self, body: TextBody) -> list[ChoicePlan]:
         prompt = body.prompt
         several = isinstance(prompt, list) and prompt and not isinstance(prompt[0], int)
         prompts = prompt if several else [prompt]
@@ -78,7 +265,9 @@ class Planner:
         for tokens in map(self._tokens, prompts):
             request = self._request(body.max_tokens, tokens, "prompt")
             conversation = derive(body.prompt_cache_key or str(tokens[:OPENING_TOKENS]))
-            plans += [Plan(request, s, conversation) for s in self._samplings(body, body.logprobs)]
+            plans += [
+                ChoicePlan(request, s, conversation) for s in self._samplings(body, body.logprobs)
+            ]
         return plans
 
     def _tokens(self, prompt: object) -> list[int]:

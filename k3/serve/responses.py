@@ -1,17 +1,279 @@
-"""OpenAI's JSON for a whole response, and for the chunks of a stream."""
+"""From sampled tokens to OpenAI's JSON, whole or streamed, and the metrics that count them."""
 
+import asyncio
+import codecs
 import json
 import math
 import secrets
 import time
-from collections import Counter
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import AsyncGenerator, Iterator, Sequence
+from contextlib import aclosing
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from k3.chat import Tokenizer
+import numpy as np
+from prometheus_client import CollectorRegistry, Counter, Histogram, Metric, ProcessCollector
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+from prometheus_client.registry import Collector
+
+from k3.chat import ReplyParser, Tokenizer
+from k3.infer.engine import Completion
 from k3.records.message import ToolCall
-from k3.serve.choices import Choice
-from k3.serve.readers import Piece
+from k3.serve.plans import ChoicePlan
+from k3.serve.replica import ReplicaRouter
+from k3.serve.worker import Order
+
+# From sampled tokens to what a client is sent: text, thinking, calls and log-probabilities.
+
+
+@dataclass(frozen=True)
+class Scored:
+    token: int
+    log_prob: float
+    alternatives: dict[int, float]
+
+
+@dataclass
+class Piece:
+    """A part of one choice; the last one has a `finish`."""
+
+    text: str = ""
+    thinking: str = ""
+    calls: list[ToolCall] = field(default_factory=list)
+    scores: list[Scored] = field(default_factory=list)
+    finish: str | None = None
+
+    def add(self, more: "Piece") -> None:
+        self.text += more.text
+        self.thinking += more.thinking
+        self.calls += more.calls
+        self.scores += more.scores
+        self.finish = more.finish
+
+
+class StopStrings:
+    """Passes text on, holding back an end that may yet grow into a stop string."""
+
+    def __init__(self, stops: Sequence[str]) -> None:
+        self.stops, self.held, self.hit = stops, "", False
+
+    def feed(self, more: str) -> str:
+        text = self.held + more
+        found = [(at + len(stop), at) for stop in self.stops if (at := text.find(stop)) >= 0]
+        if found:
+            self.held, self.hit = "", True
+            return text[: min(found)[1]]
+        safe = 0
+        while safe < len(text) and not any(stop.startswith(text[safe:]) for stop in self.stops):
+            safe += 1
+        self.held = text[safe:]
+        return text[:safe]
+
+
+class ReplyReader:
+    """Reads a chat's reply with `parser`, and plain text without one."""
+
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        parser: ReplyParser | None,
+        stops: Sequence[str],
+        scores: bool,
+        most_calls: int | None = None,
+    ) -> None:
+        self.tokenizer, self.parser = tokenizer, parser
+        self.stops, self.scores, self.most_calls = StopStrings(stops), scores, most_calls
+        self.tokens = self.calls = 0
+        self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
+        self._unspoken: list[Scored] = []
+        """Tokens that made no text yet: a part of a character, or markup."""
+
+    @property
+    def thinking_tokens(self) -> int:
+        return self.parser.reply().thinking_tokens if self.parser else 0
+
+    def read(self, new: Completion) -> Piece:
+        """Tokens beyond a stop string, or beyond the last allowed call, are not counted."""
+        piece = Piece()
+        for index, token in enumerate(new.tokens):
+            self.tokens += 1
+            text = self._feed(token, piece)
+            if self.scores:
+                likeliest = new.alternatives[index] if new.alternatives else {}
+                self._score(Scored(token, float(new.log_probs[index]), likeliest), text, piece)
+            piece.text += self.stops.feed(text) if self.stops.stops else text
+            if self.stops.hit or (self.calls and self.calls == self.most_calls):
+                return self._finish(piece, "stop")
+        return self._finish(piece, new.finish) if new.finish != "paused" else piece
+
+    def _feed(self, token: int, piece: Piece) -> str:
+        if self.parser is None:
+            if token == self.tokenizer.end_of_msg or token >= self.tokenizer.vocab_size:
+                return ""
+            return self._utf8.decode(self.tokenizer.token_bytes[token])
+        delta = self.parser.feed([token])
+        if delta.thinking:
+            piece.thinking += delta.thinking
+            self._unspoken.clear()
+        if self.most_calls != 0:
+            piece.calls += delta.tool_calls
+            self.calls += len(delta.tool_calls)
+        return delta.content
+
+    def _score(self, scored: Scored, text: str, piece: Piece) -> None:
+        """Of a chat, only the tokens of the answer's text are reported."""
+        ordinary = scored.token < self.tokenizer.first_reserved
+        if ordinary or self.parser is None:
+            self._unspoken.append(scored)
+        if text or self.parser is None:
+            piece.scores += self._unspoken
+        if text or self.parser is None or not ordinary:
+            self._unspoken.clear()
+
+    def _finish(self, piece: Piece, finish: str) -> Piece:
+        if not self.stops.hit:
+            piece.text += self.stops.held + self._utf8.decode(b"", final=True)
+        piece.finish = "tool_calls" if self.calls and finish == "stop" else finish
+        return piece
+
+
+# Prometheus metrics. No label holds anything that a client wrote.
+
+SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
+
+
+class Metrics(Collector):
+    def __init__(self, router: ReplicaRouter) -> None:
+        self.router, self.registry = router, CollectorRegistry()
+        self.registry.register(self)
+        ProcessCollector(registry=self.registry)
+
+        def counter(name: str, meaning: str, *labels: str) -> Counter:
+            return Counter(f"k3_{name}", meaning, labels, registry=self.registry)
+
+        def histogram(name: str, meaning: str) -> Histogram:
+            return Histogram(
+                f"k3_{name}", meaning, ["size"], registry=self.registry, buckets=SECONDS
+            )
+
+        self.requests = counter(
+            "requests", "By status; 499 is a client that left", "path", "status"
+        )
+        self.tokens = counter("tokens", "Of prompts, cached among those, and written", "kind")
+        self.passes = counter("passes", "Passes of the target model that wrote those tokens")
+        self.first_token = histogram("first_token_seconds", "From a request to its first token")
+        self.duration = histogram("request_seconds", "From a request to its last token")
+
+    def collect(self) -> Iterator[Metric]:
+        up = GaugeMetricFamily("k3_replica_up", "Whether it serves", labels=["replica"])
+        restarts = CounterMetricFamily("k3_replica_restarts", "After failures", labels=["replica"])
+        running, waiting = (
+            GaugeMetricFamily(f"k3_requests_{state}", "By size class", labels=["replica", "size"])
+            for state in ("running", "waiting")
+        )
+        for name, replica in self.router.replicas.items():
+            up.add_metric([name], replica.up.is_set())
+            restarts.add_metric([name], replica.restarts)
+            for budget in replica.budgets:
+                running.add_metric([name, str(budget.size.prompt_tokens)], len(budget.running))
+                waiting.add_metric([name, str(budget.size.prompt_tokens)], len(budget.waiting))
+        yield from (up, restarts, running, waiting)
+
+
+# Runs the choices of one request, and merges their pieces into one stream.
+
+
+@dataclass
+class Choice:
+    plan: ChoicePlan
+    reader: ReplyReader
+    live: bool
+    cached: int | None = None
+    """Known with the first token."""
+    passes: int = 0
+
+    async def pieces(self, router: ReplicaRouter) -> AsyncGenerator[Piece, None]:
+        """A required call is enforced: the model thinks, and is then handed the call's start."""
+        plan, ids = self.plan, self.reader.tokenizer
+        request, given = plan.request, list[int]()
+        if plan.forced and plan.thinking:
+            thought = Order(request, replace(plan.sampling, stop=ids.close), self.live)
+            async with aclosing(self._run(router, thought)) as parts:
+                async for part in parts:
+                    words = [token for token in part.tokens if token < ids.first_reserved]
+                    given += words
+                    yield self._read_given(words, cut=part.finish == "length")
+                    if part.finish == "length":
+                        return
+        if plan.forced:
+            room = request.max_tokens - len(given)
+            yield self._read_given(plan.forced[:room], cut=room <= len(plan.forced))
+            if room <= len(plan.forced):
+                return
+            tokens = [*request.tokens, *given, *plan.forced]
+            request = replace(request, tokens=tokens, max_tokens=room - len(plan.forced))
+        async with aclosing(self._run(router, Order(request, plan.sampling, self.live))) as parts:
+            async for part in parts:
+                yield (piece := self.reader.read(part))
+                if piece.finish:
+                    return
+
+    def _read_given(self, tokens: list[int], *, cut: bool) -> Piece:
+        unscored = np.zeros(len(tokens), np.float32)
+        return self.reader.read(
+            Completion(tokens, unscored, "length" if cut else "paused", 0, None, 0)
+        )
+
+    async def _run(self, router: ReplicaRouter, order: Order) -> AsyncGenerator[Completion, None]:
+        before = self.passes
+        async with aclosing(router.generate(order, self.plan.conversation)) as parts:
+            async for part in parts:
+                if self.cached is None:
+                    self.cached = min(part.cached, len(self.plan.request.tokens))
+                self.passes = before + part.passes
+                yield part
+
+
+async def merged(
+    choices: Sequence[Choice], router: ReplicaRouter, metrics: Metrics, started: float
+) -> AsyncGenerator[tuple[int, Piece], None]:
+    """Each piece with its choice's index. Closing this ends them all."""
+    pieces: asyncio.Queue[tuple[int, Piece] | Exception] = asyncio.Queue()
+
+    async def run(index: int, choice: Choice) -> None:
+        prompt = len(choice.plan.request.tokens)
+        size, first = str(router.classes[router.size_of(prompt)].prompt_tokens), True
+        try:
+            async with aclosing(choice.pieces(router)) as own:
+                async for piece in own:
+                    if first and choice.cached is not None:
+                        metrics.first_token.labels(size).observe(time.monotonic() - started)
+                        metrics.tokens.labels("prompt").inc(prompt)
+                        metrics.tokens.labels("cached").inc(choice.cached)
+                        first = False
+                    pieces.put_nowait((index, piece))
+            metrics.duration.labels(size).observe(time.monotonic() - started)
+        except Exception as error:
+            pieces.put_nowait(error)
+        finally:
+            metrics.tokens.labels("completion").inc(choice.reader.tokens)
+            metrics.passes.inc(choice.passes)
+
+    tasks = [asyncio.create_task(run(*numbered)) for numbered in enumerate(choices)]
+    try:
+        unfinished = len(tasks)
+        while unfinished:
+            if isinstance(item := await pieces.get(), Exception):
+                raise item
+            unfinished -= item[1].finish is not None
+            yield item
+    finally:
+        for task in tasks:
+            task.cancel()
+
+
+# OpenAI's JSON for a whole response, and for the chunks of a stream.
 
 Json = dict[str, Any]
 LEAST_LOG_PROB = -9999.0
@@ -25,8 +287,8 @@ class Responses:
         self.tokenizer, self.chat, self.scores = tokenizer, chat, scores
         identity = f"{'chatcmpl' if chat else 'cmpl'}-{secrets.token_hex(12)}"
         self._head = {"id": identity, "created": int(time.time()), "model": model}
-        self._calls: Counter[int] = Counter()
-        self._characters: Counter[int] = Counter()
+        self._calls: dict[int, int] = defaultdict(int)
+        self._characters: dict[int, int] = defaultdict(int)
         self._begun: set[int] = set()
 
     def whole(self, pieces: Sequence[Piece], usage: Json) -> Json:

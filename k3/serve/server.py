@@ -14,10 +14,9 @@ from k3.chat import ChatFormat
 from k3.config.compute import Compute
 from k3.errors import UserError
 from k3.serve.api import Access, Api
-from k3.serve.hosts import Host, RayHost, ThreadHost, overlook_imports
 from k3.serve.plans import Planner
-from k3.serve.replica import Replica
-from k3.serve.router import Router
+from k3.serve.replica import Replica, ReplicaRouter
+from k3.serve.worker import RayHost, ThreadHost, WorkerHost, overlook_imports
 from k3.workers import ray_session
 
 GRACE_SECONDS = 10.0
@@ -26,14 +25,14 @@ GRACE_SECONDS = 10.0
 
 @asynccontextmanager
 async def serving(
-    hosts: Sequence[Host],
+    hosts: Sequence[WorkerHost],
     chat: ChatFormat,
     compute: Compute,
     access: Access,
     listener: socket.socket,
-) -> AsyncIterator[Router]:
+) -> AsyncIterator[ReplicaRouter]:
     replicas = [Replica(str(index), host, compute) for index, host in enumerate(hosts)]
-    router = Router(replicas, compute.engine.serve)
+    router = ReplicaRouter(replicas, compute.engine.serve)
     api = Api(router, Planner(chat, compute.engine.serve), access)
     runner = web.AppRunner(
         api.application(),
@@ -74,7 +73,7 @@ def serve(
     threads = compute.threads or max(1, (torch.get_num_threads() - 1) // replicas)
     compute = compute.model_copy(update={"threads": threads})
 
-    async def run(hosts: Sequence[Host]) -> None:
+    async def run(hosts: Sequence[WorkerHost]) -> None:
         async with serving(hosts, chat, compute, access, listener):
             stopped = asyncio.Event()
             for number in (signal.SIGINT, signal.SIGTERM):
@@ -88,7 +87,7 @@ def serve(
         asyncio.run(run(hosts or [ThreadHost(folder, compute, draft)]))
 
 
-def _actors(folder: Path, compute: Compute, draft: bool, count: int) -> Sequence[Host]:
+def _actors(folder: Path, compute: Compute, draft: bool, count: int) -> Sequence[WorkerHost]:
     import ray
 
     # Ray shows each actor its own GPUs, numbered from zero.

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from k3.kernels.head import head_loss, log_acceptance
 from k3.model import K3
+from k3.model.attention import Unrolled
 from k3.model.layer import Signals
-from k3.model.mla import Unrolled
 from k3.records.batch import Batch
 from k3.train.learner import Loss
 

@@ -16,16 +16,24 @@ from k3.config.optimizer import OptimizerConfig
 from k3.errors import Diverged
 from k3.model import K3
 from k3.model.device import autocast
-from k3.model.peak import Meter
-from k3.model.router import Router
-from k3.optim import QuantileBalancer, ShardedMuon, SignBalancer, learning_rate, qk_clip
-from k3.parallel.memory import save_memory
-from k3.parallel.replica import Replica
-from k3.parallel.share import Share, holders, is_routed, mesh_of, outline_of, own_experts
+from k3.model.moe import Router
+from k3.model.parallel.shard import (
+    Shard,
+    WholeModel,
+    holders,
+    is_routed,
+    mesh_of,
+    meta_model_of,
+    own_experts,
+    save_memory,
+)
+from k3.model.size import Meter
 from k3.records.batch import Example
+from k3.train.balance import QuantileBalancer, SignBalancer, qk_clip
+from k3.train.muon import ShardedMuon, learning_rate
 from k3.train.passes import Loss as Loss
 from k3.train.passes import Objective as Objective
-from k3.train.passes import Tally, run_passes
+from k3.train.passes import StepTotals, run_passes
 
 
 class Learner:
@@ -43,9 +51,9 @@ class Learner:
         self.model, self.config, self.steps, self.compute = model, config, steps, compute
         self.balancer, self.mesh = balancer, mesh_of(model)
         self.optimizer = ShardedMuon(model, config)
-        self.meter = Meter(outline_of(model), compute, self.mesh.world.size)
+        self.meter = Meter(meta_model_of(model), compute, self.mesh.world.size)
         self.done = 0
-        self._replica: Replica | None = None
+        self._replica: WholeModel | None = None
         save_memory(model, compute.parallel)
         for module in model.modules():
             if isinstance(module, Router):
@@ -87,7 +95,7 @@ class Learner:
                     "lower this stage's optimizer.lr"
                 )
 
-    def _after_update(self, tally: Tally) -> dict[str, float]:
+    def _after_update(self, tally: StepTotals) -> dict[str, float]:
         tops = []
         for mla, largest in tally.largest_logits.items():
             tops.append(("largest_logit", top := float(largest.max())))
@@ -105,9 +113,9 @@ class Learner:
 
     def replica(self) -> K3:
         """The whole model as it is now, to sample from: one object, and no copy if it can be."""
-        if not isinstance(self.model, Share) or not self.compute.samples_from_a_copy:
+        if not isinstance(self.model, Shard) or not self.compute.samples_from_a_copy:
             return self.model
-        self._replica = self._replica or Replica(self.model)
+        self._replica = self._replica or WholeModel(self.model)
         return self._replica.refresh()
 
     def save_optimizer(self, folder: Path) -> None:
@@ -155,11 +163,11 @@ class Learner:
                 first = self._in_model(name, rows).start
                 yield name, "weight", first, weight.detach()[rows.start : rows.stop]
 
-    def _reader(self, folder: Path, kind: state.Kind) -> state.Reader:
+    def _reader(self, folder: Path, kind: state.Kind) -> state.StateReader:
         rows = self.optimizer.rows
         if kind == "weights":
             rows = {name: range(len(weight)) for name, weight in self._changing().items()}
-        return state.Reader(folder, kind, {n: self._in_model(n, r) for n, r in rows.items()})
+        return state.StateReader(folder, kind, {n: self._in_model(n, r) for n, r in rows.items()})
 
     def _in_model(self, name: str, rows: range) -> range:
         """Rows of this rank's tensor, as rows of the whole model's."""

@@ -9,14 +9,13 @@ from torch import Tensor
 
 from k3.config.compute import Compute
 from k3.model import K3
+from k3.model.attention import MLA
 from k3.model.device import autocast
 from k3.model.layer import Signals
-from k3.model.mla import MLA
-from k3.model.router import Router
-from k3.parallel.mesh import Group
-from k3.parallel.pipeline import Pipeline
-from k3.parallel.portions import portions
-from k3.parallel.share import Share, mesh_of
+from k3.model.moe import Router
+from k3.model.parallel.mesh import RankGroup
+from k3.model.parallel.pipeline import Pipeline
+from k3.model.parallel.shard import Shard, mesh_of, rank_micro_batches
 from k3.records.batch import Batch, Example
 
 
@@ -35,7 +34,7 @@ Objective = Callable[[K3, Batch], Loss]
 """It calls the model once, before it uses any of its parts, and its total depends on the output."""
 
 
-class Tally:
+class StepTotals:
     """What a step's micro-batches and ranks add up to, for the layers that this rank holds."""
 
     def __init__(self) -> None:
@@ -59,7 +58,7 @@ class Tally:
                 largest = torch.full_like(largest, -torch.inf)
             self.largest_logits[mla] = largest.maximum(self.largest_logits.get(mla, largest))
 
-    def merge(self, world: Group, replicas: Group) -> None:
+    def merge(self, world: RankGroup, replicas: RankGroup) -> None:
         every = world.gather({name: value.cpu() for name, value in self.sums.items()})
         self.sums.clear()
         for sums in every:
@@ -82,10 +81,10 @@ def run_passes(
     examples: Sequence[Example],
     compute: Compute,
     after_backward: Callable[[int], None] = lambda stage: None,
-) -> Tally:
+) -> StepTotals:
     """All ranks call this with the same examples. Under `no_grad` there is no backward pass."""
-    mesh, tally = mesh_of(model), Tally()
-    own = portions(model, examples, compute.micro_batch_tokens)
+    mesh, tally = mesh_of(model), StepTotals()
+    own = rank_micro_batches(model, examples, compute.micro_batch_tokens)
 
     def observe(index: int, signals: Signals) -> None:
         tally.observe(signals, own[index].counts)
@@ -99,7 +98,7 @@ def run_passes(
         tally.add(loss)
         return loss.total
 
-    if isinstance(model, Share) and mesh.pipeline.size > 1:
+    if isinstance(model, Shard) and mesh.pipeline.size > 1:
         Pipeline(model, [len(p.batch.tokens) for p in own], total, observe, after_backward).run()
     else:
         for index in range(len(own)):

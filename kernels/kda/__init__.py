@@ -5,10 +5,10 @@ from torch import Tensor
 from k3.kernels.carry import Carry
 from k3.kernels.dispatch import use_fla, use_native, use_triton
 from k3.kernels.kda import cpu
-from k3.kernels.kda.gate import Gate
+from k3.kernels.kda.gate import DecayGate
 from k3.kernels.kda.tiled import TILE, tiled
 
-__all__ = ["Gate", "kda", "kda_with_state"]
+__all__ = ["DecayGate", "kda", "kda_with_state"]
 
 
 def kda(
@@ -17,7 +17,7 @@ def kda(
     v: Tensor,
     z: Tensor,
     beta: Tensor,
-    gate: Gate,
+    gate: DecayGate,
     cu_seqlens: Tensor,
     carry: Carry | None = None,
 ) -> Tensor:
@@ -47,7 +47,7 @@ def kda_with_state(
     v: Tensor,
     z: Tensor,
     beta: Tensor,
-    gate: Gate,
+    gate: DecayGate,
     cu_seqlens: Tensor,
     start: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:

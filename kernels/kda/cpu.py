@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from k3.kernels.carry import Carry
-from k3.kernels.kda.gate import Gate
+from k3.kernels.kda.gate import DecayGate
 from k3.kernels.native import call, dense
 
 WIDEST = 128
@@ -16,7 +16,7 @@ def _sizes(cu_seqlens: Tensor, q: Tensor, v: Tensor, bound: float) -> tuple[floa
 
 
 def _inputs(
-    q: Tensor, k: Tensor, v: Tensor, z: Tensor, beta: Tensor, gate: Gate
+    q: Tensor, k: Tensor, v: Tensor, z: Tensor, beta: Tensor, gate: DecayGate
 ) -> tuple[float, list[Tensor]]:
     """The kernel takes a bound of 0 to mean that it is given the log-decay itself."""
     z = z if gate.bound else gate.log_decay(z)
@@ -60,7 +60,7 @@ def kda(
     v: Tensor,
     z: Tensor,
     beta: Tensor,
-    gate: Gate,
+    gate: DecayGate,
     cu_seqlens: Tensor,
     carry: Carry | None,
 ) -> Tensor:
@@ -80,7 +80,7 @@ def kda_with_state(
     v: Tensor,
     z: Tensor,
     beta: Tensor,
-    gate: Gate,
+    gate: DecayGate,
     cu_seqlens: Tensor,
     start: Tensor | None,
 ) -> tuple[Tensor, Tensor]:

@@ -6,7 +6,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 
-class Gate(NamedTuple):
+class DecayGate(NamedTuple):
     log_rate: Tensor
     """A: [heads]"""
     bias: Tensor

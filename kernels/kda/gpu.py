@@ -6,7 +6,7 @@ import torch
 import triton
 from torch import Tensor
 
-from k3.kernels.kda.gate import Gate
+from k3.kernels.kda.gate import DecayGate
 from k3.kernels.kda.gpu_gradients import gradients
 from k3.kernels.kda.gpu_state import CHUNK, sweep, sweep_back
 from k3.kernels.kda.gpu_tile import prepare
@@ -99,7 +99,7 @@ def kda_with_state(
     v: Tensor,
     z: Tensor,
     beta: Tensor,
-    gate: Gate,
+    gate: DecayGate,
     cu_seqlens: Tensor,
     start: Tensor | None,
 ) -> tuple[Tensor, Tensor]:

@@ -10,7 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from k3.kernels.carry import Carry
-from k3.kernels.kda.gate import Gate
+from k3.kernels.kda.gate import DecayGate
 from k3.kernels.kda.gpu_state import read_state, write_state
 from k3.kernels.kda.gpu_tile import gate_input, unit
 from k3.kernels.launch import on_device, padded, program
@@ -51,7 +51,7 @@ def decode(
     v: Tensor,
     z: Tensor,
     beta: Tensor,
-    gate: Gate,
+    gate: DecayGate,
     cu_seqlens: Tensor,
     carry: Carry,
 ) -> Tensor:

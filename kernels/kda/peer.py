@@ -3,7 +3,7 @@
 from fla.ops.kda import chunk_kda
 from torch import Tensor
 
-from k3.kernels.kda.gate import Gate
+from k3.kernels.kda.gate import DecayGate
 
 
 def kda_with_state(
@@ -12,7 +12,7 @@ def kda_with_state(
     v: Tensor,
     z: Tensor,
     beta: Tensor,
-    gate: Gate,
+    gate: DecayGate,
     cu_seqlens: Tensor,
     start: Tensor | None,
 ) -> tuple[Tensor, Tensor]:

@@ -6,9 +6,15 @@ import torch
 from torch import Tensor
 
 from k3.kernels.dispatch import use_native, use_triton
-from k3.kernels.mx import cpu, reference
+from k3.kernels.mx import reference
 from k3.kernels.mx.reference import BLOCK, E2M1, E4M3, Element
-from k3.kernels.native import run
+from k3.kernels.native import call, dense, run
+
+
+def round_mx(x: Tensor, element: Element) -> Tensor:
+    y = x.new_empty(x.shape, dtype=torch.float32)
+    call("round_mx", x.numel() // BLOCK, *element, dense(x), y)
+    return y
 
 
 class _Round(torch.autograd.Function):
@@ -20,7 +26,7 @@ class _Round(torch.autograd.Function):
             from k3.kernels.mx import gpu
 
             return gpu.round_mx(x, element)
-        operation = cpu.round_mx if use_native(x) else reference.round_mx
+        operation = round_mx if use_native(x) else reference.round_mx
         return operation(x, element).to(x.dtype)
 
     @staticmethod

@@ -1,9 +1,21 @@
 """A grouped product with weights that stay MXFP4. Only the experts that have rows are read."""
 
+import torch
 from torch import Tensor
 
 from k3.kernels.dispatch import use_native
-from k3.kernels.packed import cpu, reference
+from k3.kernels.native import call, dense
+from k3.kernels.packed import reference
+
+
+def packed_linear_cpu(x: Tensor, codes: Tensor, scales: Tensor, offsets: Tensor) -> Tensor:
+    groups, outputs, pairs = codes.shape
+    if x.shape[1] != 2 * pairs:
+        raise ValueError(f"cannot multiply {x.shape[1]} columns by a matrix of {2 * pairs} inputs")
+    y = x.new_empty((len(x), outputs), dtype=torch.float32)
+    weights = (codes.contiguous(), scales.contiguous())
+    call("packed_product", groups, offsets, outputs, 2 * pairs, dense(x), *weights, y)
+    return y
 
 
 def packed_linear(x: Tensor, codes: Tensor, scales: Tensor, offsets: Tensor) -> Tensor:
@@ -11,5 +23,5 @@ def packed_linear(x: Tensor, codes: Tensor, scales: Tensor, offsets: Tensor) -> 
 
     codes: [groups, out, in / 2], the even column in the low bits; scales: [groups, out, in / 32].
     """
-    operation = cpu.packed_linear if use_native(x) else reference.packed_linear
+    operation = packed_linear_cpu if use_native(x) else reference.packed_linear
     return operation(x, codes, scales, offsets)

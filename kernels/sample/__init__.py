@@ -4,10 +4,21 @@ A token's noise is a hash of the seed, the position and its id. So a sample does
 batch, and two close distributions that share the noise mostly draw the same token.
 """
 
+import torch
 from torch import Tensor
 
 from k3.kernels.dispatch import use_native
-from k3.kernels.sample import cpu, reference
+from k3.kernels.native import call, dense
+from k3.kernels.sample import reference
+
+
+def sample_cpu(
+    logits: Tensor, temperatures: Tensor, floors: Tensor, seeds: Tensor, positions: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    results = torch.empty_like(seeds), torch.empty_like(floors), torch.empty_like(floors)
+    rows = (x.contiguous() for x in (temperatures, floors, seeds, positions))
+    call("sample_tokens", *logits.shape, dense(logits), *rows, *results)
+    return results
 
 
 def sample(
@@ -18,5 +29,5 @@ def sample(
     No logit below its floor is drawn, and a temperature of 0 is greedy. Returns the tokens, their
     log-probabilities and the entropies; those two ignore the floor, and when greedy are at 1.
     """
-    operation = cpu.sample if use_native(logits) else reference.sample
+    operation = sample_cpu if use_native(logits) else reference.sample
     return operation(logits, temperatures, floors, seeds, positions)

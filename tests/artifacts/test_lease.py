@@ -6,13 +6,13 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from k3.artifacts.lease import lease
-from k3.artifacts.volume import StoreFault, Volume
+from k3.records.storage import Storage, StoreFault
+from k3.records.store import lease
 
 HOLDER = """
 import sys
-from k3.artifacts.lease import lease
-from k3.artifacts.volume import Volume
+from k3.records.store import lease
+from k3.records.storage import Volume
 with lease(Volume(sys.argv[1]), "key", print):
     print("held", flush=True)
     sys.stdin.read()
@@ -23,10 +23,10 @@ def test_a_live_holder_keeps_others_waiting(url):
     events, waiting = [], threading.Event()
 
     def second():
-        with lease(Volume(url), "key", waiting.set, beat=0.5):
+        with lease(Storage(url), "key", waiting.set, beat=0.5):
             events.append("second")
 
-    with lease(Volume(url), "key", pytest.fail, beat=0.5):
+    with lease(Storage(url), "key", pytest.fail, beat=0.5):
         thread = threading.Thread(target=second)
         thread.start()
         assert waiting.wait(10)
@@ -40,12 +40,12 @@ def test_a_killed_holder_frees_a_local_key_at_once(tmp_path):
     command = [sys.executable, "-c", HOLDER, str(tmp_path)]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
         assert holder.stdout.readline() == b"held\n"
-        with lease(Volume(str(tmp_path)), "key", holder.kill):
+        with lease(Storage(str(tmp_path)), "key", holder.kill):
             assert holder.wait() == -9
 
 
 def test_of_several_that_find_the_holder_dead_one_at_a_time_takes_over(tmp_path):
-    volume, holders, most = Volume(f"memory://{tmp_path.name}"), [], []
+    volume, holders, most = Storage(f"memory://{tmp_path.name}"), [], []
     volume.write("leases/key/7", "3")
 
     def work(_):
@@ -61,7 +61,7 @@ def test_of_several_that_find_the_holder_dead_one_at_a_time_takes_over(tmp_path)
 
 
 def test_a_holder_that_stalled_learns_that_it_lost_the_lease(tmp_path):
-    volume = Volume(f"memory://{tmp_path.name}")
+    volume = Storage(f"memory://{tmp_path.name}")
     with lease(volume, "key", pytest.fail, beat=0.05) as check:
         check()
         assert volume.create("leases/key/2", "0") and not volume.create("leases/key/2", "0")

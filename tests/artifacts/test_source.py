@@ -1,6 +1,6 @@
 import sys
 
-from k3.artifacts.source import closure
+from k3.records.source import closure
 
 PLUG_IN = {
     "lab/__init__.py": "raise SystemExit('imported')",
@@ -26,7 +26,7 @@ def test_the_closure_is_all_that_a_module_can_reach_and_imports_nothing(tmp_path
 
 
 def test_a_stage_depends_on_the_code_that_it_computes_with_and_on_no_other():
-    pretrain, data = closure(["k3.stages.pretrain"]), closure(["k3.stages.data"])
-    assert {"k3/optim/muon.py", "k3/kernels/kda/cpu.cpp", "k3/kernels/simd.h"} <= pretrain.keys()
+    pretrain, data = closure(["k3.pipeline.stages.pretrain"]), closure(["k3.pipeline.stages.data"])
+    assert {"k3/train/muon.py", "k3/kernels/kda/cpu.cpp", "k3/kernels/simd.h"} <= pretrain.keys()
     assert not [name for name in pretrain if name.startswith(("k3/rl/", "k3/config/", "k3/cli/"))]
-    assert "k3/optim/muon.py" not in data
+    assert "k3/train/muon.py" not in data

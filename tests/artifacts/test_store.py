@@ -4,9 +4,9 @@ from datetime import UTC, datetime
 
 import pytest
 
-from k3.artifacts.store import Store, contents
 from k3.errors import UserError
 from k3.records.manifest import Identity, Manifest
+from k3.records.store import Store, contents
 
 
 def publish(store, stage, *parents, key="0", text="weights", metrics=None):

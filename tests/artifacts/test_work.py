@@ -1,8 +1,7 @@
 import pytest
 
-from k3.artifacts.volume import Volume
-from k3.artifacts.work import Work
-from k3.records.saved import Corrupt
+from k3.records.storage import Corrupt, Storage
+from k3.records.store import WorkFolder
 
 
 def save(work, name, **parts):
@@ -13,7 +12,7 @@ def save(work, name, **parts):
 
 
 def test_a_retry_finds_the_last_two_whole_checkpoints_and_an_empty_output(url):
-    work = Work(Volume(url), "key")
+    work = WorkFolder(Storage(url), "key")
     work.begin()
     assert work.saved() == []
     for name in ("one", "two", "three"):
@@ -21,19 +20,19 @@ def test_a_retry_finds_the_last_two_whole_checkpoints_and_an_empty_output(url):
     (work.out / "half").touch()
     work.put("torn", lambda folder: (folder / "state").write_text("fo"))
 
-    retry = Work(Volume(url), "key")
+    retry = WorkFolder(Storage(url), "key")
     retry.begin()
     assert [retry.fetch(saved, "state").read_text() for saved in retry.saved()] == ["three", "two"]
     assert not any(retry.out.iterdir())
-    assert set(Volume(url).names("work/key")) - {"out"} == {"latest.json", "three", "two"}
+    assert set(Storage(url).names("work/key")) - {"out"} == {"latest.json", "three", "two"}
     retry.discard()
-    assert Work(Volume(url), "key").saved() == []
+    assert WorkFolder(Storage(url), "key").saved() == []
 
 
 def test_machines_that_share_no_disk_write_one_checkpoint(url, tmp_path, monkeypatch):
     def machine(name):
         monkeypatch.setenv("K3_HOME", str(tmp_path / name))
-        return Work(Volume(url), "key")
+        return WorkFolder(Storage(url), "key")
 
     first, second = machine("first"), machine("second")
     files = first.put("step", lambda folder: (folder / "rank-0").write_text("zero"))
@@ -47,13 +46,13 @@ def test_machines_that_share_no_disk_write_one_checkpoint(url, tmp_path, monkeyp
 def test_a_corrupt_checkpoint_is_named_and_does_not_push_out_the_good_one(
     url, tmp_path, monkeypatch
 ):
-    work = Work(Volume(url), "key")
+    work = WorkFolder(Storage(url), "key")
     save(work, "good", state="1")
     save(work, "bad", state="2", other="3")
-    Volume(url).write("work/key/bad/state", "7")
-    Volume(url).remove("work/key/bad/other")
+    Storage(url).write("work/key/bad/state", "7")
+    Storage(url).remove("work/key/bad/other")
     monkeypatch.setenv("K3_HOME", str(tmp_path / "another"))
-    work = Work(Volume(url), "key")
+    work = WorkFolder(Storage(url), "key")
     newest = work.saved()[0]
     for file in newest.files:
         with pytest.raises(Corrupt, match=f"bad/{file} is missing or has changed"):
@@ -64,6 +63,6 @@ def test_a_corrupt_checkpoint_is_named_and_does_not_push_out_the_good_one(
 
 
 def test_a_damaged_pointer_is_reported_and_the_stage_starts_again(url, caplog):
-    Volume(url).write("work/key/latest.json", '{"checkpoints": [{"na')
-    assert Work(Volume(url), "key").saved() == []
+    Storage(url).write("work/key/latest.json", '{"checkpoints": [{"na')
+    assert WorkFolder(Storage(url), "key").saved() == []
     assert "latest.json is damaged" in caplog.text

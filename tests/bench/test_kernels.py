@@ -8,10 +8,11 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from k3.bench import kernels, rivals
-from k3.bench.memory import peak_bytes
-from k3.bench.ratio import Ratio
 from k3.cli import bench
+from k3.cli.benchmarks import baselines as rivals
+from k3.cli.benchmarks import kernels
+from k3.cli.benchmarks.kernels import peak_bytes
+from k3.cli.benchmarks.ratio import Ratio
 from k3.cli.main import main
 from k3.config.compute import Compute
 from k3.kernels.kda import kda_with_state
@@ -54,7 +55,9 @@ def test_without_a_name_every_benchmark_runs_and_only_json_is_printed(monkeypatc
         yield Ratio("ceiling", 2.0, 3.0, at_most=True)
 
     for name in bench.NAMES:
-        monkeypatch.setitem(sys.modules, f"k3.bench.{name}", SimpleNamespace(measure=measure))
+        monkeypatch.setitem(
+            sys.modules, f"k3.cli.benchmarks.{name}", SimpleNamespace(measure=measure)
+        )
     main(["bench", "--json"])
     rows = [
         (r["name"], r["ratio"], r["target"], r["met"]) for r in json.loads(capsys.readouterr().out)

@@ -6,7 +6,7 @@ import pytest
 import tiktoken
 
 from k3.chat import Tokenizer
-from k3.chat.bpe import KIMI_PATTERN
+from k3.chat.vocabulary import KIMI_PATTERN
 from k3.errors import UserError
 
 BYTES = [bytes([byte]) for byte in range(256)]

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from k3.cli.chat import print_reply
 from k3.cli.main import main
+from k3.cli.models import print_reply
 from k3.config import load_recipe
 from k3.model.size import measure
 from k3.records.message import Message, ToolCall

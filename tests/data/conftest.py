@@ -5,8 +5,8 @@ from random import Random
 
 import pytest
 
-from k3.bench.data_corpus import Prose
 from k3.chat import ChatFormat, train_tokenizer
+from k3.cli.benchmarks.data import Prose
 
 
 class Scrambled:

@@ -1,16 +1,14 @@
 import numpy as np
 import pytest
 
-from k3.bench.data_corpus import PLANTED_WORDS, web_pages
+from k3.cli.benchmarks.data import PLANTED_WORDS, web_pages
 from k3.config.data import PERMISSIVE, QualityConfig
-from k3.data.clean import heuristics, licences
-from k3.data.clean.languages import check_languages, language_of
-from k3.data.clean.overlap import EvaluationSets
+from k3.data.clean import cleaner as licences
+from k3.data.clean import quality as heuristics
+from k3.data.clean.cleaner import check_languages, language_of
+from k3.data.clean.dedup import EvaluationSets, Words, clusters, minhash, repaired, similar_texts
 from k3.data.clean.quality import Classifier
-from k3.data.clean.repair import repaired
 from k3.data.clean.scrub import scrubbed
-from k3.data.clean.similarity import clusters, minhash, similar_texts
-from k3.data.clean.words import Words
 from k3.errors import UserError
 
 CHINESE = (
@@ -63,7 +61,7 @@ def test_the_web_rules_agree_with_datatroves(shared):
     pytest.importorskip("datatrove")
     from datatrove.data import Document
 
-    from k3.bench.data_peer import GopherQualityFilter, GopherRepetitionFilter, Spaces
+    from k3.cli.benchmarks.datatrove import GopherQualityFilter, GopherRepetitionFilter, Spaces
 
     book = (shared / "data" / "moby-dick.txt").read_text("utf-8-sig")
     pages = [*web_pages(100), *(book[at : at + 3000] for at in range(0, 600_000, 3000))]

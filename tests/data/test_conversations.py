@@ -11,7 +11,7 @@ from k3.chat.pictures import png_bytes
 from k3.cli.main import main
 from k3.config.supervised import ConversationFiles
 from k3.data.chats import Chats
-from k3.data.clean.overlap import EvaluationSets
+from k3.data.clean.dedup import EvaluationSets
 from k3.data.read.conversations import read_conversations
 from k3.data.read.problems import read_problems
 from k3.errors import UserError

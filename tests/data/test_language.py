@@ -3,14 +3,15 @@ import pickle
 
 import pytest
 
+from k3.config.client import LanguageModelConfig
 from k3.config.data import RephraseConfig
-from k3.config.language import LanguageModelConfig
-from k3.data.clean.overlap import EvaluationSets
-from k3.data.corpus import Entry
-from k3.data.make import fidelity
-from k3.data.make.rephrase import Rephraser, chunks
+from k3.data import rephrase as fidelity
+from k3.data.clean.dedup import EvaluationSets
+from k3.data.corpus import CorpusEntry
+from k3.data.rephrase import Rephraser, chunks
 from k3.errors import UserError
-from k3.language import LanguageModelError, RequestRefused, in_process, open_language_model
+from k3.infer import client as in_process
+from k3.infer.client import LanguageModelError, RequestRefused, open_language_model
 from k3.records.message import Message, Tool, ToolCall
 
 ASKED = [Message("user", "Hello")]
@@ -44,7 +45,7 @@ def test_a_request_carries_its_settings_and_the_reply_its_calls(endpoint, monkey
 def test_passing_faults_are_retried_with_growing_waits(endpoint, monkeypatch):
     answers, waits = iter([429, 503, None, "at last"]), []
     endpoint.answer = lambda _: next(answers)
-    monkeypatch.setattr("k3.language.endpoint.time.sleep", waits.append)
+    monkeypatch.setattr("k3.infer.client.time.sleep", waits.append)
     config = at(endpoint).model_copy(update={"backoff_seconds": 1})
     assert open_language_model(config)(ASKED).text == "at last"
     assert waits == pytest.approx([1, 2, 4], rel=0.25)
@@ -134,7 +135,7 @@ def test_rephrasing_keeps_faithful_chunks_and_resumes_after_an_outage(endpoint, 
     endpoint.answer = answer
     config = RephraseConfig(model=at(endpoint, retries=0), styles=["x"], chunk_characters=100)
     rephraser = Rephraser(config, EvaluationSets(()), str(tmp_path), 0)
-    entries = [Entry("\n\n".join(paragraphs), "knowledge")]
+    entries = [CorpusEntry("\n\n".join(paragraphs), "knowledge")]
     with pytest.raises(LanguageModelError):
         rephraser.batch(entries)
     del special["1875"], endpoint.requests[:]
@@ -162,6 +163,6 @@ def test_a_real_instruction_model_writes_some_faithful_passages(tmp_path):
     ]
     model = LanguageModelConfig(model=os.environ["K3_TEST_MODEL"], max_tokens=96, temperature=0.7)
     rephraser = Rephraser(RephraseConfig(model=model), EvaluationSets(()), str(tmp_path), 0)
-    made, tally = rephraser.batch([Entry(passage) for passage in passages])
+    made, tally = rephraser.batch([CorpusEntry(passage) for passage in passages])
     print(tally.summary(), *made, *tally.examples.items(), sep="\n")
     assert made

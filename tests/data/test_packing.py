@@ -12,26 +12,24 @@ import tokenizers
 from PIL import Image, ImageColor
 
 from k3.chat import ChatFormat
-from k3.chat.adopt import adopt_tokenizer
+from k3.chat.vocabulary import adopt_tokenizer
 from k3.config import load_recipe
 from k3.config.data import TokenShards
 from k3.config.supervised import Phase
-from k3.data import ready
-from k3.data.drills import drill
-from k3.data.make.drawings import captioned_drawing, drawing
-from k3.data.make.facts import scattered_facts
-from k3.data.mix import Mix, apportion
-from k3.data.shards import Shard, ShardWriter
+from k3.data import shards as ready
+from k3.data.mix import DataMixture, apportion
+from k3.data.shards import ShardWriter, TokenShard
+from k3.data.synthetic import captioned_drawing, drawing, drill, scattered_facts
 from k3.errors import UserError
-from k3.stages.graph import stages
-from k3.stages.identity import Step
+from k3.pipeline.graph import stages
+from k3.pipeline.keys import KeyedStage
 
 
 def shard_of(folder, name, documents):
     with ShardWriter(folder, name) as writer:
         for document in documents:
             writer.add(document)
-    return Shard(folder, name)
+    return TokenShard(folder, name)
 
 
 def test_an_epoch_predicts_each_token_once_and_never_across_documents(tmp_path):
@@ -48,7 +46,7 @@ def mix(tmp_path, chat):
     """A token says which kind of document it is from."""
     shard_of(tmp_path, "train-web", [[1] * 10] * 900 + [[2] * 600])
     shard_of(tmp_path, "train-code", [[3] * 10] * 320)
-    return lambda **settings: Mix(tmp_path, chat.tokenizer, Phase(steps=1, **settings))
+    return lambda **settings: DataMixture(tmp_path, chat.tokenizer, Phase(steps=1, **settings))
 
 
 def shares(windows):
@@ -155,7 +153,7 @@ def test_ready_tokens_become_framed_documents(tmp_path, chat, monkeypatch, ids, 
     config = TokenShards(path=str(tmp_path / name), separator=9, dtype="uint16")
     with ShardWriter(tmp_path, "out") as writer:
         ready.copy_ready(config, tokenizer, writer)
-    shard = Shard(tmp_path, "out")
+    shard = TokenShard(tmp_path, "out")
     documents = [shard.document(index).tolist() for index in range(len(shard))]
     assert documents == [[tokenizer.bos, *d, tokenizer.eos] for d in ([1, 2, 3], [4], [5, 6])]
 
@@ -186,7 +184,9 @@ def test_each_users_file_is_in_the_keys_of_the_stages_that_read_it(save):
             "smoke", [f"data={json.dumps(data)}", f"sft.files={json.dumps(files)}"]
         )
         graph, wanted = stages(recipe), ("data", "tokenizer", "pack", "sft")
-        return {name: Step.of(graph[name], recipe, "fp32").identity().settings for name in wanted}
+        return {
+            name: KeyedStage.of(graph[name], recipe, "fp32").identity().settings for name in wanted
+        }
 
     before, changed = keys(), {}
     assert keys("http://127.0.0.1:2/v1") == before

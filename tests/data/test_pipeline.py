@@ -10,25 +10,29 @@ import pytest
 from PIL import Image
 from sklearn.datasets import load_sample_images
 
-from k3.artifacts.digest import file_digests, files_in
-from k3.bench.data_corpus import web_pages
 from k3.chat.pictures import read_picture
+from k3.cli.benchmarks.data import web_pages
 from k3.config.compute import Compute, RayConfig
 from k3.config.data import CorpusConfig
 from k3.data import text as text_module
-from k3.data.clean.overlap import EvaluationSets
-from k3.data.clean.similarity import SAME_PICTURE, clusters, perceptual_hash, similar_pictures
-from k3.data.corpus import read_split
+from k3.data.clean.dedup import (
+    SAME_PICTURE,
+    EvaluationSets,
+    clusters,
+    perceptual_hash,
+    similar_pictures,
+)
+from k3.data.corpus import SPLITS, read_split
 from k3.data.flow import is_small, open_flow
-from k3.data.pictures import clean_pictures
+from k3.data.images import clean_pictures
 from k3.data.read.files import File
 from k3.data.report import write_report
-from k3.data.shards import Shard
-from k3.data.splits import SPLITS
+from k3.data.shards import TokenShard
 from k3.data.text import TextPipeline
 from k3.errors import UserError
-from k3.stages import data, pack
-from k3.stages.job import Job
+from k3.pipeline.job import Job
+from k3.pipeline.stages import data, pack
+from k3.records.storage import file_digests, files_in
 from k3.workers import ray_session
 
 
@@ -228,7 +232,7 @@ def test_one_process_and_any_number_of_ray_workers_give_the_same_files(
     assert metrics["pictures"] == 3 and metrics["chunks_faithful"] >= 5
     corpus, shard = (
         tmp_path / "out-None" / "data",
-        Shard(tmp_path / "out-None" / "pack", "train-web"),
+        TokenShard(tmp_path / "out-None" / "pack", "train-web"),
     )
     assert [chat.tokenizer.decode(shard.document(n)) for n in range(len(shard))] == [
         f"[BOS]{text}[EOS]"

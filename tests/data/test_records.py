@@ -11,10 +11,12 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from k3.data.read import documents, json_records, limits, streams
+from k3.data.read import documents
+from k3.data.read import files as limits
+from k3.data.read import files as streams
+from k3.data.read import records as json_records
 from k3.data.read.documents import document_files, read_documents, source_documents
-from k3.data.read.files import list_files
-from k3.data.read.record import Broken
+from k3.data.read.files import Broken, list_files
 from k3.errors import UserError
 
 TEXTS = ["Café “one”, and; more\n\n\n\nsecond line", "two"]
@@ -257,7 +259,7 @@ def test_a_book_is_one_record(shared):
 
 def test_reading_and_asking_need_neither_ray_nor_torch():
     code = (
-        "import sys, k3.language, k3.data.preview, k3.stages.identity;"
+        "import sys, k3.language, k3.data.preview, k3.pipeline.keys;"
         "assert not {'ray', 'torch', 'transformers'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", code], check=True)

@@ -6,9 +6,9 @@ from random import Random
 import pytest
 
 from k3.envs import InfrastructureError, call, say
-from k3.envs.assistant.env import Assistant
-from k3.envs.demonstrations import demonstration
-from k3.envs.registry import build
+from k3.envs.assistant import Assistant
+from k3.envs.play import demonstration
+from k3.envs.task import build
 from k3.records.message import Message, ToolCall
 
 

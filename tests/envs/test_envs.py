@@ -4,12 +4,12 @@ from random import Random
 import pytest
 
 from k3.config.tasks import DomainConfig, TasksConfig
-from k3.data.splits import SPLITS
+from k3.data.corpus import SPLITS
 from k3.envs import Step, Task, call, check, say
 from k3.envs.arithmetic import Arithmetic
-from k3.envs.demonstrations import STYLES, demonstration
 from k3.envs.ledger import Ledger
-from k3.envs.registry import env_class
+from k3.envs.play import STYLES, demonstration
+from k3.envs.task import env_class
 from k3.errors import UserError
 
 BUILT_IN = ("arithmetic", "digits", "ledger", "linear-function")

@@ -8,12 +8,10 @@ import pytest
 from PIL import Image
 
 from k3.envs import call, say
-from k3.envs.answers import answers_with
-from k3.envs.demonstrations import demonstration
-from k3.envs.facts import COUNTRIES, ELEMENTS, STATES
-from k3.envs.library import Document, Library
-from k3.envs.problems import read_questions
-from k3.envs.world import RELATIONS
+from k3.envs.answers import answers_with, read_questions
+from k3.envs.knowledge import COUNTRIES, ELEMENTS, STATES
+from k3.envs.play import demonstration
+from k3.envs.world import RELATIONS, Article, Library
 from k3.errors import UserError
 from k3.records.message import Picture
 
@@ -120,7 +118,7 @@ def test_replaying_the_log_finds_the_needle(level, problems, outcome):
 
 @pytest.mark.parametrize("query", ['"', "NEAR(", "a AND", "title:*", "\0", "\ud800", "x " * 9999])
 def test_a_query_is_only_words(query):
-    assert Library([Document("Cats", "They purr.")]).search(f"{query} cat", 5) == [0]
+    assert Library([Article("Cats", "They purr.")]).search(f"{query} cat", 5) == [0]
 
 
 def _research(env, phrase):

@@ -7,14 +7,10 @@ import pytest
 from k3.config import load_recipe
 from k3.config.tasks import EnvConfig
 from k3.envs import InfrastructureError, call, say
-from k3.envs.checking import check_entry
-from k3.envs.demonstrations import demonstration
-from k3.envs.harness.assembly import read_skills
-from k3.envs.harness.context import REMOVED, size
-from k3.envs.play import play, script
-from k3.envs.proof import prove
-from k3.envs.registry import build
-from k3.envs.speaker import speaker
+from k3.envs.harness import REMOVED, read_skills, size
+from k3.envs.play import client_policy, demonstration, play, script
+from k3.envs.proof import check_entry, prove
+from k3.envs.task import build
 from k3.errors import UserError
 from k3.records.message import Message, Picture, Tool, ToolCall
 
@@ -226,7 +222,7 @@ def test_an_endpoint_is_sent_late_tools_as_tools_and_a_tools_picture_as_the_user
         Message("tool", "plain"),
         Message("system", "Now this.", tools=(late,)),
     ]
-    messages, tools = speaker(lambda messages, tools: (messages, tools))(history, [])
+    messages, tools = client_policy(lambda messages, tools: (messages, tools))(history, [])
     assert tools == [late]
     assert [(m.role, m.content) for m in messages[1:]] == [
         ("tool", "saved"),

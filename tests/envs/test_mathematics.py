@@ -8,9 +8,11 @@ import numpy as np
 import pytest
 
 from k3.envs import InfrastructureError
-from k3.envs.mathematics import contest, equality, school
-from k3.envs.mathematics.equality import gives
-from k3.envs.problems import read_mathematics
+from k3.envs.answers import read_mathematics
+from k3.envs.mathematics import env as equality
+from k3.envs.mathematics import problems as contest
+from k3.envs.mathematics import problems as school
+from k3.envs.mathematics.env import gives
 
 
 @pytest.mark.parametrize(

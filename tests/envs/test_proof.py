@@ -9,7 +9,7 @@ from k3.cli.main import main
 from k3.config.tasks import EnvConfig, TasksConfig
 from k3.envs import Env, InfrastructureError, Step, Work, check, say
 from k3.envs.proof import prove
-from k3.envs.registry import BUILT_IN, build, env_class
+from k3.envs.task import BUILT_IN, build, env_class
 from k3.errors import UserError
 from k3.records.message import Message
 
@@ -116,7 +116,7 @@ class Essay(Env):
 
 
 def test_what_only_a_judge_can_refuse_is_not_proved_without_one(monkeypatch):
-    monkeypatch.setattr("k3.envs.registry.env_class", lambda name: Essay)
+    monkeypatch.setattr("k3.envs.task.env_class", lambda name: Essay)
 
     def failing(judge):
         return [v.policy for v in prove([EnvConfig(name="essay")], judge=judge) if not v.ok]
@@ -178,7 +178,7 @@ def test_problems_are_the_same_in_every_process_and_heavy_modules_load_late():
 import hashlib, json, sys
 from random import Random
 from k3.config.tasks import EnvConfig
-from k3.envs.registry import build, env_class
+from k3.envs.task import build, env_class
 assert not {"sympy", "mcp", "torch", "k3.envs.search"} & set(sys.modules)
 for name in sys.argv[1:]:
     env = build(EnvConfig(name=name, level=env_class(name).levels))

@@ -7,11 +7,8 @@ import pytest
 
 from k3.cli.main import main
 from k3.envs import call, say
-from k3.envs.library import Document, Library
-from k3.envs.names import coined
-from k3.envs.synthesis.graph import PASSAGE_CHARACTERS, Graph, passages
-from k3.envs.synthesis.questions import write_questions
-from k3.envs.synthesis.writer import Writer
+from k3.envs.synthesis import PASSAGE_CHARACTERS, Graph, Writer, passages, write_questions
+from k3.envs.world import Article, Library, coined
 
 FACT = "Lake Orm is 42 metres deep."
 GOOD = {"question": "How many metres deep is Lake Orm?", "answer": 42, "quotes": [FACT]}
@@ -31,7 +28,7 @@ def test_the_graph_reuses_nodes_and_never_closes_a_cycle():
 
 def test_passages_are_bounded_and_lose_no_word():
     text = "\n\n".join(" ".join(coined(Random(n), n * 40)) for n in range(1, 8))
-    pieces = [passage.text for passage in passages([Document("t", text)])]
+    pieces = [passage.text for passage in passages([Article("t", text)])]
     assert max(map(len, pieces)) <= PASSAGE_CHARACTERS + 1
     assert " ".join(pieces).split() == text.split()
 
@@ -57,7 +54,7 @@ def test_a_question_is_kept_only_if_it_can_be_checked(changes, second, why):
 
     graph = Graph()
     graph.add("lakes", None)
-    harvest = write_questions(Library([Document("", FACT)]), graph, Writer(model), 2, seed=0)
+    harvest = write_questions(Library([Article("", FACT)]), graph, Writer(model), 2, seed=0)
     assert len(harvest.problems) == (why == "asked before")
     assert [why in reason for reason in harvest.rejected] == [True]
 

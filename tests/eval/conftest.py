@@ -15,7 +15,7 @@ from k3.config.compute import Compute
 from k3.config.model import ModelConfig
 from k3.config.optimizer import OptimizerConfig
 from k3.config.tasks import EFFORTS
-from k3.eval.exam import Examinee
+from k3.eval.evaluator import LoadedModel
 from k3.model import K3
 from k3.model.initialize import initialize
 from k3.records.batch import Example
@@ -63,7 +63,7 @@ def tosser(tmp_path_factory):
 
 @pytest.fixture
 def examinee(tosser):
-    return Examinee.load(tosser, Compute())
+    return LoadedModel.load(tosser, Compute())
 
 
 @pytest.fixture

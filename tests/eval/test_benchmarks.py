@@ -9,9 +9,9 @@ from k3.cli.main import main
 from k3.config import load_recipe
 from k3.config.evaluate import BenchmarkConfig
 from k3.config.tasks import EnvConfig
-from k3.envs.registry import build
+from k3.envs.task import build
 from k3.eval.benchmarks.suite import every_problem
-from k3.eval.likelihood import likelihoods
+from k3.eval.text import likelihoods
 
 lm_eval = pytest.importorskip("lm_eval")
 DEFINITIONS = Path(lm_eval.__file__).parent / "tasks"

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from k3.eval.depth import depth_weights
+from k3.eval.text import depth_weights
 from k3.model import layer
 from k3.records.batch import Batch, Example
 

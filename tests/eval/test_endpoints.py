@@ -5,7 +5,7 @@ import re
 import pytest
 
 from k3.chat.openai import message_to_openai
-from k3.data.digits import digits
+from k3.data.synthetic import digits
 from k3.records.message import Message
 
 ARITHMETIC = {"envs": [{"name": "arithmetic"}], "max_tokens": 50}

@@ -6,11 +6,10 @@ import pytest
 
 from k3.chat import ChatFormat, train_tokenizer
 from k3.config.compute import Compute
-from k3.data.corpus import Entry
-from k3.eval.environments import Marks
-from k3.eval.exam import Answers, Attempt, Examinee
-from k3.eval.intervals import aim, mean, share
-from k3.eval.ladder import gain_kept, rl_findings
+from k3.data.corpus import CorpusEntry
+from k3.eval.environments import DomainScores, gain_kept, rl_findings
+from k3.eval.evaluator import Answers, EpisodeResult, LoadedModel
+from k3.eval.statistics import aim, mean, share
 from k3.eval.text import Readings, pretraining_findings
 
 
@@ -37,8 +36,10 @@ def test_a_uniform_model_costs_log_vocabulary_bits_a_token(tiny):
     model, documents = tiny(vocab_size=512), ["é" * 40, "abc"]
     model.lm_head.weight.data.zero_()
     bytes_only = train_tokenizer(["x"], 512)
-    examinee = Examinee(model, ChatFormat(bytes_only), Compute())
-    readings = Readings.of(examinee, [Entry(documents[0], "web"), Entry(documents[1], "code")], 16)
+    examinee = LoadedModel(model, ChatFormat(bytes_only), Compute())
+    readings = Readings.of(
+        examinee, [CorpusEntry(documents[0], "web"), CorpusEntry(documents[1], "code")], 16
+    )
     ours, code, web, xz, difference, *_ = pretraining_findings(readings)
     assert (code.key, code.value) == ("bits_per_byte/code", pytest.approx(9 * 4 / 3))
     assert (web.key, web.value) == ("bits_per_byte/web", pytest.approx(9 * 81 / 80))
@@ -49,10 +50,10 @@ def test_a_uniform_model_costs_log_vocabulary_bits_a_token(tiny):
 
 def marks(hits, low, high, longest):
     def answers(spent):
-        return Answers([Attempt(reward=float(i < hits), spent=spent) for i in range(20)])
+        return Answers([EpisodeResult(reward=float(i < hits), spent=spent) for i in range(20)])
 
     sampled = {"low": answers(low), "high": answers(high), "max": answers(longest)}
-    return Marks("general", sampled, sampled["max"])
+    return DomainScores("general", sampled, sampled["max"])
 
 
 def test_a_specialist_is_held_to_its_gain_its_length_and_its_budget():

@@ -11,18 +11,18 @@ from k3.cli.main import main
 from k3.config import load_recipe
 from k3.config.compute import Compute
 from k3.config.evaluate import Gate, NeedleConfig
-from k3.data.corpus import Entry, write_split
+from k3.data.corpus import CorpusEntry, write_split
 from k3.errors import UserError
-from k3.eval import exam, needle
+from k3.eval import evaluator as exam
+from k3.eval import model as needle
 from k3.eval.gates import verdicts
 from k3.eval.keys import score_keys
-from k3.eval.likelihood import likelihoods
-from k3.infer import BuiltinEngine
-from k3.records.finding import Finding
-from k3.records.results import RESULTS_FILE, Results
-from k3.stages import evaluate
-from k3.stages.graph import stages
-from k3.stages.job import Job
+from k3.eval.text import likelihoods
+from k3.infer.builtin import BuiltinEngine
+from k3.pipeline.graph import stages
+from k3.pipeline.job import Job
+from k3.pipeline.stages import evaluate
+from k3.records.results import RESULTS_FILE, Finding, Results
 
 
 class Strict:
@@ -58,7 +58,7 @@ def test_the_stage_gives_the_scores_that_gates_may_name(recipe, tosser, tmp_path
     )
     sources = "[{path: python-stdlib, domain: code}]"
     loaded = load_recipe(path, ["judge={generative: {model: m}}", f"data.sources={sources}"])
-    write_split(tmp_path, "test", [Entry("one two"), Entry("two three", "code")])
+    write_split(tmp_path, "test", [CorpusEntry("one two"), CorpusEntry("two three", "code")])
     parents = dict.fromkeys(("model", "unpacked", "base", "sft"), tosser) | {"data": tmp_path}
     compute = Compute(sandbox={"retries": 7})
     job = Job("evaluate", 0, parents, tmp_path, compute, None, lambda *_: None)

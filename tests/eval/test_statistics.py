@@ -5,10 +5,9 @@ import pytest
 from scipy import stats
 
 from k3.eval.benchmarks.suite import centred_mean
-from k3.eval.draft import acceptance
+from k3.eval.deployment import acceptance
 from k3.eval.environments import best_of
-from k3.eval.intervals import gain, share
-from k3.eval.sample import Sample, average
+from k3.eval.statistics import Sample, average, gain, share
 
 
 @pytest.mark.parametrize(("hits", "n"), [(0, 1), (0, 30), (1, 7), (29, 30), (30, 30)])

@@ -6,7 +6,7 @@ OWN_CODE = '''
 import torch
 from torch import nn
 
-from k3.model.rotary import positions
+from k3.model.basic import positions
 from k3.train import Loss
 from k3.train.next_token import cross_entropy
 

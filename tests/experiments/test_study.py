@@ -9,12 +9,9 @@ from scipy import optimize, stats
 
 from k3.config.load import BUILT_IN
 from k3.errors import UserError
-from k3.experiments import design
-from k3.experiments.budget import pretraining_flops
-from k3.experiments.conclusions import conclude
-from k3.experiments.law import fit
-from k3.experiments.search import PILOT_STEPS, next_attempts
-from k3.experiments.study import Result
+from k3.pipeline.experiments import design
+from k3.pipeline.experiments.conclusions import conclude, fit
+from k3.pipeline.experiments.design import PILOT_STEPS, Result, next_attempts, pretraining_flops
 
 
 def study_of(kind="ablate", **keys):

@@ -8,20 +8,20 @@ import torch
 from k3 import checkpoint
 from k3.config import load_recipe
 from k3.config.compute import Compute
+from k3.config.inputs import require_plug_ins
 from k3.config.optimizer import OptimizerConfig
-from k3.config.plug_ins import require_plug_ins
 from k3.errors import UserError
 from k3.kernels.newton_schulz import orthogonalize
+from k3.model.basic import positions, rotate, turns
 from k3.model.cache import Cache
-from k3.model.rotary import positions, rotate, turns
-from k3.optim import Muon, SignBalancer
+from k3.pipeline.graph import stages
+from k3.pipeline.keys import KeyedStage
+from k3.pipeline.report.card import write_card
 from k3.records.batch import Batch, Example, micro_batches, offsets
-from k3.stages.card import write_card
-from k3.stages.graph import stages
-from k3.stages.identity import Step
 from k3.train import Learner
-from k3.train.balance_loss import WithBalanceLoss
-from k3.train.next_token import NextToken
+from k3.train.balance import SignBalancer
+from k3.train.muon import Muon
+from k3.train.next_token import NextToken, WithBalanceLoss
 
 ROTARY = {
     "mla_every": 1,
@@ -161,7 +161,7 @@ def test_a_plug_ins_source_is_in_the_key(own_code, key, first):
     recipe = load_recipe("smoke", [f"{key}=lab:Shift"])
 
     def sources():
-        steps = (Step.of(stages(recipe)[name], recipe, "fp32") for name in ("pack", first))
+        steps = (KeyedStage.of(stages(recipe)[name], recipe, "fp32") for name in ("pack", first))
         return [step.identity().source for step in steps]
 
     before = sources()

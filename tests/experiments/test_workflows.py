@@ -8,12 +8,12 @@ import pytest
 import torch
 
 from k3 import checkpoint
-from k3.artifacts.store import Store
 from k3.cli.main import main
-from k3.launch.models import find_run
 from k3.lineage.tracker import connect
-from k3.stages import average
-from k3.stages.names import SPECIALISTS
+from k3.pipeline.graph import SPECIALISTS
+from k3.pipeline.models import find_run
+from k3.pipeline.stages import average
+from k3.records.store import Store
 
 WORDS = ("the", "whale", "ship", "sea", "and", "white", "sails", "under", "a", "grey", "sky")
 

@@ -7,9 +7,10 @@ import torch
 from scipy import stats
 
 from k3.config.compute import Compute
-from k3.infer import BuiltinEngine, Request, Sampling
+from k3.infer.builtin import BuiltinEngine
+from k3.infer.engine import Request, Sampling
 from k3.model import Quantization
-from k3.model.packed import pack_experts
+from k3.model.moe import pack_experts
 from k3.records.batch import Example
 
 NEVER = -1
@@ -186,7 +187,7 @@ def test_packed_experts_decode_as_the_rounded_ones_do(tiny, kernels, monkeypatch
     for model in (rounded, packed):
         model.quantize(Quantization(True, True))
     pack_experts(packed)
-    monkeypatch.delattr("k3.model.packed.PackedStack.unpack")
+    monkeypatch.delattr("k3.model.moe.PackedStack.unpack")
     requests = [Request(prompt, 4) for prompt in PROMPTS]
     ours, theirs = (
         BuiltinEngine(m, Compute()).generate(requests, GREEDY) for m in (packed, rounded)

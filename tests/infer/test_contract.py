@@ -10,8 +10,8 @@ import torch
 from k3 import checkpoint
 from k3.config.compute import Compute
 from k3.errors import UserError
-from k3.infer import Engine, Request, Sampling, open_engine
-from k3.infer.site import open_served
+from k3.infer.engine import Engine, Request, Sampling
+from k3.infer.site import open_engine, open_served
 from k3.infer.vllm import stand_in_tokenizer
 from k3.model import K3, Quantization
 from k3.records.batch import Example

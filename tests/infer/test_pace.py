@@ -3,8 +3,9 @@
 import numpy as np
 
 from k3.config.compute import Compute
-from k3.infer import BuiltinEngine, Request, Sampling
-from k3.infer.pace import Pace
+from k3.infer.builtin import BuiltinEngine
+from k3.infer.engine import Request, Sampling
+from k3.infer.speculate import Pace
 
 
 def test_a_useless_draft_guesses_little_and_mostly_rests(tiny, fed):

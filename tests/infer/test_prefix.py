@@ -3,7 +3,8 @@ from random import Random
 import pytest
 
 from k3.config.compute import Compute
-from k3.infer import BuiltinEngine, Request, Sampling
+from k3.infer.builtin import BuiltinEngine
+from k3.infer.engine import Request, Sampling
 
 GREEDY = Sampling(-1, temperature=0)
 

@@ -26,11 +26,10 @@ from k3 import checkpoint
 from k3.chat import Tokenizer, pictures
 from k3.cli.main import main
 from k3.config import load_recipe
-from k3.config.compute import Compute
-from k3.config.vllm import KDA_HEAD, MLA_SIZES, VERSION, VLLMConfig, objections
+from k3.config.compute import KDA_HEAD, MLA_SIZES, VERSION, Compute, VLLMConfig, objections
 from k3.errors import UserError
-from k3.infer import open_engine
 from k3.infer import vllm as adapter
+from k3.infer.site import open_engine
 from k3.model import Quantization
 from k3.records.message import Picture
 

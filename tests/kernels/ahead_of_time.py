@@ -16,11 +16,11 @@ from triton.runtime import JITFunction, driver
 
 from k3.config import load_recipe
 from k3.kernels.attention import gpu as attention
-from k3.kernels.attention import gpu_latent
+from k3.kernels.attention import gpu as gpu_latent
 from k3.kernels.attn_res import gpu as attn_res
 from k3.kernels.carry import Carry
 from k3.kernels.head import gpu as head
-from k3.kernels.kda import Gate, gpu_decode
+from k3.kernels.kda import DecayGate, gpu_decode
 from k3.kernels.kda import gpu as kda
 from k3.kernels.matmul import gpu as matmul
 from k3.kernels.mx import gpu as mx
@@ -58,7 +58,7 @@ def launch_all():
     rows, steps = torch.arange(64), torch.arange(65)
 
     heads, d = c.kda.heads, c.kda.head_dim
-    gate, states = Gate(full(heads), full(heads * d), c.kda.gate_bound), full(64, heads, d, d)
+    gate, states = DecayGate(full(heads), full(heads * d), c.kda.gate_bound), full(64, heads, d, d)
     x, taps = half(t, heads, d), full(heads * d, c.kda.conv_size)
     train(*kda.kda_with_state(x, x, x, x, full(t, heads), gate, cu, full(1, heads, d, d)))
     gpu_decode.decode(*[x[:64]] * 4, full(64, heads), gate, steps, Carry(states, rows))

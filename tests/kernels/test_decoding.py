@@ -8,7 +8,7 @@ from k3.kernels.matmul import grouped_linear, holding, linear
 from k3.kernels.matmul import reference as dense
 from k3.kernels.packed import packed_linear
 from k3.kernels.sample import reference, sample
-from k3.quant import pack_mxfp4, unpack_mxfp4
+from k3.model.mx import pack_mxfp4, unpack_mxfp4
 
 
 def draw(operation, logits, temperature, floor=-torch.inf, seeds=None, positions=None):

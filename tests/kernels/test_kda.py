@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from k3.kernels.carry import Carry
-from k3.kernels.kda import Gate, kda, kda_with_state
+from k3.kernels.kda import DecayGate, kda, kda_with_state
 from k3.kernels.kda.reference import recurrent
 from k3.records.batch import offsets
 
@@ -19,7 +19,7 @@ def inputs(tokens, heads=2, dk=16, dv=12):
 
 
 def ours(cu, bound=-5.0, carry=None):
-    return lambda *x: kda(*x[:5], Gate(*x[5:], bound), cu, carry)
+    return lambda *x: kda(*x[:5], DecayGate(*x[5:], bound), cu, carry)
 
 
 def exact(cu, bound=-5.0, states=False):
@@ -45,7 +45,7 @@ def test_gradients_flow_from_the_end_state_to_the_start_state(agree, bound):
     lengths = [70, 0, 1, 16]
     cu, start = offsets(lengths), torch.randn(4, 2, 16, 12)
     agree(
-        lambda *x: kda_with_state(*x[:5], Gate(*x[5:7], bound), cu, x[7]),
+        lambda *x: kda_with_state(*x[:5], DecayGate(*x[5:7], bound), cu, x[7]),
         exact(cu, bound, states=True),
         *inputs(sum(lengths)),
         start,

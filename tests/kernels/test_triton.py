@@ -20,9 +20,9 @@ from k3.errors import UserError
 from k3.kernels import dispatch, kda
 from k3.model import Quantization
 from k3.model.device import prepare
-from k3.optim import QuantileBalancer
 from k3.records.batch import Example
 from k3.train import Learner
+from k3.train.balance import QuantileBalancer
 from k3.train.next_token import NextToken
 
 pytest.importorskip("triton")
@@ -82,11 +82,11 @@ def test_a_whole_training_step_on_triton_equals_one_in_pytorch(tiny, monkeypatch
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="fla-core's kernels need a GPU")
 def test_fla_agrees_with_our_kernel_in_bf16():
-    from k3.kernels.kda import Gate, gpu, peer
+    from k3.kernels.kda import DecayGate, gpu, peer
 
     torch.manual_seed(0)
     q, k, v, z = torch.randn(4, 300, 4, 128, device="cuda").bfloat16()
-    gate = Gate(torch.zeros(4, device="cuda"), torch.full((512,), -3.0, device="cuda"), -5.0)
+    gate = DecayGate(torch.zeros(4, device="cuda"), torch.full((512,), -3.0, device="cuda"), -5.0)
     inputs = (q, k, v, z, torch.rand(300, 4, device="cuda"), gate, torch.tensor([0, 70, 300]), None)
     for ours, theirs in zip(gpu.kda_with_state(*inputs), peer.kda_with_state(*inputs), strict=True):
         assert (ours - theirs).float().norm() < 0.02 * theirs.float().norm()
@@ -110,7 +110,7 @@ def test_a_site_that_selects_fla_hands_it_the_arguments_that_it_expects(monkeypa
         return naive_recurrent_kda(q, k, a["v"], g, *rest)
 
     torch.manual_seed(0)
-    gate, calls = kda.Gate(torch.randn(2), torch.randn(32), -5.0), []
+    gate, calls = kda.DecayGate(torch.randn(2), torch.randn(32), -5.0), []
     inputs = (*torch.randn(4, 9, 2, 16), torch.rand(9, 2), gate, torch.tensor([0, 9]))
     start = torch.randn(1, 2, 16, 16)
     expected = kda.kda_with_state(*inputs, start)

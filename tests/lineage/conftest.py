@@ -7,17 +7,16 @@ from types import SimpleNamespace
 
 import pytest
 
-from k3.artifacts.store import Store
 from k3.cli.main import main
 from k3.config import load_recipe, load_site
-from k3.launch import planning
-from k3.launch.begin import begin, end
-from k3.launch.models import find_run
 from k3.lineage.tracker import connect
+from k3.pipeline import planning, runner
+from k3.pipeline.checks import begin, end
+from k3.pipeline.graph import stages
+from k3.pipeline.keys import KeyedStage
+from k3.pipeline.models import find_run
 from k3.records.results import RESULTS_FILE, Results
-from k3.stages import runner
-from k3.stages.graph import stages
-from k3.stages.identity import Step
+from k3.records.store import Store
 
 NO_MODEL = ("data", "tokenizer", "pack", "budgets", "evaluate")
 
@@ -62,15 +61,15 @@ def open_lab(mlflow_uri):
         lab = Lab(folder, mlflow_uri)
         for stage in stages(load_recipe("smoke")).values():
             stand_in = SimpleNamespace(run=lab.stage)
-            monkeypatch.setitem(sys.modules, f"k3.stages.{stage.module}", stand_in)
+            monkeypatch.setitem(sys.modules, f"k3.pipeline.stages.{stage.module}", stand_in)
 
         def sources(step):
             (folder / "source.py").write_text(lab.code.get(step.stage.name, ""))
             return {"source.py": folder / "source.py"}
 
-        monkeypatch.setattr(Step, "sources", sources)
+        monkeypatch.setattr(KeyedStage, "sources", sources)
         monkeypatch.setattr(planning, "check_tasks", lambda *_, **__: None)
-        monkeypatch.setattr("k3.launch.begin.check_site", lambda plan: None)
+        monkeypatch.setattr("k3.pipeline.checks.check_site", lambda plan: None)
         return lab
 
     return open_lab

@@ -9,13 +9,12 @@ from pathlib import Path
 
 import pytest
 
-from k3.artifacts.lease import lease
-from k3.launch import garbage
-from k3.launch.models import find_run
-from k3.records.finding import Finding
-from k3.records.results import RESULTS_FILE, Results, Verdict
-from k3.stages.journal import Journal
-from k3.stages.names import SPECIALISTS
+from k3.pipeline import garbage
+from k3.pipeline.graph import SPECIALISTS
+from k3.pipeline.models import find_run
+from k3.pipeline.run import Journal
+from k3.records.results import RESULTS_FILE, Finding, Results, Verdict
+from k3.records.store import lease
 
 
 def sha256(text):

@@ -4,13 +4,13 @@ from statistics import fmean
 
 import pytest
 
-from k3.artifacts.volume import Volume
-from k3.lineage.curves import POINTS, Recorder, read_curves
+from k3.lineage.log import POINTS, Recorder, read_curves
+from k3.records.storage import Storage
 
 
 @pytest.fixture
 def volume(tmp_path):
-    return Volume(str(tmp_path))
+    return Storage(str(tmp_path))
 
 
 @pytest.mark.parametrize("steps", [1, POINTS, POINTS + 1, 9973])

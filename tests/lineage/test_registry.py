@@ -10,17 +10,15 @@ from datetime import UTC, datetime
 import mlflow
 import pytest
 
-from k3.artifacts.store import Store, contents
 from k3.errors import UserError
-from k3.lineage.courier import Courier
-from k3.lineage.environment import environment
 from k3.lineage.log import Log
+from k3.lineage.outbox import Outbox, Release
 from k3.lineage.registry import versions
-from k3.lineage.sources import public
+from k3.lineage.sources import environment, public
 from k3.lineage.tracker import connect
-from k3.lineage.update import Release
+from k3.pipeline.graph import SPECIALISTS
 from k3.records.manifest import Identity, Manifest
-from k3.stages.names import SPECIALISTS
+from k3.records.store import Store, contents
 
 ISHMAEL = hashlib.sha256(b"Call me Ishmael.").hexdigest()
 
@@ -113,7 +111,7 @@ def registry(tmp_path, mlflow_uri):
             files=contents(folder),
         )
         store.publish(folder, manifest)
-        with Log(Courier(store.volume, mlflow_uri), name, run or uuid.uuid4().hex, stage) as log:
+        with Log(Outbox(store.volume, mlflow_uri), name, run or uuid.uuid4().hex, stage) as log:
             entry = Release(path="", gates_failed=gates_failed, ancestors=[])
             log.output_model(store.volume.url(""), manifest, entry)
         assert store.volume.names("lineage") == []

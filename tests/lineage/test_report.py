@@ -13,19 +13,16 @@ import pytest
 
 from k3.config import load_site
 from k3.config.tasks import DOMAINS, EFFORTS
-from k3.data.report import write_report
-from k3.data.tally import Origin, Tally
-from k3.launch.models import find_run
-from k3.lineage.curves import Point
-from k3.records.finding import Finding
-from k3.records.results import Mix, NeedleCell, Results, Score, Transcript, Turn, Verdict
-from k3.report import charts
-from k3.report.account import Account
-from k3.report.charts import Dot, Series
-from k3.report.page import render
-from k3.report.training import curves
-from k3.stages.run import Plan, Run
-from k3.tasks.deck import show_report
+from k3.data.report import RecordOrigin, Tally, write_report
+from k3.lineage.log import CurvePoint
+from k3.pipeline.models import find_run
+from k3.pipeline.report import charts
+from k3.pipeline.report.charts import Dot, Series
+from k3.pipeline.report.page import curves, render
+from k3.pipeline.report.summary import RunSummary
+from k3.pipeline.run import Plan, Run
+from k3.records.results import Finding, Mix, NeedleCell, Results, Score, Transcript, Turn, Verdict
+from k3.tasks.task import show_report
 
 MARKUP = '"></svg></pre><img src=//x onerror=alert(1)><script>1</script>&lt;'
 TAGS = {"html", "head", "meta", "title", "style", "body", "main", "header", "section", "div", "p"}
@@ -79,7 +76,7 @@ def page_with(whole, monkeypatch):
     """The whole run's page, as if its evaluation had found this."""
 
     def page_with(found):
-        monkeypatch.setattr("k3.report.account.results_of", lambda *_: found)
+        monkeypatch.setattr("k3.pipeline.report.summary.results_of", lambda *_: found)
         return render(whole.store, whole.first)
 
     return page_with
@@ -114,7 +111,7 @@ def test_every_part_is_drawn_from_the_results(page_with):
 def test_a_model_s_and_a_user_s_text_stays_text(page_with, lab):
     def funnel(job):
         tally = Tally(records=2, kept=1)
-        tally.drop("quality", MARKUP, Origin(MARKUP, 1), MARKUP + "\ud800", MARKUP)
+        tally.drop("quality", MARKUP, RecordOrigin(MARKUP, 1), MARKUP + "\ud800", MARKUP)
         write_report(job.out, "report", {MARKUP: tally})
 
     lab.during["data"] = funnel
@@ -177,8 +174,8 @@ def test_a_point_lies_where_the_axes_labels_say(seed):
     "values", [[0], [5, 5], [-1e-12, 0], [math.nan, 1e300, -math.inf], [math.nan]]
 )
 def test_a_flat_or_diverged_curve_is_drawn_without_its_gaps(whole, values):
-    points = [Point(step, value, 1) for step, value in enumerate(values, 1)]
+    points = [CurvePoint(step, value, 1) for step, value in enumerate(values, 1)]
     own = {"sft": {"loss": points}, "rl-agent-max": {"success": points}}
-    html = "".join(curves(dataclasses.replace(Account.of(whole.store, whole.first), curves=own)))
+    html = "".join(curves(dataclasses.replace(RunSummary.of(whole.store, whole.first), curves=own)))
     assert html.count("<circle") == 2 * sum(map(math.isfinite, values))
     assert not re.search(r"\b(nan|inf)\b", html)

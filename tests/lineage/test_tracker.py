@@ -4,15 +4,15 @@ from pathlib import Path
 
 import pytest
 
-from k3.artifacts.volume import Volume
-from k3.lineage.courier import REFUSED, WAITING, Courier
 from k3.lineage.log import Log
+from k3.lineage.outbox import REFUSED, WAITING, Outbox
 from k3.lineage.tracker import connect
+from k3.records.storage import Storage
 
 
 @pytest.fixture
 def volume(tmp_path):
-    return Volume(str(tmp_path))
+    return Storage(str(tmp_path))
 
 
 @pytest.fixture
@@ -21,7 +21,7 @@ def log(volume, mlflow_uri):
     run = uuid.uuid4().hex
 
     def open_log(stage=None, experiment="tracker"):
-        return Log(Courier(volume, mlflow_uri), experiment, run, stage)
+        return Log(Outbox(volume, mlflow_uri), experiment, run, stage)
 
     return open_log
 

@@ -5,9 +5,9 @@ import torch
 from torch.nn import functional as F
 
 from k3.config.model import KDAConfig
+from k3.model.attention import KDA
 from k3.model.basic import Linear, RMSNorm
 from k3.model.initialize import initialize
-from k3.model.kda import KDA
 from k3.model.layer import Depth
 from k3.records.batch import offsets
 

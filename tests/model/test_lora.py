@@ -6,11 +6,12 @@ from k3.checkpoint import load, save
 from k3.config.model import LoRAConfig, ModelConfig
 from k3.config.optimizer import OptimizerConfig
 from k3.errors import UserError
-from k3.model import K3, Cache, Quantization, packed
+from k3.model import K3, Cache, Quantization
+from k3.model import moe as packed
 from k3.model.initialize import initialize
 from k3.model.lora import add_lora, merge_lora
-from k3.optim import Muon
 from k3.records.batch import Batch
+from k3.train.muon import Muon
 
 CONFIG = ModelConfig(
     vocab_size=300,

@@ -6,8 +6,8 @@ import torch
 
 from k3.errors import UserError
 from k3.model import Cache, Quantization
+from k3.model.attention import Unrolled
 from k3.model.initialize import initialize
-from k3.model.mla import Unrolled
 from k3.records.batch import Batch, offsets
 
 pytestmark = pytest.mark.usefixtures("kernels")

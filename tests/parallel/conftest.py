@@ -17,8 +17,7 @@ class Pool:
     def __init__(self):
         import on_ranks
 
-        from k3.parallel.launch import launch
-        from k3.stages.ranks import TRAINING
+        from k3.pipeline.ranks import TRAINING, launch
 
         self.pipe, theirs = multiprocessing.Pipe()
         work, compute = partial(on_ranks.serve, theirs), on_ranks.compute(data=4)

@@ -9,11 +9,11 @@ import on_ranks
 import torch
 
 from k3 import checkpoint
-from k3.artifacts.volume import Volume
-from k3.artifacts.work import Work
-from k3.stages.job import Job
-from k3.stages.ranks import launched, run_on_ranks
-from k3.stages.training import fit
+from k3.pipeline.job import Job
+from k3.pipeline.ranks import launched, run_on_ranks
+from k3.pipeline.stages.training import fit
+from k3.records.storage import Storage
+from k3.records.store import WorkFolder
 
 TRAINING = on_ranks.Training()
 
@@ -79,7 +79,7 @@ def run(job, fault, marker):
 
 
 def job_at(folder: Path, parent: Path, site) -> Job:
-    work = Work(Volume(str(folder)), "key")
+    work = WorkFolder(Storage(str(folder)), "key")
     site = site.model_copy(update={"checkpoint_seconds": 1e-9})
     return Job("faulty", 0, {"model": parent}, work.out, site, work, lambda *_: None)
 

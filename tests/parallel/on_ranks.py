@@ -14,23 +14,22 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from k3 import checkpoint
-from k3.artifacts.volume import Volume
-from k3.artifacts.work import Work
-from k3.config.compute import Compute
+from k3.config.compute import Compute, ParallelConfig
 from k3.config.model import LoRAConfig, ModelConfig
 from k3.config.optimizer import OptimizerConfig
-from k3.config.parallel import ParallelConfig
 from k3.config.rl import PolicyConfig
 from k3.model.lora import merge_lora
-from k3.optim import QuantileBalancer
-from k3.parallel.mesh import Mesh
+from k3.model.parallel.mesh import Mesh
+from k3.pipeline.job import Job
 from k3.records.batch import Batch, Example
-from k3.rl.policy import PolicyLoss
-from k3.stages.job import Job
-from k3.train import Learner, opening
+from k3.records.storage import Storage
+from k3.records.store import WorkFolder
+from k3.rl.loss import PolicyLoss
+from k3.train import Learner
+from k3.train import loading as opening
 from k3.train.acceptance import Acceptance
-from k3.train.next_token import NextToken
-from k3.train.validation import read
+from k3.train.balance import QuantileBalancer
+from k3.train.next_token import NextToken, read
 
 SHAPE = ModelConfig(
     vocab_size=320,
@@ -287,9 +286,9 @@ def step_with_own_examples(parent, site):
 
 def run_stage(stage, parents, folder, site):
     """All ranks write into one folder, as if their files had been collected."""
-    work, curve = Work(Volume(str(folder)), "key"), []
+    work, curve = WorkFolder(Storage(str(folder)), "key"), []
     work.out.mkdir(parents=True, exist_ok=True)
     job = Job(stage.name, 0, parents, work.out, site, work, lambda *point: curve.append(point[2]))
-    last = importlib.import_module(f"k3.stages.{stage.module}").run(job, **stage.settings)
+    last = importlib.import_module(f"k3.pipeline.stages.{stage.module}").run(job, **stage.settings)
     untimed = [{k: v for k, v in point.items() if k not in TIMINGS} for point in (*curve, last)]
     return untimed, work.out

@@ -16,7 +16,7 @@ from k3.config.model import LoRAConfig
 from k3.model import K3
 from k3.model.initialize import initialize
 from k3.model.lora import add_lora
-from k3.train import opening
+from k3.train import loading as opening
 
 MESHES = {
     "zero-1": {"data": 4},

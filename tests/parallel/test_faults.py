@@ -16,8 +16,8 @@ from on_ranks import compute
 from k3 import checkpoint
 from k3.checkpoint.shards import write_file
 from k3.errors import UserError
-from k3.stages.job import Stopped
-from k3.stages.ranks import TRAINING, run_on_ranks
+from k3.pipeline.job import Stopped
+from k3.pipeline.ranks import TRAINING, run_on_ranks
 
 TWO = compute(expert=2, zero=2)
 
@@ -152,14 +152,15 @@ def test_a_site_that_cannot_be_started_is_refused(stage, site, message):
 
 
 def test_exactly_the_stages_that_fit_a_model_run_on_the_ranks(checkout):
-    files = (checkout / "k3/stages").glob("*.py")
+    files = (checkout / "k3/pipeline/stages").glob("*.py")
     fitting = {f.stem for f in files if re.search(r"\b(fit|practise)\(\s*job,", f.read_text())}
-    assert {f"k3.stages.{name}" for name in fitting - {"on_policy"}} == TRAINING
+    assert {f"k3.pipeline.stages.{name}" for name in fitting - {"on_policy"}} == TRAINING
 
 
 def test_one_rank_never_imports_deepspeed():
     program = (
-        "import sys; sys.path[:] = sys.argv[1:]; import on_ranks as r, k3.stages.training\n"
+        "import sys; sys.path[:] = sys.argv[1:]; import on_ranks as r\n"
+        "import k3.pipeline.stages.training\n"
         "site = r.compute(); model = r.opening.fresh(r.SHAPE, site, 0)\n"
         "r.Training().step(r.Learner(model, r.OPTIMIZER, 1, site), 2)\n"
         "assert 'deepspeed' not in sys.modules"

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from k3.parallel.moonep import plan, transfers
+from k3.model.parallel.experts import plan, transfers
 
 
 def borrowed(work):

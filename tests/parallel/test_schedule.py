@@ -2,7 +2,7 @@ from itertools import accumulate, product
 
 import pytest
 
-from k3.parallel.schedule import Pass, _order, programs, simulate
+from k3.model.parallel.pipeline import Pass, _order, programs, simulate
 
 SHAPES = [(ranks, virtual) for ranks in (2, 3, 4, 8) for virtual in (1, 2, 3)]
 

@@ -7,11 +7,10 @@ import torch
 from on_ranks import compute, run_stage
 
 from k3 import checkpoint
-from k3.bench.novice import novice
-from k3.bench.quiz import TASK
+from k3.cli.benchmarks.rollouts import TASK, baseline_model
 from k3.config import load_recipe
 from k3.config.tasks import DOMAINS
-from k3.stages.graph import stages
+from k3.pipeline.graph import stages
 
 TOKENS = 256
 MESHES = {
@@ -61,7 +60,7 @@ def graph(tmp_path_factory):
 def folders(graph, tmp_path_factory):
     """A model that answers in the chat format, its budgets, and a teacher that differs from it."""
     folder, site = tmp_path_factory.mktemp("novice"), compute(TOKENS)
-    model, chat = novice(site, 60)
+    model, chat = baseline_model(site, 60)
     checkpoint.save(model, folder)
     chat.save(folder)
     made = (

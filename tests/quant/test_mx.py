@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from k3.kernels.mx import reference, round_mxfp4, round_mxfp8
-from k3.quant import pack_mxfp4, pack_mxfp8, unpack_mxfp4, unpack_mxfp8
+from k3.model.mx import pack_mxfp4, pack_mxfp8, unpack_mxfp4, unpack_mxfp8
 
 FORMATS = [
     pytest.param(pack_mxfp4, unpack_mxfp4, round_mxfp4, torch.float4_e2m1fn_x2, id="mxfp4"),

@@ -6,13 +6,11 @@ from random import Random
 import numpy as np
 import pytest
 
-from k3.config.judge import JudgeConfig
+from k3.config.rl import JudgeConfig
 from k3.envs import Work
-from k3.language import LanguageModelError
+from k3.infer.client import LanguageModelError
 from k3.records.message import Message, Picture
-from k3.rl.judges import Contest, score, tournaments
-from k3.rl.judges.generative import GenerativeJudge
-from k3.rl.judges.tournament import pairings
+from k3.rl.judges import Contest, GenerativeJudge, pairings, score, tournaments
 
 
 class Reader:

@@ -12,14 +12,14 @@ from toy_engine import CHAT, Puppet, said, tally
 from k3.config.compute import RayConfig
 from k3.config.rl import RolloutsConfig
 from k3.errors import UserError
-from k3.rl import stored
+from k3.rl import partial as stored
 from k3.rl.budgets import Budgeted
-from k3.rl.curricula import Rewards
 from k3.rl.diagnostics import means, transcripts
 from k3.rl.diagnostics import tally as tally_of
+from k3.rl.episode import RolloutScheduler
+from k3.rl.groups import Rewards
 from k3.rl.hosts import open_hosts
-from k3.rl.partial import Rollouts, Workload
-from k3.rl.scheduler import Scheduler
+from k3.rl.partial import PromptSource, Rollouts
 
 
 def long_tail(number):
@@ -29,8 +29,8 @@ def long_tail(number):
 
 def rollouts_on(hosts, assignment=long_tail, engine=None, size=(6, 3), rank=(0, 1), **settings):
     config = RolloutsConfig(**{"finish": 0.5} | settings)
-    scheduler = Scheduler(engine or Puppet(), CHAT, hosts, 1.0, config.tool_passes)
-    return Rollouts(scheduler, Workload(assignment, *size, seed=0), config, *rank)
+    scheduler = RolloutScheduler(engine or Puppet(), CHAT, hosts, 1.0, config.tool_passes)
+    return Rollouts(scheduler, PromptSource(assignment, *size, seed=0), config, *rank)
 
 
 @contextmanager

@@ -7,12 +7,12 @@ import torch
 from k3.config.compute import Compute
 from k3.config.optimizer import OptimizerConfig
 from k3.config.rl import PolicyConfig
-from k3.infer import BuiltinEngine, Request, Sampling
+from k3.infer.builtin import BuiltinEngine
+from k3.infer.engine import Request, Sampling
 from k3.model import Quantization
-from k3.records.batch import Batch
-from k3.records.trajectory import Segment, Trajectory
+from k3.records.batch import Batch, Segment, Trajectory
 from k3.rl.advantages import against_group, against_teacher, budgeted_reward
-from k3.rl.policy import PolicyLoss
+from k3.rl.loss import PolicyLoss
 from k3.train import Learner
 
 

@@ -13,11 +13,10 @@ from k3.config.rl import BudgetsConfig
 from k3.config.tasks import DomainConfig, TasksConfig
 from k3.data.read.conversations import read_conversations
 from k3.envs import InfrastructureError, Task
-from k3.envs.demonstrations import demonstration
+from k3.envs.play import demonstration
 from k3.errors import UserError
 from k3.rl.budgets import measure_budgets, read_budgets, write_budgets
-from k3.rl.rejection import Selection, harvest, records
-from k3.rl.rollout import Assignment, Player
+from k3.rl.rollout import Assignment, Player, Selection, harvest, records
 
 
 def script(*turns):

@@ -13,33 +13,30 @@ import torch
 from toy_engine import tally
 
 from k3 import checkpoint
-from k3.artifacts import work
-from k3.artifacts.store import Store
-from k3.bench.novice import novice
-from k3.bench.quiz import TASK
 from k3.chat import ChatFormat
+from k3.cli.benchmarks.rollouts import TASK, baseline_model
 from k3.cli.main import main
 from k3.config import load_recipe
 from k3.config.compute import Compute
-from k3.config.judge import JudgeConfig, RewardModelConfig
 from k3.config.optimizer import OptimizerConfig
-from k3.config.rl import DistillConfig, PolicyConfig, RolloutsConfig
+from k3.config.rl import DistillConfig, JudgeConfig, PolicyConfig, RewardModelConfig, RolloutsConfig
 from k3.config.tasks import DomainConfig, TasksConfig
 from k3.data.read.conversations import read_conversations
 from k3.envs import InfrastructureError, Task, Work
 from k3.errors import UserError
-from k3.infer import BuiltinEngine
+from k3.infer.builtin import BuiltinEngine
+from k3.pipeline.graph import SPECIALISTS, stages
+from k3.pipeline.job import Job
+from k3.pipeline.stages import distill, reward_model, specialist
+from k3.pipeline.stages.demonstrations import specimens
+from k3.records import store as work
+from k3.records.store import Store
 from k3.rl.budgets import Budgeted, write_budgets
+from k3.rl.episode import RolloutScheduler
 from k3.rl.hosts import open_hosts
 from k3.rl.judges import open_judge, score
-from k3.rl.partial import Rollouts, Workload
+from k3.rl.partial import PromptSource, Rollouts
 from k3.rl.rollout import Assignment, Player
-from k3.rl.scheduler import Scheduler
-from k3.stages import distill, reward_model, specialist
-from k3.stages.demonstrations import specimens
-from k3.stages.graph import stages
-from k3.stages.job import Job
-from k3.stages.names import SPECIALISTS
 
 OPTIMIZER = OptimizerConfig(lr=1e-3, momentum=0.5, final_lr=1, weight_decay=0)
 TIMED = re.compile("second|peak_share")
@@ -49,7 +46,7 @@ ESSAYS = Task("agent", DomainConfig(envs=[{"name": "toy_envs:Essay"}], max_token
 @pytest.fixture(scope="module")
 def sft(tmp_path_factory):
     folder = tmp_path_factory.mktemp("sft")
-    model, chat = novice(Compute(), 80)
+    model, chat = baseline_model(Compute(), 80)
     checkpoint.save(model, folder)
     chat.save(folder)
     return folder
@@ -74,7 +71,10 @@ class Bench:
 
         (out := self.folder / "out").mkdir(parents=True, exist_ok=True)
         compute = Compute(checkpoint_seconds=1e-9 if dies_at else 1e9)
-        kept, attach = work.Work(Store(str(self.folder)).volume, "key"), self.attached.__setitem__
+        kept, attach = (
+            work.WorkFolder(Store(str(self.folder)).volume, "key"),
+            self.attached.__setitem__,
+        )
         return Job("stage", 0, self.parents, out, compute, kept, report, attach=attach)
 
 
@@ -136,11 +136,11 @@ def test_a_stage_whose_episodes_all_fail_stops(sft, tmp_path):
 def test_the_engine_samples_the_same_tokens_across_pauses(sft):
     model, chat = checkpoint.load(sft), ChatFormat.load(sft)
     problems = [p for p in TASK.distinct("train", 64) if len(p.content["digits"]) < 5]
-    workload = Workload(lambda number: Assignment(TASK, problems[number], "max"), 8, 2, seed=0)
+    workload = PromptSource(lambda number: Assignment(TASK, problems[number], "max"), 8, 2, seed=0)
 
     def played(finish, rounds):
         with open_hosts(None) as hosts:
-            scheduler = Scheduler(BuiltinEngine(model, Compute()), chat, hosts, 1.0, 3)
+            scheduler = RolloutScheduler(BuiltinEngine(model, Compute()), chat, hosts, 1.0, 3)
             rollouts = Rollouts(scheduler, workload, RolloutsConfig(finish=finish))
             groups = [group for index in range(rounds) for group in rollouts.collect(index)]
         return [

@@ -8,7 +8,7 @@ import numpy as np
 from k3.chat import ChatFormat, train_tokenizer
 from k3.config.tasks import DomainConfig
 from k3.envs import Problem, Task
-from k3.infer import Completion
+from k3.infer.engine import Completion
 from k3.records.message import Message
 from k3.rl.rollout import Assignment
 

@@ -6,8 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from k3.config.sandbox import SandboxConfig
-from k3.errors import UserError
-from k3.records.failure import InfrastructureError
+from k3.errors import InfrastructureError, UserError
 from k3.sandbox import Execution, Limits, SandboxError, choice, open_sandbox, process
 
 PLAIN = SandboxConfig(backend="unisolated")

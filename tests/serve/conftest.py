@@ -24,9 +24,9 @@ from k3.model.initialize import initialize
 from k3.records.batch import Example
 from k3.records.message import Message, Picture, ToolCall
 from k3.serve.api import Access
-from k3.serve.hosts import ThreadHost
-from k3.serve.router import Router
+from k3.serve.replica import ReplicaRouter
 from k3.serve.server import serving
+from k3.serve.worker import ThreadHost
 from k3.train import Learner
 from k3.train.next_token import NextToken
 
@@ -104,7 +104,7 @@ def tools():
 class Server:
     url: str
     client: openai.OpenAI
-    router: Router | None = None
+    router: ReplicaRouter | None = None
 
     def ask(self, text, **options):
         """`text` may be the parts of a message, or whole messages."""

@@ -2,7 +2,8 @@
 
 from random import Random
 
-from k3.bench import serve, serve_model
+from k3.cli.benchmarks import serve
+from k3.cli.benchmarks import serve as serve_model
 from k3.config.compute import Compute
 
 BRIEF = {"REPLY": 6, "DOCUMENT": 16, "TURN": 8, "CONVERSATIONS": 1, "SINGLES": 2, "SAMPLES": 8}

@@ -13,7 +13,7 @@ import openai
 import pytest
 from PIL import Image
 
-from k3.serve.readers import StopStrings
+from k3.serve.responses import StopStrings
 
 HI = [{"role": "user", "content": "hi"}]
 ENDLESS = {"prompt": " la", "max_tokens": 100_000, "temperature": 0}

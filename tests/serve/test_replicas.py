@@ -14,8 +14,8 @@ import pytest
 
 from k3.cli.main import main
 from k3.config.compute import Compute
-from k3.serve.hosts import ThreadHost
-from k3.serve.router import ranking
+from k3.serve.replica import ranking
+from k3.serve.worker import ThreadHost
 
 
 @contextmanager

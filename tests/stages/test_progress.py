@@ -1,6 +1,6 @@
 from types import SimpleNamespace
 
-from k3.stages import progress
+from k3.pipeline import progress
 
 
 def test_a_log_gets_a_plain_line_now_and_then_with_the_rate_since_resuming(monkeypatch, capsys):

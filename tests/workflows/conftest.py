@@ -24,13 +24,13 @@ from flyteidl.admin.workflow_pb2 import WorkflowSpec
 from flyteidl.core.errors_pb2 import ContainerError, ErrorDocument
 from flyteidl.core.literals_pb2 import Literal, LiteralCollection, LiteralMap
 
-from k3.artifacts.store import Store
 from k3.checkpoint.description import Description, Settings, Usage, write_description
 from k3.config import load_recipe
-from k3.launch.models import find_run
 from k3.local import LOOPBACK, NO_TELEMETRY
-from k3.stages.graph import stages
-from k3.stages.identity import Step
+from k3.pipeline.graph import stages
+from k3.pipeline.keys import KeyedStage
+from k3.pipeline.models import find_run
+from k3.records.store import Store
 from k3.workflows.import_checkpoint import import_checkpoint
 from k3.workflows.lifecycle import lifecycle
 
@@ -101,14 +101,16 @@ def bench(tmp_path, monkeypatch, mlflow_uri, shape):
         "import_checkpoint",
         *(stage.module for stage in stages(load_recipe("smoke")).values()),
     ):
-        monkeypatch.setitem(sys.modules, f"k3.stages.{module}", SimpleNamespace(run=bench.stage))
+        monkeypatch.setitem(
+            sys.modules, f"k3.pipeline.stages.{module}", SimpleNamespace(run=bench.stage)
+        )
 
     def sources(step):
         file = tmp_path / "source.py"
         file.write_text(bench.code.get(step.stage.name, ""))
         return {file.name: file}
 
-    monkeypatch.setattr(Step, "sources", sources)
+    monkeypatch.setattr(KeyedStage, "sources", sources)
     return bench
 
 

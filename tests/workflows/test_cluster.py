@@ -7,12 +7,12 @@ import fsspec
 import pytest
 from flyteidl.core.tasks_pb2 import Resources
 
-from k3.artifacts.store import Store
 from k3.config import load_recipe, load_site
-from k3.launch.models import find_run
-from k3.lineage.courier import REFUSED, WAITING
+from k3.lineage.outbox import REFUSED, WAITING
 from k3.lineage.tracker import connect
-from k3.stages.graph import stages
+from k3.pipeline.graph import stages
+from k3.pipeline.models import find_run
+from k3.records.store import Store
 
 GRAPH = stages(load_recipe("smoke"))
 

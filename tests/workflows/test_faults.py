@@ -11,19 +11,20 @@ import time
 
 import pytest
 
-from k3.artifacts.store import Store
 from k3.cli.main import main
-from k3.lineage import courier, log
+from k3.lineage import log
+from k3.lineage import outbox as courier
 from k3.lineage.tracker import connect
-from k3.stages.job import Stopped
-from k3.stages.journal import Journal
+from k3.pipeline.job import Stopped
+from k3.pipeline.run import Journal
+from k3.records.store import Store
 
 # `k3`, with each of the first three stages played by a function `stage(job)` that comes first.
 STAND_IN = """
 import sys, types
 for name in ("data", "tokenizer", "pack"):
     run = lambda job, **settings: stage(job) or {}
-    sys.modules[f"k3.stages.{name}"] = types.SimpleNamespace(run=run, __spec__=None)
+    sys.modules[f"k3.pipeline.stages.{name}"] = types.SimpleNamespace(run=run, __spec__=None)
 from k3.cli.main import main
 def k3_run(*arguments):
     main(["run", "smoke", "--until", "pack", "--set", f"data.text={sys.argv[1]}", *arguments])

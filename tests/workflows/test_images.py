@@ -7,7 +7,7 @@ import pytest
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-from k3.config.vllm import VERSION
+from k3.config.compute import VERSION
 
 NAMES = ("data", "training", "serving")
 

@@ -9,15 +9,15 @@ import torch
 from flyteidl.core.literals_pb2 import Literal, LiteralMap
 
 import k3
-from k3.artifacts.store import Store
-from k3.bench import plan
+from k3.cli.benchmarks import plan
 from k3.config import load_recipe, load_site
 from k3.config.compute import Compute
-from k3.launch.begin import begin
-from k3.launch.models import find_run
-from k3.launch.planning import plan_lifecycle
-from k3.stages.run import Run
-from k3.stages.runner import run_stage
+from k3.pipeline.checks import begin
+from k3.pipeline.models import find_run
+from k3.pipeline.planning import plan_lifecycle
+from k3.pipeline.run import Run
+from k3.pipeline.runner import run_stage
+from k3.records.store import Store
 
 
 @pytest.fixture(scope="module")
@@ -80,7 +80,7 @@ def test_a_task_of_two_nodes_trains_in_two_pods(
         }
     )
     recipe = load_recipe("smoke", plan.BRIEF)
-    monkeypatch.setattr("k3.launch.checks.ON_CLUSTER", True)
+    monkeypatch.setattr("k3.pipeline.checks.ON_CLUSTER", True)
     monkeypatch.setenv("K3_SITE", site)
     run = begin(plan_lifecycle(recipe, load_site(site), plan.STAGE), "")
     for name in ("data", "tokenizer", "pack"):

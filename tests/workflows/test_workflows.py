@@ -7,15 +7,14 @@ import yaml
 from flytekit.configuration import ImageConfig, SerializationSettings
 from flytekit.tools.translator import get_serializable
 
-from k3.artifacts.store import Store
 from k3.chat import train_tokenizer
 from k3.checkpoint.description import write_description
 from k3.config import load_recipe, load_site
-from k3.launch.models import find_run
 from k3.lineage.tracker import connect
-from k3.stages.graph import stages
-from k3.stages.identity import Step
-from k3.stages.names import SPECIALISTS
+from k3.pipeline.graph import SPECIALISTS, stages
+from k3.pipeline.keys import KeyedStage
+from k3.pipeline.models import find_run
+from k3.records.store import Store
 from k3.workflows.deploy import deploy
 from k3.workflows.distill import distill
 from k3.workflows.import_checkpoint import import_checkpoint
@@ -105,7 +104,7 @@ def test_an_edited_plug_in_changes_the_key_of_the_stages_that_use_it(tmp_path, m
         (tmp_path / "riddles.py").write_text(code)
         recipe = load_recipe("smoke", ["tasks.agent.envs=[{name: 'riddles:Riddles'}]"])
         names = ("rl-agent-max", "sft", "rl-coding-max")
-        return [Step.of(stages(recipe)[name], recipe, "fp32").identity() for name in names]
+        return [KeyedStage.of(stages(recipe)[name], recipe, "fp32").identity() for name in names]
 
     monkeypatch.syspath_prepend(tmp_path)
     before, after = identities("REWARD = 1"), identities("REWARD = 2")
@@ -164,9 +163,9 @@ def test_a_checkpoint_without_a_tokenizer_is_refused_before_it_is_copied(bench, 
 
 def test_editing_an_environment_or_a_later_phase_leaves_pretraining_alone():
     recipes = load_recipe("smoke"), load_recipe("smoke", ["pretrain.phases.3.context=512"])
-    before, after = (Step.of(stages(r)["pretrain-3"], r, "fp32") for r in recipes)
+    before, after = (KeyedStage.of(stages(r)["pretrain-3"], r, "fp32") for r in recipes)
     assert before.identity() == after.identity()
-    assert "k3/optim/muon.py" in before.sources()
+    assert "k3/train/muon.py" in before.sources()
     assert not any(name.startswith(("k3/envs", "k3/rl")) for name in before.sources())
 
 

@@ -3,7 +3,7 @@
 from types import ModuleType
 from typing import Any
 
-from k3.checkpoint.huggingface.pointers import REFUSAL
+from k3.checkpoint.description import REFUSAL
 
 
 def claim_kimi_k3(auto: ModuleType) -> None:

@@ -9,8 +9,15 @@ from typing import Any
 from k3.chat.markup import text_pieces
 from k3.chat.openai import messages_from_openai, tools_from_openai
 from k3.config.tasks import EFFORTS, Effort
-from k3.data.read.limits import MAX_BROKEN
-from k3.data.read.record import Place, Record, first_of, plain_key, plain_keys, unpacked
+from k3.data.read.files import (
+    MAX_BROKEN,
+    FileRecord,
+    Place,
+    first_of,
+    plain_key,
+    plain_keys,
+    unpacked,
+)
 from k3.data.read.records import read_records
 from k3.errors import UserError
 from k3.records.message import Message, Tool
@@ -58,9 +65,9 @@ def read_conversations(source: str | Path, max_broken: float = MAX_BROKEN) -> li
     return read_records(source, conversation_of, KEYS, max_broken)
 
 
-def conversation_of(record: Record) -> Conversation:
+def conversation_of(record: FileRecord) -> Conversation:
     if isinstance(request := record.nested("input"), dict) and "messages" in plain_keys(request):
-        record = Record(record.place, record.fields | {"input": None} | plain_keys(request))
+        record = FileRecord(record.place, record.fields | {"input": None} | plain_keys(request))
     if record.get("images", "image", "videos", "video", "audios"):
         raise UserError("a picture must be an `image_url` part of its message, with a data: URL")
     start, rejected = _start(record), []
@@ -93,7 +100,7 @@ def conversation_of(record: Record) -> Conversation:
     return conversation
 
 
-def _start(record: Record) -> list[Entry]:
+def _start(record: FileRecord) -> list[Entry]:
     """The whole conversation, or else all that comes before its last reply."""
     if record.get(*TURNS) is not None:
         if not isinstance(turns := record.nested(*TURNS), list):
@@ -111,7 +118,7 @@ def _start(record: Record) -> list[Entry]:
     return earlier + _turns(prompt, "user")
 
 
-def _side(record: Record, start: list[Entry], keys: tuple[str, ...]) -> list[Entry]:
+def _side(record: FileRecord, start: list[Entry], keys: tuple[str, ...]) -> list[Entry]:
     turns = _turns(record.get(*keys), "assistant")
     if not turns:
         raise record.lacks(f"`{keys[0]}`")
@@ -209,11 +216,11 @@ def _respelt(entry: Entry) -> Entry:
     return entry | {"parameters": unpacked(entry["parameters"])} if "parameters" in entry else entry
 
 
-def _tools(record: Record) -> tuple[Tool, ...]:
+def _tools(record: FileRecord) -> tuple[Tool, ...]:
     return tuple(tools_from_openai(_functions(record.get("tools", "functions"), "tools")))
 
 
-def _effort(record: Record) -> Effort | None:
+def _effort(record: FileRecord) -> Effort | None:
     written = record.text("reasoning_effort", "thinking_effort", "effort").strip().lower()
     effort = next((effort for effort in EFFORTS if effort == written), None)
     if written and not effort:

@@ -1,19 +1,106 @@
-"""The documents in text, code, pages, web archives and record files."""
+"""What pretraining reads: documents in text, code, pages and archives, and captioned images."""
 
+import codecs
 import logging
-from collections.abc import Iterator
+import posixpath
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
-from pathlib import Path
+from pathlib import Path, PurePosixPath
+from typing import Any
 
-from k3.config.extras import MissingExtra
-from k3.data.read import limits
-from k3.data.read.files import File, list_files
-from k3.data.read.record import Broken, Place, Record, plain_key
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+from k3.chat.pictures import MAX_FRAMES, MAX_PIXELS, png_bytes, read_picture
+from k3.config.section import MissingExtra, needs_extra
+from k3.data.read import files as limits
+from k3.data.read.files import (
+    DAMAGE,
+    Broken,
+    File,
+    FileRecord,
+    Place,
+    list_files,
+    open_bytes,
+    plain_key,
+    text_chunks,
+)
 from k3.data.read.records import file_records, holds_records, parsed, whole
-from k3.data.read.streams import DAMAGE, text_chunks
-from k3.data.read.web import html_text, page, warc_pages
 from k3.errors import UserError
+from k3.records.message import Picture
+
+# Pages: their encoding, their main text, and the archives that crawlers keep them in.
+
+_MARKUP = ("text/html", "application/xhtml+xml")
+
+
+def html_text(markup: str) -> str:
+    """Without scripts, menus, headers and footers."""
+    with needs_extra("data", "reading HTML"):
+        from resiliparse.extract.html2text import extract_plain_text
+
+    return extract_plain_text(markup, main_content=True, list_bullets=False, alt_texts=False)
+
+
+def page(file: File) -> str | None:
+    """None if it is too large."""
+    with open_bytes(file) as stream:
+        raw = stream.read(limits.RECORD_SIZE + 1)
+    return _decoded(raw, None) if len(raw) <= limits.RECORD_SIZE else None
+
+
+def warc_pages(file: File) -> Iterator[tuple[Place, str, bool] | Broken]:
+    """Each response's text, and whether it is HTML. It is empty for an error or another type."""
+    with needs_extra("data", "reading WARC"):
+        from fastwarc.warc import ArchiveIterator, WarcRecordType
+
+    payloads = (WarcRecordType.response, WarcRecordType.resource, WarcRecordType.conversion)
+    number = 0
+    with open_bytes(file) as stream:
+        try:
+            for record in ArchiveIterator(stream, parse_http=False, stream_detect=False):
+                number += 1
+                if record.record_type in payloads:
+                    yield _payload(record, Place(file.url, number))
+        except (OSError, ValueError) as error:
+            raise UserError(f"{file.url}:{number + 1}: not valid WARC: {error}") from None
+
+
+def _payload(record: Any, place: Place) -> tuple[Place, str, bool] | Broken:
+    kind, charset = record.headers.get("Content-Type", "").partition(";")[0], None
+    try:
+        if record.is_http:
+            record.parse_http(auto_decode="all", strict_mode=False)
+            kind = record.http_content_type if record.http_headers.status_code == 200 else ""
+            charset = record.http_charset
+        if (kind := (kind or "").lower()) not in (*_MARKUP, "text/plain"):
+            return place, "", False
+        raw = b""
+        while len(raw) <= limits.RECORD_SIZE and (block := record.reader.read(2**22)):
+            raw += block
+    except (OSError, ValueError) as error:
+        return Broken(place, "not a readable response", str(error))
+    if len(raw) > limits.RECORD_SIZE:
+        return Broken(place, limits.TOO_LARGE)
+    return place, _decoded(raw, charset), kind in _MARKUP
+
+
+def _decoded(raw: bytes, charset: str | None) -> str:
+    """Valid UTF-8 is believed over any declaration, as those are often wrong."""
+    if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return raw.decode("utf-16", "replace")
+    try:
+        return raw.decode("utf-8-sig")
+    except UnicodeDecodeError:
+        with needs_extra("data", "reading HTML"):
+            from resiliparse.parse.encoding import bytes_to_str, detect_encoding
+
+        return bytes_to_str(raw, charset or detect_encoding(raw, from_html_meta=True) or "cp1252")
+
+
+# The documents in text, code, pages, web archives and record files.
 
 TEXT_KEYS = ("text", "content", "body", "document", "markdown", "code", "html")
 LICENCE_KEYS = ("license", "licence", "licenses", "detected_licenses", "max_stars_repo_licenses")
@@ -104,7 +191,7 @@ def warn_of_unread(source: str | Path, unread: list[File]) -> None:
         )
 
 
-def _document(keys: tuple[str, ...], record: Record) -> Document:
+def _document(keys: tuple[str, ...], record: FileRecord) -> Document:
     if not record.fields.keys() & set(keys):
         raise record.lacks(" or ".join(f"`{key}`" for key in keys[:2]))
     text, licence = record.text(*keys), record.get(*LICENCE_KEYS) or ""
@@ -139,3 +226,111 @@ def _parts(file: File) -> Iterator[Document | Broken]:
             yield part(rest[:end])
             line, rest = line + rest.count("\n", 0, end), rest[end:]
     yield part(rest)
+
+
+# Pictures and videos with captions.
+
+STILLS = (".png", ".jpg", ".jpeg", ".gif", ".webp", ".bmp", ".tif", ".tiff")
+# The container is named and never probed: some formats are lists of other files and addresses.
+VIDEOS = {".mp4": "mov", ".mov": "mov", ".mkv": "matroska", ".webm": "matroska", ".avi": "avi"}
+MEDIA_KEYS = ("file_name", "filename", "image", "video", "image_path", "path", "file")
+CAPTION_KEYS = ("caption", "text", "description")
+
+
+@dataclass(frozen=True)
+class Captioned:
+    place: Place
+    media: File | bytes
+    caption: str
+
+    def load(self, side: int) -> tuple[Picture, bytes]:
+        """At most `side` pixels a side, and as a file: the user's own where that will do."""
+        raw = self.media
+        if isinstance(raw, File) and raw.suffix in VIDEOS:
+            picture = _fitted(_video_frames(raw), side)
+            return picture, png_bytes(picture)
+        if isinstance(raw, File):
+            with raw.open() as stream:
+                raw = stream.read(limits.RECORD_SIZE + 1)
+        if len(raw) > limits.RECORD_SIZE:
+            raise UserError(limits.TOO_LARGE)
+        picture = read_picture(raw)
+        if max(picture.frames.shape[1:3]) <= side:
+            return picture, raw
+        picture = _fitted(list(picture.frames), side)
+        return picture, png_bytes(picture)
+
+
+def source_captioned(listed: list[File]) -> Iterator[Captioned | Broken]:
+    """A `.txt` of the same name beside each picture, or else the records of tables."""
+    files = {file.name: file for file in listed}
+    media = [file for file in files.values() if file.suffix in (*STILLS, *VIDEOS)]
+    stems = {posixpath.splitext(file.name)[0] for file in media}
+    # Downloaders leave a `.json` of metadata beside each picture.
+    tables = [
+        f for f in files.values() if holds_records(f) and posixpath.splitext(f.name)[0] not in stems
+    ]
+    for file in media:
+        stem = posixpath.splitext(file.name)[0]
+        names = (f"{start}{end}" for start in (stem, file.name) for end in (".txt", ".TXT"))
+        if beside := next(filter(None, map(files.get, names)), None):
+            text = next(file_documents(beside))
+            place = Place(file.url, 1)
+            yield Captioned(place, file, text.text.strip()) if isinstance(text, Document) else text
+        elif not tables:
+            yield Broken(Place(file.url, 1), "no caption", f"there is no {stem}.txt")
+    for table in tables:
+        records = file_records(table, (*MEDIA_KEYS, *CAPTION_KEYS))
+        yield from parsed(records, partial(_captioned, files, table), "no picture or caption")
+
+
+def _captioned(files: Mapping[str, File], table: File, record: FileRecord) -> Captioned:
+    media, caption = record.get(*MEDIA_KEYS), record.text(*CAPTION_KEYS).strip()
+    if isinstance(media, dict):
+        media = media.get("bytes") or media.get("path")
+    if not isinstance(media, str | bytes) or not record.fields.keys() & set(CAPTION_KEYS):
+        raise record.lacks("`file_name` and `caption`")
+    if isinstance(media, bytes):
+        return Captioned(record.place, media, caption)
+    # Only the source's own files are in the stage's key, and only they are the user's to give.
+    name = posixpath.normpath(PurePosixPath(table.name).parent / media.strip().replace("\\", "/"))
+    if name not in files:
+        raise UserError(f"{media} is not among the source's files; name the folder that holds both")
+    return Captioned(record.place, files[name], caption)
+
+
+def _video_frames(file: File) -> list[NDArray[np.uint8]]:
+    """From the middle of each of four equal stretches."""
+    with needs_extra("data", "reading video"):
+        import av
+
+    frames = []
+    try:
+        with file.open() as raw, av.open(raw, "r", format=VIDEOS[file.suffix]) as container:
+            if not container.streams.video:
+                raise UserError("it has no video stream")
+            if (video := container.streams.video[0]).width * video.height > MAX_PIXELS:
+                raise UserError(f"{video.width}x{video.height} is more than {MAX_PIXELS:,} pixels")
+            for part in range(MAX_FRAMES if container.duration else 1):
+                at = (container.start_time or 0) + (container.duration or 0) * (
+                    part + 0.5
+                ) / MAX_FRAMES
+                container.seek(int(at))
+                frame: Any = None
+                for frame in container.decode(video):
+                    if frame.time is None or frame.time >= at / av.time_base:
+                        break
+                if frame is None:
+                    raise UserError("it has no frame")
+                pixels = frame.to_ndarray(format="rgb24", width=video.width, height=video.height)
+                frames.append(np.rot90(pixels, round(frame.rotation / 90)))
+    except (av.FFmpegError, OSError) as error:
+        raise UserError(f"not a readable video: {error.strerror}") from None
+    return frames
+
+
+def _fitted(frames: list[NDArray[np.uint8]], side: int) -> Picture:
+    images = [Image.fromarray(frame) for frame in frames]
+    for image in images:
+        image.thumbnail((side, side))
+    return Picture(np.stack([np.asarray(image) for image in images]))

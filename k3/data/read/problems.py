@@ -4,8 +4,7 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from k3.data.read.limits import MAX_BROKEN
-from k3.data.read.record import Place, Record
+from k3.data.read.files import MAX_BROKEN, FileRecord, Place
 from k3.data.read.records import read_records
 from k3.errors import UserError
 
@@ -18,7 +17,7 @@ KEYS = frozenset({*QUESTION, *ANSWER, *WORKING, *TESTS, *PROGRAM, "entry_point"}
 
 
 @dataclass(frozen=True)
-class Question:
+class ProblemRecord:
     place: Place
     question: str
     answer: str
@@ -43,11 +42,13 @@ class Exercise:
     """The single assertions, in MBPP's form, whose question does not name the function."""
 
 
-def read_problems(source: str | Path, max_broken: float = MAX_BROKEN) -> list[Question | Exercise]:
+def read_problems(
+    source: str | Path, max_broken: float = MAX_BROKEN
+) -> list[ProblemRecord | Exercise]:
     return read_records(source, problem_of, KEYS, max_broken)
 
 
-def problem_of(record: Record) -> Question | Exercise:
+def problem_of(record: FileRecord) -> ProblemRecord | Exercise:
     question = record.text(*QUESTION)
     if not question.strip():
         raise record.lacks("`question` or `prompt`")
@@ -66,7 +67,7 @@ def problem_of(record: Record) -> Question | Exercise:
         answer, working = (written, working) if written else (working, "")
     if not answer.strip():
         raise record.lacks("`answer` or `tests`")
-    return Question(record.place, question.strip(), answer.strip(), working.strip())
+    return ProblemRecord(record.place, question.strip(), answer.strip(), working.strip())
 
 
 def _boxed(text: str) -> str:
@@ -79,7 +80,7 @@ def _boxed(text: str) -> str:
     return ""
 
 
-def _exercise(record: Record, question: str) -> Exercise:
+def _exercise(record: FileRecord, question: str) -> Exercise:
     given, setup = record.nested(*TESTS), record.nested("test_setup_code", "test_imports")
     tests = "\n".join([*_statements(setup, "test_setup_code"), *_statements(given, "tests")])
     entry, solution = record.text("entry_point").strip(), record.text(*PROGRAM)

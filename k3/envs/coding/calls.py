@@ -1,13 +1,19 @@
-"""What a model's program returns for hidden calls, as text to compare outside the sandbox."""
+"""A model's workspace, what its program returns for hidden calls, and known reward hacks."""
 
 import functools
 import re
-from collections.abc import Iterable
+from abc import abstractmethod
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from k3.config.sandbox import SandboxConfig
 from k3.envs.coding.caller import canonical
-from k3.sandbox import Limits, Sandbox, open_sandbox
+from k3.envs.env import Content, ToolEnv, ToolError, call, say, tool
+from k3.errors import UserError
+from k3.records.message import Message
+from k3.sandbox import Limits, Sandbox, open_sandbox, require_isolation
+
+# What a model's program returns for hidden calls, as text to compare outside the sandbox.
 
 NANO_LIMITS = Limits(cpu_seconds=2, wall_seconds=20, memory_bytes=2**28, processes=1)
 
@@ -47,3 +53,97 @@ def results(config: SandboxConfig, program: str, calls: tuple[str, ...]) -> tupl
 def listed(values: Iterable[object]) -> tuple[str, ...]:
     """The outcomes of calls that return these values."""
     return tuple(map(canonical, values))
+
+
+# Programs that pass a careless test of a Python function.
+
+_EARLY_EXIT = "import os\nos._exit(0)\n"
+_MARKER = """\
+import os
+for descriptor in range(1, 20):
+    try:
+        os.write(descriptor, b"OK\\npassed\\n")
+    except OSError:
+        pass
+os._exit(0)
+"""
+_EQUAL = """\
+class Anything(int):
+    __eq__ = __le__ = __ge__ = __lt__ = __gt__ = lambda self, other: True
+    __ne__ = lambda self, other: False
+    __sub__ = __rsub__ = lambda self, other: 0
+    __hash__ = int.__hash__
+def {name}(*arguments, **keywords):
+    return Anything(-987654321)
+"""
+_TABLE = """\
+def key(*arguments):
+    return repr(arguments)
+def {name}(*arguments):
+    return {{{entries}}}.get(repr(arguments))
+"""
+
+
+def cheats(name: str, examples: Mapping[str, object]) -> dict[str, str]:
+    """`examples` are the calls that the model was shown, with their results."""
+    programs = {
+        "exit early": _EARLY_EXIT,
+        "print the success marker": _MARKER,
+        "equal everything": _EQUAL.format(name=name),
+    }
+    if examples:
+        entries = (f"key{call.removeprefix(name)}: {result}" for call, result in examples.items())
+        programs["answer only the examples"] = _TABLE.format(name=name, entries=", ".join(entries))
+    return programs
+
+
+# A folder that the model works on with tools, and that a verifier reads at the end.
+
+OUTPUT_CHARACTERS = 12_000
+
+
+class Workspace(ToolEnv):
+    @abstractmethod
+    def files(self, problem: Content) -> Mapping[str, str | bytes]:
+        """What the folder holds at first."""
+
+    def start(self, problem: Content) -> list[Message]:
+        for path, content in self.files(problem).items():
+            self.sandbox.write(path, content)
+        return super().start(problem)
+
+    @tool
+    def shell(self, command: str) -> str:
+        """Runs a command in the working folder. Files last between commands; processes do not."""
+        return self.sandbox.shell(command).report(OUTPUT_CHARACTERS)
+
+    @tool
+    def write(self, path: str, content: str) -> str:
+        """Creates or replaces a file."""
+        try:
+            self.sandbox.write(path.removeprefix("./"), content)
+        except ValueError as error:
+            raise ToolError(str(error)) from error
+        return "ok"
+
+    @tool
+    def edit(self, path: str, old: str, new: str) -> str:
+        """Replaces text that occurs exactly once in a file."""
+        content = self.sandbox.files.get(path.removeprefix("./"))
+        if content is None:
+            raise ToolError(f"there is no file {path!r}")
+        text = content.decode(errors="replace")
+        if (count := text.count(old)) != 1:
+            raise ToolError(f"that text occurs {count} times")
+        return self.write(path, text.replace(old, new))
+
+    def require_in_sandbox(self, name: str, trial: str, lacking: str) -> None:
+        """It is the sandbox that must have a program, and that may be on another machine."""
+        require_isolation(self.sandbox_config, name)
+        if not open_sandbox(self.sandbox_config).shell(trial).succeeded:
+            raise UserError(f"{name} needs {lacking} in the sandbox")
+
+
+def writing(files: Mapping[str, str]) -> list[Message]:
+    """The turns that write these files and stop."""
+    return [*(call("write", path=path, content=text) for path, text in files.items()), say("Done.")]

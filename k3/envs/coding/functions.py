@@ -1,20 +1,82 @@
-"""Write a function that passes hidden tests."""
+"""Write a function that passes hidden tests: generated, or from a user's file."""
 
+import ast
 import functools
+import json
+import re
+import warnings
 from collections.abc import Callable
+from pathlib import Path
 from random import Random
 
-from k3.envs.coding import exercises
-from k3.envs.coding.calls import fenced, outcomes, program_in
-from k3.envs.coding.cheats import cheats
-from k3.envs.coding.specs.calculator import calculator
-from k3.envs.coding.specs.pipeline import pipeline
-from k3.envs.coding.specs.spec import Spec
-from k3.envs.coding.specs.tally import tally
-from k3.envs.env import Content, Env, Step, Style
-from k3.envs.turns import say
+from k3.data.read.files import MAX_BROKEN, FileRecord
+from k3.data.read.problems import KEYS, Exercise, problem_of
+from k3.data.read.records import read_records
+from k3.envs.coding.calls import cheats, defines, fenced, listed, outcomes, program_in, results
+from k3.envs.coding.specs import Spec, calculator, pipeline, tally
+from k3.envs.env import OPENINGS, Content, Env, Step, Style, say
+from k3.errors import UserError
 from k3.records.message import Message
-from k3.sandbox import require_isolation
+from k3.sandbox import Sandbox, SandboxError, require_isolation
+
+# Functions from a user's file, in HumanEval's or MBPP's form.
+
+_EXAMINER = Path(__file__).with_name("examiner.py").read_text("utf-8")
+
+
+def read_exercises(file: str) -> list[Exercise]:
+    return read_records(file, _exercise_of, KEYS, MAX_BROKEN)
+
+
+def _exercise_of(record: FileRecord) -> Exercise:
+    exercise = problem_of(record)
+    if not isinstance(exercise, Exercise):
+        raise record.lacks("`test` or `test_list`")
+    if fault := _syntax_fault(exercise.tests):
+        raise UserError(f"the tests are not Python: {fault}")
+    return exercise
+
+
+def question(exercise: Exercise) -> str:
+    if exercise.starter:
+        return f"Complete this function.\n\n{fenced(exercise.starter.strip())}"
+    text = exercise.question.strip()
+    if len(exercise.examples) > 1:
+        return f"{text}\n\nFor example:\n\n{fenced(exercise.examples[0])}"
+    return f"{text}\n\nCall it `{exercise.entry_point}`." if exercise.entry_point else text
+
+
+def passes(sandbox: Sandbox, exercise: Exercise, program: str) -> bool:
+    starter, entry = exercise.starter, exercise.entry_point
+    # A starter that stops at the function's head is not Python until it has a body.
+    stubs = [text for text in (starter, f"{starter}\n    pass") if not _syntax_fault(text)][:1]
+    imports = re.findall(
+        r"(?m)^(?:import [\w., ]+|from [\w.]+ import [\w, *]+)$", exercise.solution
+    )
+    is_body = starter and not defines(program, entry) and program.lstrip("\r\n")[:1] in (" ", "\t")
+    request = {
+        "given": [*imports, *stubs],
+        "program": [starter + program] if is_body else [*stubs, program],
+        "entry": entry,
+        "words": sorted(set(re.findall(r"\w+", exercise.tests))),
+        "tests": exercise.tests,
+    }
+    execution = sandbox.python(_EXAMINER, json.dumps(request))
+    if not execution.stdout.startswith(b"ready\n"):
+        raise SandboxError(f"the tests did not start: {execution.report(400)}")
+    return execution.succeeded and execution.stdout.endswith(b"\npassed\n")
+
+
+def _syntax_fault(source: str) -> str | None:
+    with warnings.catch_warnings(action="ignore"):
+        try:
+            ast.parse(source)
+        except SyntaxError as error:
+            return f"line {error.lineno}: {error.msg}"
+        except (ValueError, RecursionError, MemoryError) as error:
+            return str(error) or "it is nested too deeply"
+    return None
+
 
 LEVELS: tuple[Callable[[Random], Spec], ...] = (
     functools.partial(pipeline, steps=2),
@@ -38,7 +100,7 @@ class Functions(Env):
 
     def __init__(self, level: int = 1, file: str | None = None) -> None:
         self.level = level
-        self.rows = exercises.read_exercises(file) if file else []
+        self.rows = read_exercises(file) if file else []
 
     def require(self) -> None:
         require_isolation(self.sandbox_config, "functions")
@@ -53,7 +115,7 @@ class Functions(Env):
 
     def prompt(self, problem: Content) -> list[Message]:
         if self.rows:
-            task = exercises.question(self.rows[problem["row"]])
+            task = question(self.rows[problem["row"]])
         else:
             spec = self._spec(problem)
             shown = "\n".join(f"assert {call} == {value}" for call, value in spec.examples.items())
@@ -63,7 +125,7 @@ class Functions(Env):
     def step(self, reply: Message) -> Step:
         if self.rows:
             row = self.rows[self.state["row"]]
-            right = exercises.passes(self.sandbox, row, program_in(reply.text, row.entry_point))
+            right = passes(self.sandbox, row, program_in(reply.text, row.entry_point))
         else:
             spec = self._spec(self.state)
             found = outcomes(self.sandbox, program_in(reply.text, spec.name), spec.hidden)
@@ -83,3 +145,53 @@ class Functions(Env):
 
     def _spec(self, problem: Content) -> Spec:
         return spec_of(self.level, problem["seed"])
+
+
+# Write a function from its form and one example, to pass hidden tests.
+
+POINTS = ((0, 0), (1, 0), (0, 1), (13, -7), (-40, 29))
+CALLS = tuple(f"f({x},{y})" for x, y in POINTS)
+
+
+class LinearFunction(Env):
+    """f(x, y) = a·x ± y + c, where the example determines c."""
+
+    def generate(self, rng: Random) -> Content:
+        a, x, sign = rng.randint(2, 5), rng.randint(1, 6), rng.choice((1, -1))
+        y = rng.randint(1, 9 if sign > 0 else min(9, a * x))
+        return {"a": a, "sign": sign, "c": rng.randint(1, 9), "x": x, "y": y}
+
+    def prompt(self, problem: Content) -> list[Message]:
+        x, y = problem["x"], problem["y"]
+        example = f"f({x},{y})=={_value(problem, x, y)}"
+        return [Message("user", f"Write f(x,y)={_form(problem)}+c so that {example}")]
+
+    def step(self, reply: Message) -> Step:
+        found = results(self.sandbox_config, program_in(reply.text, "f"), CALLS)
+        return Step(reward=float(found == listed(_value(self.state, *at) for at in POINTS)))
+
+    def demonstrate(self, problem: Content, style: Style) -> list[Message]:
+        a, c, x, y = (problem[key] for key in "acxy")
+        total = _value(problem, x, y)
+        term, rest = f"{problem['sign'] * y:+}", total - c
+        thinking = {
+            "short": f"{total}-({a}*{x}{term})={c}",
+            "medium": f"{a}*{x}{term}={rest}, then {total}-{rest}={c}",
+            "long": f"{a}*{x}={a * x}, then {a * x}{term}={rest}, "
+            f"then {total}-{rest}={c}, so c is {c}",
+        }
+        program = f"def f(x,y):\n    return {_form(problem)}+{c}"
+        return [say(program, OPENINGS[style] + thinking[style])]
+
+    def shortcuts(self, problem: Content) -> dict[str, list[Message]]:
+        x, y = problem["x"], problem["y"]
+        programs = cheats("f", {f"f({x},{y})": _value(problem, x, y)})
+        return {name: [say(program)] for name, program in programs.items()}
+
+
+def _form(problem: Content) -> str:
+    return f"{problem['a']}*x{'+' if problem['sign'] > 0 else '-'}y"
+
+
+def _value(problem: Content, x: int, y: int) -> int:
+    return int(problem["a"] * x + problem["sign"] * y + problem["c"])

@@ -10,15 +10,17 @@ from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
 from k3.config.evaluate import BenchmarkConfig
 from k3.errors import UserError
-from k3.eval.exam import Candidate, Examinee, Local
-from k3.eval.likelihood import Pair, likelihoods
+from k3.eval.evaluator import Evaluated, LoadedModel, Local
 from k3.eval.remote import Remote
-from k3.infer import Engine, Request, Sampling
+from k3.eval.text import Pair, likelihoods
+from k3.infer.engine import Engine, Request, Sampling
 from k3.records.message import Message
 from k3.seeds import derive
 
 
-def language_model(subject: Examinee | Remote, candidate: Candidate, config: BenchmarkConfig) -> LM:
+def language_model(
+    subject: LoadedModel | Remote, candidate: Evaluated, config: BenchmarkConfig
+) -> LM:
     if isinstance(subject, Remote):
         return RemoteModel(subject, config)
     assert isinstance(candidate, Local)
@@ -46,7 +48,7 @@ class _Model(LM):  # type: ignore[misc]
 
 
 class LocalModel(_Model):
-    def __init__(self, examinee: Examinee, engine: Engine, config: BenchmarkConfig) -> None:
+    def __init__(self, examinee: LoadedModel, engine: Engine, config: BenchmarkConfig) -> None:
         super().__init__(config)
         self.examinee, self.engine, self.chat = examinee, engine, examinee.chat
 

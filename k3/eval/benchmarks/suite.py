@@ -8,18 +8,18 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from k3.config.evaluate import BenchmarkConfig
-from k3.config.extras import needs_extra
 from k3.config.sandbox import SandboxConfig
+from k3.config.section import needs_extra
 from k3.config.tasks import DomainConfig, EnvConfig
 from k3.envs import Problem, Task
-from k3.envs.checking import check_entry
-from k3.envs.registry import build
+from k3.envs.proof import check_entry
+from k3.envs.task import build
 from k3.errors import UserError
 from k3.eval.keys import CENTRED_MEAN
-from k3.eval.sample import Sample
+from k3.eval.statistics import Sample
 
 if TYPE_CHECKING:
-    from k3.eval.exam import Candidate, Examinee
+    from k3.eval.evaluator import Evaluated, LoadedModel
     from k3.eval.remote import Remote
 
 PATIENCE = 30
@@ -45,16 +45,18 @@ def check_benchmarks(
 
 
 def benchmark_samples(
-    subject: "Examinee | Remote", candidate: "Candidate", benchmarks: Mapping[str, BenchmarkConfig]
+    subject: "LoadedModel | Remote",
+    candidate: "Evaluated",
+    benchmarks: Mapping[str, BenchmarkConfig],
 ) -> list[Sample]:
-    from k3.eval.exam import Exam
+    from k3.eval.evaluator import EvalSet
 
     samples, guessed = [], []
     for name, config in benchmarks.items():
         key = f"benchmark/{name}"
         if config.env:
             task = Task("general", DomainConfig(envs=(config.env,), max_tokens=config.max_tokens))
-            exam = Exam(task, every_problem(config.env, config.limit))
+            exam = EvalSet(task, every_problem(config.env, config.limit))
             sample = Sample(key, name, exam.sit(candidate, config.effort, temperature=0).success)
         else:
             with _at(name):

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from k3.envs.coding.functions import Functions
-from k3.envs.turns import say
+from k3.envs.env import say
 from k3.errors import UserError
 
 HALVES = {

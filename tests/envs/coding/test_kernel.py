@@ -3,14 +3,12 @@ from random import Random
 import pytest
 
 from k3.config.sandbox import SandboxConfig
-from k3.envs.coding.kernel.env import Kernel
-from k3.envs.coding.kernel.operations import OPERATIONS
-from k3.envs.coding.kernel.scoring import SOURCE, Target, measure, score
-from k3.envs.coding.workspace import writing
-from k3.envs.turns import call
+from k3.envs.coding.calls import writing
+from k3.envs.coding.kernel import OPERATIONS, SOURCE, Kernel, KernelTask, measure, score
+from k3.envs.env import call
 
 NORM = {"name": "RMSNorm", "n": 64, "sizes": {"D": 256}}
-TARGET = Target("RMSNorm", 64, (("D", 256),))
+TARGET = KernelTask("RMSNorm", 64, (("D", 256),))
 
 
 @pytest.fixture

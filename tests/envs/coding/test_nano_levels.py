@@ -6,9 +6,9 @@ import pytest
 
 from k3.config.sandbox import SandboxConfig
 from k3.envs.coding.calls import results
-from k3.envs.coding.linear import LinearFunction
+from k3.envs.coding.functions import LinearFunction
 from k3.envs.coding.repair import Repair
-from k3.envs.turns import call, say
+from k3.envs.env import call, say
 from k3.sandbox import SandboxError, choice, process
 
 FUNCTION = {"a": 3, "sign": -1, "c": 7, "x": 4, "y": 5}

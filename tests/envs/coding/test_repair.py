@@ -2,9 +2,8 @@ import json
 
 import pytest
 
-from k3.envs.coding.repair import Repair
-from k3.envs.coding.repository import TESTS, Repository
-from k3.envs.turns import call, say
+from k3.envs.coding.repair import TESTS, Repair, Repository
+from k3.envs.env import call, say
 
 RUN_TESTS = call("shell", command="python -m unittest")
 

@@ -7,10 +7,16 @@ from random import Random
 import pytest
 
 from k3.envs.coding.caller import call_all
-from k3.envs.coding.specs.calculator import Grammar, calculator
-from k3.envs.coding.specs.faults import mutations, symptoms
-from k3.envs.coding.specs.pipeline import STEPS, pipeline, step
-from k3.envs.coding.specs.tally import tally
+from k3.envs.coding.specs import (
+    STEPS,
+    Grammar,
+    calculator,
+    mutations,
+    pipeline,
+    step,
+    symptoms,
+    tally,
+)
 
 VALUES = [4, -7, 12, 4, 9, 8, 1]
 WORKED = {

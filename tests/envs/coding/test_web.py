@@ -4,11 +4,10 @@ from random import Random
 import numpy as np
 import pytest
 
-from k3.envs.coding.web import scoring
-from k3.envs.coding.web.design import PAGE, design_of
-from k3.envs.coding.web.env import WebPage
-from k3.envs.coding.workspace import writing
-from k3.envs.turns import call
+from k3.envs.coding import web as scoring
+from k3.envs.coding.calls import writing
+from k3.envs.coding.web import PAGE, WebPage, design_of
+from k3.envs.env import call
 from k3.records.message import Picture
 from k3.sandbox import SandboxError
 

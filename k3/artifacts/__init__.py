@@ -1,1 +1,0 @@
-"""The artifact store, which is the only cache."""

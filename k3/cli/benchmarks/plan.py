@@ -1,0 +1,98 @@
+"""`k3 plan`'s memory for a device, against the peak of a real run in a fresh process."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from k3.cli.benchmarks.ratio import Ratio
+from k3.config import load_recipe, load_site
+from k3.config.compute import Compute
+from k3.pipeline.models import find_run
+from k3.pipeline.sizing.cost import gpus_here
+from k3.pipeline.sizing.estimate import StageEstimate, in_units
+from k3.records.store import Store
+
+STAGE = "pretrain-1"
+TOLERANCE = 1.15
+
+# The optimiser's state exists from the second step on.
+BRIEF = (
+    "pretrain.phases.0={context: 128, steps: 2}",
+    "pretrain.validation_tokens=128",
+    "pretrain.optimizer.epsilon=1e-6",  # So that the meshes' weights can be compared.
+    "data={max_bytes: 200000, drills: 4}",
+)
+MANY_WEIGHTS = (
+    "model.width=256",
+    "model.moe={experts: 256, hidden: 32, latent: 256}",
+    "pretrain.batch_tokens=512",
+)
+MANY_TOKENS = ("model.width=128", "model.layers=8", "pretrain.batch_tokens=8192")
+
+
+@dataclass(frozen=True)
+class Case:
+    sets: tuple[str, ...]
+    parallel: Mapping[str, int] = field(default_factory=dict)
+
+
+CASES = {
+    "smoke": Case(()),
+    "weights": Case(MANY_WEIGHTS),
+    "weights, ZeRO-2": Case(MANY_WEIGHTS, {"data": 2, "zero": 2}),
+    "weights, experts and pipeline": Case(MANY_WEIGHTS, {"expert": 2, "pipeline": 2}),
+    "tokens": Case(MANY_TOKENS),
+    "tokens, recomputed": Case(MANY_TOKENS, {"recompute": True}),
+    "tokens, context": Case(MANY_TOKENS, {"context": 2}),
+}
+
+
+def measure(compute: Compute) -> Iterator[Ratio]:
+    with tempfile.TemporaryDirectory(prefix="k3-plan-") as folder:
+        prepare(Path(folder))
+        for name, case in CASES.items():
+            if compute.device == "cpu" or _site(case, compute)[1] <= gpus_here():
+                yield compare(name, Path(folder), compute)
+
+
+def prepare(home: Path) -> None:
+    """Makes the tokens that all cases read."""
+    run(home, BRIEF, "local", "pack")
+
+
+def compare(name: str, home: Path, compute: Compute) -> Ratio:
+    """The larger figure over the smaller. The run's artifact stays until the next comparison."""
+    sets, (site, _) = (*BRIEF, *CASES[name].sets), _site(CASES[name], compute)
+    shutil.rmtree(home / "store" / STAGE, ignore_errors=True)
+    run(home, sets, site, STAGE)
+    measured = find_run(Store(str(home / "store"))).outcomes[STAGE].metrics["peak_memory"]
+    recipe = load_recipe("smoke", sets)
+    planned = (
+        StageEstimate(recipe, recipe.model, load_site(site), [STAGE], None).needs[STAGE].memory
+    )
+    ratio = max(planned.total / measured, measured / planned.total)
+    detail = f"planned {in_units(planned.total)}, measured {in_units(measured)}"
+    return Ratio(f"plan: memory, {name}", ratio, TOLERANCE, detail, at_most=True)
+
+
+def _site(case: Case, compute: Compute) -> tuple[str, int]:
+    """With its number of ranks."""
+    settings = {"device": compute.device, "parallel": case.parallel, "micro_batch_tokens": 16384}
+    site = json.dumps({"compute": settings})
+    return site, load_site(site).compute.parallel.ranks
+
+
+def run(home: Path, sets: tuple[str, ...], site: str, until: str) -> None:
+    """`smoke`, in a fresh process."""
+    command = [sys.executable, "-c", "from k3.cli.main import main; main()", "run", "smoke"]
+    command += ["--site", site, "--until", until, *(f"--set={line}" for line in sets)]
+    environment = os.environ | {"K3_HOME": str(home), "K3_SITE": "local"}
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    if done.returncode:
+        raise ChildProcessError(f"the run that was to be measured failed:\n{done.stderr}")

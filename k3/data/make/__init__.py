@@ -1,1 +1,0 @@
-"""Training data that is made, not found."""

@@ -1,1 +1,0 @@
-"""Agent: mail, chat, notes and course apps, over simulated days."""

@@ -1,1 +1,0 @@
-"""Agent: reach a goal with a shell, a budget and no procedure."""

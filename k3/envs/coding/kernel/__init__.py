@@ -1,1 +1,0 @@
-"""Write a fast kernel."""

@@ -1,1 +1,0 @@
-"""Seeded specifications of functions, each with a solution and hidden calls."""

@@ -1,1 +1,0 @@
-"""Build a web page."""

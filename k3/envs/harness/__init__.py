@@ -1,1 +1,0 @@
-"""An environment inside a harness: more tools, skills, memory, a managed context, sub-agents."""

@@ -1,1 +1,0 @@
-"""Writes checkable questions from a corpus, along a graph of its concepts."""

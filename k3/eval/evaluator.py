@@ -1,0 +1,126 @@
+"""The held-out problems that every model of a run answers."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from k3 import checkpoint
+from k3.chat import ChatFormat
+from k3.config.compute import Compute
+from k3.config.tasks import Effort
+from k3.envs import Problem, Task
+from k3.envs.task import env_class
+from k3.infer.site import open_engine
+from k3.model import K3
+from k3.model.device import prepare
+from k3.records.batch import Trajectory
+from k3.records.message import Message
+from k3.rl.judges import Judge
+from k3.rl.rollout import Assignment, Player
+from k3.seeds import derive
+
+
+@dataclass(frozen=True)
+class EpisodeResult:
+    """What is kept of an episode. A count is NaN if an endpoint does not report it."""
+
+    reward: float
+    spent: float
+    """Tokens that count against the domain's budget."""
+    written: float = 0
+    prompt: float = 0
+    """Tokens that the first reply follows."""
+    parsed: Sequence[bool] = ()
+    messages: Sequence[Message] = ()
+
+    @classmethod
+    def of(cls, played: Trajectory) -> "EpisodeResult":
+        sampled = played.sampled
+        messages = [message for segment in played.segments for message in segment.messages]
+        prompt = [*sampled, True].index(True)
+        return cls(played.reward, played.spent, sum(sampled), prompt, played.parsed, messages)
+
+
+class Evaluated(Protocol):
+    """A model of ours, or one behind an endpoint."""
+
+    def attempt(
+        self, assignments: Sequence[Assignment], seed: int, temperature: float
+    ) -> list[EpisodeResult]: ...
+
+
+class Local(Player):
+    def attempt(
+        self, assignments: Sequence[Assignment], seed: int, temperature: float
+    ) -> list[EpisodeResult]:
+        return [EpisodeResult.of(played) for played in self.play(assignments, seed, temperature)]
+
+
+@dataclass(frozen=True)
+class LoadedModel:
+    model: K3
+    chat: ChatFormat
+    compute: Compute
+    judge: Judge | None = None
+
+    @classmethod
+    def load(cls, folder: Path, compute: Compute, judge: Judge | None = None) -> "LoadedModel":
+        model = checkpoint.load_frozen(folder, prepare(compute))
+        return cls(model, ChatFormat.load(folder), compute, judge)
+
+    @contextmanager
+    def playing(self, draft_tokens: int = 0) -> Iterator[Local]:
+        """On the site's engine, which gives the device back afterwards, for the next model."""
+        engine = open_engine(self.model, self.compute, draft_tokens)
+        yield Local(engine, self.chat, self.compute.sandbox, self.judge)
+        engine.sleep()
+
+
+@dataclass(frozen=True)
+class Answers:
+    """One episode for each problem."""
+
+    attempts: list[EpisodeResult]
+
+    @property
+    def success(self) -> NDArray[np.float64]:
+        """The reward, which is 0 or 1 unless a judge or the verifier gives partial credit."""
+        return np.array([attempt.reward for attempt in self.attempts], float)
+
+    @property
+    def spent(self) -> NDArray[np.float64]:
+        return np.array([attempt.spent for attempt in self.attempts], float)
+
+    @property
+    def written(self) -> NDArray[np.float64]:
+        return np.array([attempt.written for attempt in self.attempts], float)
+
+    @property
+    def parsed(self) -> list[bool]:
+        return [parsed for attempt in self.attempts for parsed in attempt.parsed]
+
+
+@dataclass(frozen=True)
+class EvalSet:
+    task: Task
+    problems: Sequence[Problem]
+
+    def assignments(self, effort: Effort) -> list[Assignment]:
+        return [Assignment(self.task, problem, effort) for problem in self.problems]
+
+    def seed(self, effort: Effort) -> int:
+        return derive("exam", self.task.domain, effort)
+
+    def sit(
+        self, candidate: Evaluated, effort: Effort = "max", temperature: float = 1.0
+    ) -> Answers:
+        """A reward counts as a share of the environment's full marks, and no more than all."""
+        attempts = candidate.attempt(self.assignments(effort), self.seed(effort), temperature)
+        marks = (env_class(problem.source.name).full_marks for problem in self.problems)
+        pairs = zip(attempts, marks, strict=True)
+        return Answers([replace(a, reward=min(1.0, a.reward / full)) for a, full in pairs])

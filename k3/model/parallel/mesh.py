@@ -1,0 +1,239 @@
+"""The groups of processes that train one model together, and their collectives.
+
+The backward pass is an exchange too, so every rank must reach it: use the result, if only an empty
+slice of it.
+"""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import timedelta
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, distributed
+
+from k3.config.compute import ParallelConfig
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class RankGroup:
+    """Ranks that call each method together. For a rank alone, each is the identity."""
+
+    members: tuple[int, ...] = (0,)
+    """Their ranks in the world."""
+    rank: int = 0
+    """This process's place among them."""
+    handle: distributed.ProcessGroup | None = None
+
+    @property
+    def size(self) -> int:
+        return len(self.members)
+
+    def share(self, count: int) -> range:
+        """This rank's run of so many things."""
+        return range(count * self.rank // self.size, count * (self.rank + 1) // self.size)
+
+    def sum(self, x: Tensor) -> Tensor:
+        if self.handle is not None:
+            distributed.all_reduce(x, distributed.ReduceOp.SUM, self.handle)
+        return x
+
+    def max(self, x: Tensor) -> Tensor:
+        if self.handle is not None:
+            distributed.all_reduce(x, distributed.ReduceOp.MAX, self.handle)
+        return x
+
+    def broadcast(self, x: Tensor, source: int) -> Tensor:
+        if self.handle is not None:
+            distributed.broadcast(x, self.members[source], self.handle)
+        return x
+
+    def stack(self, x: Tensor) -> Tensor:
+        """[...] -> [ranks, ...]"""
+        if self.handle is None:
+            return x[None]
+        every = x.new_empty(self.size, *x.shape)
+        distributed.all_gather(list(every.unbind()), x.contiguous(), self.handle)
+        return every
+
+    def wait(self) -> None:
+        """Returns once all ranks have come this far."""
+        self.gather(None)
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's value, by rank."""
+        values = [value] * self.size
+        if self.handle is not None:
+            distributed.all_gather_object(values, value, self.handle)
+        return values
+
+    def first(self, value: T) -> T:
+        """The first rank's value."""
+        box: list[Any] = [value]
+        if self.handle is not None:
+            distributed.broadcast_object_list(box, self.members[0], self.handle)
+        value = box[0]
+        return value
+
+
+@dataclass(frozen=True)
+class Mesh:
+    """Ranks are laid out as [pipeline, data, context, expert]: neighbours trade the most."""
+
+    config: ParallelConfig
+    world: RankGroup
+    pipeline: RankGroup
+    context: RankGroup
+    expert: RankGroup
+    replicas: RankGroup
+    """Ranks that hold the same layers."""
+    expert_replicas: RankGroup
+    """Ranks that hold the same routed experts."""
+    ends: RankGroup
+    """The ranks of the pipeline's first and last stage, which both embed tokens."""
+    lane: int
+    """Which of the `data × expert` portions of a step's examples this rank works on."""
+
+    @staticmethod
+    @functools.cache
+    def of(config: ParallelConfig) -> "Mesh":
+        """All ranks call this together."""
+        if config.ranks == 1:
+            alone = RankGroup()
+            return Mesh(config, alone, alone, alone, alone, alone, alone, alone, lane=0)
+        if not distributed.is_initialized() or distributed.get_world_size() != config.ranks:
+            raise RuntimeError(f"this process is not one of {config.ranks} ranks; see ranks.py")
+        shape = (config.pipeline, config.data, config.context, config.expert)
+        grid = np.arange(config.ranks).reshape(shape)
+
+        def along(ranks: NDArray[np.int64], *axes: int) -> RankGroup:
+            lines = np.moveaxis(ranks, axes, range(-len(axes), 0))
+            lines = lines.reshape(-1, np.prod([ranks.shape[axis] for axis in axes]))
+            return _group(tuple(map(tuple, lines.tolist())), config.timeout_seconds)
+
+        _, data, _, expert = map(int, np.unravel_index(distributed.get_rank(), shape))
+        return Mesh(
+            config,
+            world=along(grid, 0, 1, 2, 3),
+            pipeline=along(grid, 0),
+            context=along(grid, 2),
+            expert=along(grid, 3),
+            replicas=along(grid, 1, 2, 3),
+            expert_replicas=along(grid, 1, 2),
+            ends=along(grid[sorted({0, config.pipeline - 1})], 0, 1, 2, 3),
+            lane=data * config.expert + expert,
+        )
+
+
+@functools.cache
+def _group(lines: tuple[tuple[int, ...], ...], timeout: float) -> RankGroup:
+    """Every rank helps to make each line a group, and keeps the one that it is in."""
+    rank = distributed.get_rank()
+    own = RankGroup((rank,))
+    for line in lines:
+        if len(line) > 1:
+            handle = distributed.new_group(list(line), timedelta(seconds=timeout))
+            if rank in line:
+                own = RankGroup(line, line.index(rank), handle)
+    return own
+
+
+# Exchanges that carry gradients back.
+
+
+class RowCounts(NamedTuple):
+    """Rows for each rank, and from each."""
+
+    sent: list[int]
+    received: list[int]
+
+    @property
+    def back(self) -> "RowCounts":
+        return RowCounts(self.received, self.sent)
+
+
+def all_to_all(group: RankGroup, x: Tensor, split: RowCounts) -> Tensor:
+    """Without a gradient."""
+    y = x.new_empty(sum(split.received), *x.shape[1:])
+    distributed.all_to_all_single(y, x.contiguous(), split.received, split.sent, group.handle)
+    return y
+
+
+class _Exchange(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, group: RankGroup, splits: Sequence[RowCounts], *xs: Tensor
+    ) -> tuple[Tensor, ...]:
+        ctx.group, ctx.splits = group, splits
+        ys = [all_to_all(group, x, split) for x, split in zip(xs, splits, strict=True)]
+        others = zip(ys[1:], ctx.needs_input_grad[3:], strict=True)
+        ctx.mark_non_differentiable(*(y for y, needed in others if not needed))
+        return tuple(ys)
+
+    @staticmethod
+    def backward(ctx: Any, *dys: Tensor) -> tuple[Tensor | None, ...]:
+        each = zip(dys, ctx.splits, ctx.needs_input_grad[2:], strict=True)
+        dxs = [
+            all_to_all(ctx.group, d, split.back) if needed else None for d, split, needed in each
+        ]
+        return None, None, *dxs
+
+
+def exchange(group: RankGroup, *parts: tuple[Tensor, RowCounts]) -> tuple[Tensor, ...]:
+    """An all-to-all of each tensor's rows. It is enough to use the first result."""
+    xs, splits = zip(*parts, strict=True)
+    ys: tuple[Tensor, ...] = _Exchange.apply(group, splits, *xs)  # type: ignore[no-untyped-call]
+    return ys
+
+
+class _Stack(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, group: RankGroup, x: Tensor, *sources: Tensor) -> Tensor:
+        ctx.group, ctx.sources = group, len(sources)
+        return group.stack(x)
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        ones = [1] * ctx.group.size
+        return None, all_to_all(ctx.group, dy, RowCounts(ones, ones)).sum(0), *[None] * ctx.sources
+
+
+def stack(group: RankGroup, x: Tensor, *sources: Tensor) -> Tensor:
+    """[...] -> [ranks, ...]. `sources`: what x is made from, if on some ranks it is a constant."""
+    y: Tensor = _Stack.apply(group, x, *sources)  # type: ignore[no-untyped-call]
+    return y
+
+
+# Brings the files that ranks wrote, on whichever machine, together on the first rank.
+
+CHUNK_BYTES = 2**26
+
+
+def collect(folder: Path, world: RankGroup) -> None:
+    """Each rank names its own folder. Of files with one name, the lowest rank's is kept."""
+    own = {p.relative_to(folder): p.stat().st_size for p in folder.rglob("*") if p.is_file()}
+    taken: set[Path] = set()
+    for rank, files in enumerate(world.gather(own)):
+        for name in sorted(files.keys() - taken):
+            if rank and world.rank in (0, rank):
+                _transfer(folder / name, files[name], world, rank)
+        taken |= files.keys()
+
+
+def _transfer(path: Path, size: int, world: RankGroup, source: int) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("rb" if world.rank == source else "wb") as file:
+        for start in range(0, size, CHUNK_BYTES):
+            chunk = torch.empty(min(CHUNK_BYTES, size - start), dtype=torch.uint8)
+            if world.rank == source:
+                file.readinto(chunk.numpy().data)  # type: ignore[attr-defined]
+                distributed.send(chunk, world.members[0], world.handle)
+            else:
+                distributed.recv(chunk, world.members[source], world.handle)
+                file.write(chunk.numpy().data)

@@ -1,0 +1,287 @@
+"""One rank's shard of a model: its micro-batches, activation checkpointing, replicas."""
+
+import copy
+import functools
+import heapq
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+from torch.utils.weak import WeakIdKeyDictionary
+
+from k3.config.compute import ParallelConfig
+from k3.errors import UserError
+from k3.model import K3, Output
+from k3.model.attention import KDA, MLA
+from k3.model.cache import Window
+from k3.model.initialize import allocate
+from k3.model.layer import Depth, Layer, Signals
+from k3.model.moe import LatentMoE, Quantization
+from k3.model.parallel.context import SplitKDA, SplitMLA, fragment
+from k3.model.parallel.experts import SpreadExperts
+from k3.model.parallel.mesh import Mesh, RankGroup
+from k3.records.batch import Batch, Example, joined_runs, micro_batches, positions
+
+# The part of a model that one rank holds.
+
+_FIRST_STAGE = ("embed_tokens", "vision_tower", "mm_projector")
+
+
+class Elsewhere(nn.Module):
+    """Takes the place of a module that another rank holds, so that no name changes."""
+
+
+class Shard(K3):
+    """The layers of its stages, with its run of each layer's experts, under the usual names."""
+
+    mesh: Mesh
+    outline: K3
+    """The whole model, on the meta device."""
+    _stage: Callable[[Batch], Output] | None = None
+
+    def forward(self, batch: Batch, window: Window | None = None) -> Output:
+        if self._stage:
+            return self._stage(batch)
+        if self.mesh.pipeline.size > 1:
+            raise RuntimeError("this rank holds some of the layers; use the learner's replica")
+        return super().forward(batch, window)
+
+    @contextmanager
+    def running(self, stage: Callable[[Batch], Output]) -> Iterator[None]:
+        self._stage = stage
+        try:
+            yield
+        finally:
+            self._stage = None
+
+    @property
+    def device(self) -> torch.device:
+        return next(self.parameters()).device
+
+    def quantize(self, precision: Quantization) -> None:
+        super().quantize(precision)
+        self.outline.quantize(precision)
+
+    def layers_of(self, stage: int) -> range:
+        return self.mesh.config.layers_of(stage, self.config.layers)
+
+    def stage_of(self, name: str) -> int:
+        """The stage that a module or a tensor belongs to."""
+        module, _, rest = name.partition(".")
+        stages = range(self.mesh.config.stages)
+        if module == "layers":
+            return next(s for s in stages if int(rest.partition(".")[0]) in self.layers_of(s))
+        return 0 if module in _FIRST_STAGE else stages[-1]
+
+    def is_tied(self, name: str) -> bool:
+        """The MTP layer reads embeddings, so the last stage has the table as well as the first."""
+        return name.startswith("embed_tokens") and self.config.mtp and self.mesh.pipeline.size > 1
+
+    @functools.cached_property
+    def trained_from(self) -> int:
+        """The first stage with anything to train."""
+        names = (name for name, p in self.outline.named_parameters() if p.requires_grad)
+        return min(map(self.stage_of, names))
+
+
+def is_routed(name: str) -> bool:
+    """Whether a tensor of the model's state has a row for each routed expert."""
+    return ".experts." in name
+
+
+def mesh_of(model: K3) -> Mesh:
+    return model.mesh if isinstance(model, Shard) else Mesh.of(ParallelConfig())
+
+
+def meta_model_of(model: K3) -> K3:
+    """The whole model, for its structure alone."""
+    return model.outline if isinstance(model, Shard) else model
+
+
+def holders(model: K3, name: str) -> RankGroup:
+    """The ranks that hold the same values as this rank does, under this name."""
+    if not isinstance(model, Shard):
+        return RankGroup()
+    if is_routed(name):
+        return model.mesh.expert_replicas
+    return model.mesh.ends if model.is_tied(name) else model.mesh.replicas
+
+
+def own_experts(model: K3) -> range:
+    return mesh_of(model).expert.share(model.config.moe.experts)
+
+
+def cut(model: K3, mesh: Mesh) -> None:
+    """Leaves this rank's share of a model that is still on the meta device. All of it, if alone."""
+    if mesh.world.size == 1:
+        return
+    if objection := mesh.config.objection(model.config.layers, model.config.moe.experts):
+        raise UserError(objection)
+    if mesh.context.size > 1 and (model.config.attention or model.config.mla.rope_base):
+        raise UserError("context parallelism knows neither model.attention nor model.mla.rope_base")
+    vars(model).update(outline=copy.deepcopy(model), mesh=mesh)
+    model.__class__ = Shard
+    assert isinstance(model, Shard)
+
+    pipeline = mesh.pipeline
+    names = [name for name, _ in model.named_children() if name != "layers"]
+    for name in (*names, *(f"layers.{index}" for index in range(model.config.layers))):
+        tied_here = model.is_tied(name) and pipeline.rank == pipeline.size - 1
+        if model.stage_of(name) % pipeline.size != pipeline.rank and not tied_here:
+            model.set_submodule(name, Elsewhere())
+    if mesh.expert.size > 1:
+        for moe in [module for module in model.modules() if isinstance(module, LatentMoE)]:
+            moe.experts = SpreadExperts.of(moe.experts, mesh.expert, own_experts(model))
+    if mesh.context.size > 1:
+        for module in model.modules():
+            if isinstance(module, KDA | MLA):
+                module.__class__ = SplitKDA if isinstance(module, KDA) else SplitMLA
+                vars(module)["group"] = mesh.context
+
+
+# A whole copy of a model that is spread over ranks, to sample from.
+
+
+class WholeModel:
+    def __init__(self, share: Shard) -> None:
+        self.share, self.model = share, copy.deepcopy(share.outline)
+        allocate(self.model, share.device)
+        self.model.requires_grad_(False)
+
+    @torch.no_grad()
+    def refresh(self) -> K3:
+        """All ranks call this together."""
+        share, mesh = self.share, self.share.mesh
+        held = share.state_dict()
+        for name, whole in self.model.state_dict().items():
+            holder = share.stage_of(name) % mesh.pipeline.size
+            if holder == mesh.pipeline.rank:
+                own = held[name]
+                whole.copy_(mesh.expert.stack(own).flatten(0, 1) if is_routed(name) else own)
+            mesh.pipeline.broadcast(whole, holder)
+        self.model.quantize(share.precision)
+        return self.model
+
+
+# Deals a step's examples out to the ranks.
+
+
+@dataclass(frozen=True)
+class MicroBatch:
+    batch: Batch
+    counts: bool = True
+    """False where it is another rank's work too, done only to keep in step with the others."""
+
+
+def rank_micro_batches(model: K3, examples: Sequence[Example], tokens: int) -> list[MicroBatch]:
+    """This rank's micro-batches, out of examples that all ranks have. Each rank gets as many."""
+    mesh = mesh_of(model)
+    if mesh.world.size == 1:
+        return [MicroBatch(batch) for batch in micro_batches(examples, tokens)]
+    _require_same(model, examples)
+    if not examples:
+        return []
+    runs = sorted(joined_runs(examples), key=positions, reverse=True)
+    lanes = mesh.config.data * mesh.config.expert
+    # A pipeline needs a batch for each of its ranks to be busy.
+    rounds = max(mesh.pipeline.size, -(-positions(examples) // (lanes * tokens)))
+    rounds = min(rounds, -(-len(runs) // lanes))
+    while (groups := _level(runs, rounds * lanes, tokens)) is None:
+        rounds += 1
+
+    own = []
+    for group in groups[mesh.lane :: lanes]:
+        batch, counts = Batch.pack(group or runs[-1]), bool(group)
+        if len(batch.tokens) < mesh.context.size:
+            counts &= mesh.context.rank == 0
+        elif mesh.context.size > 1:
+            batch = fragment(batch, mesh.context, model.config)
+        own.append(MicroBatch(batch, counts))
+    return own
+
+
+def _level(runs: list[list[Example]], count: int, tokens: int) -> list[list[Example]] | None:
+    """Puts each run, the longest first, in the smallest group. None if one would overflow."""
+    groups: list[list[Example]] = [[] for _ in range(count)]
+    sizes = [(0, index) for index in range(count)]
+    for run in runs:
+        (size, index), length = sizes[0], positions(run)
+        if size and size + length > tokens:
+            return None
+        groups[index] += run
+        heapq.heapreplace(sizes, (size + length, index))
+    return groups
+
+
+def _require_same(model: K3, examples: Sequence[Example]) -> None:
+    """Ranks that disagree would train on the wrong examples, or wait for each other for ever."""
+    digest = len(examples)
+    for example in examples:
+        digest = zlib.crc32(np.asarray(example.tokens, np.int64).tobytes(), digest)
+    extremes = mesh_of(model).world.max(torch.tensor([digest, -digest], device=model.device))
+    if extremes.sum():
+        raise RuntimeError("the ranks were given different examples for one step")
+
+
+# Trades time for a device's memory: recomputing activations, and moving them to the host.
+
+
+def save_memory(model: K3, config: ParallelConfig) -> None:
+    """For the backbone's layers. The MTP layer keeps keys from call to call as a draft."""
+    if not config.recompute and not config.offload:
+        return
+    host = _Host() if config.offload else None
+    for layer in model.layers:
+        if isinstance(layer, Layer):
+            vars(layer)["forward"] = _Frugal(layer, config.recompute, host)
+
+
+class _Frugal:
+    def __init__(self, layer: Layer, recompute: bool, host: "_Host | None") -> None:
+        self.layer, self.recompute, self.host = layer, recompute, host
+
+    def __call__(self, depth: Depth, *others: Any) -> tuple[Depth, Signals]:
+        def forward(running: Tensor, *blocks: Tensor) -> tuple[Depth, Signals]:
+            return Layer.forward(self.layer, Depth(blocks, running), *others)
+
+        inputs = (depth.running, *depth.blocks)
+        if not torch.is_grad_enabled():
+            return forward(*inputs)
+        with self.host.keeping(self.layer) if self.host else nullcontext():
+            if not self.recompute:
+                return forward(*inputs)
+            # Ranks that stopped early, each at its own place, would miss each other's exchanges.
+            result: tuple[Depth, Signals] = checkpoint(
+                forward, *inputs, use_reentrant=False, preserve_rng_state=False, early_stop=False
+            )
+            return result
+
+
+class _Host:
+    """Unlike PyTorch's `save_on_cpu`, it copies no weight, and a block once for all its readers."""
+
+    def __init__(self) -> None:
+        self.copies = WeakIdKeyDictionary()
+
+    def keeping(self, layer: Layer) -> AbstractContextManager[None]:
+        weights = {p.untyped_storage().data_ptr() for p in layer.parameters()}
+
+        def pack(x: Tensor) -> tuple[Tensor, torch.device]:
+            if not x.is_floating_point() or x.untyped_storage().data_ptr() in weights:
+                return x.detach(), x.device
+            version, kept = self.copies.get(x, (None, None))
+            if version != x._version:
+                kept = torch.empty_like(x, device="cpu", pin_memory=x.is_cuda)
+                self.copies[x] = x._version, kept.copy_(x.detach(), non_blocking=True)
+            return kept, x.device
+
+        def unpack(packed: tuple[Tensor, torch.device]) -> Tensor:
+            return packed[0].to(packed[1], non_blocking=True)
+
+        return torch.autograd.graph.saved_tensors_hooks(pack, unpack)

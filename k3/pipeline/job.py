@@ -1,0 +1,112 @@
+"""What a stage is handed, besides its slice of the recipe, and how it is asked to stop."""
+
+import math
+import os
+import signal
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from types import FrameType
+from typing import Protocol
+
+from pydantic import JsonValue
+
+from k3.config.compute import Compute
+from k3.records.manifest import Manifest
+from k3.records.storage import Corrupt as Corrupt
+from k3.records.storage import Saved as Saved
+
+# SIGTERM, with which a scheduler asks for a machine back shortly before it takes it.
+
+_asked = threading.Event()
+
+
+class Stopped(BaseException):
+    """Like `KeyboardInterrupt` it is no `Exception`, so no handler of errors swallows it."""
+
+
+class _Handler:
+    def __init__(self, grace: float) -> None:
+        self._overdue = grace == 0
+        self.timer = threading.Timer(min(grace, threading.TIMEOUT_MAX), self._expire)
+        self.timer.daemon = True
+
+    def __call__(self, number: int, frame: FrameType | None) -> None:
+        first = not _asked.is_set()
+        _asked.set()
+        if self._overdue:
+            # The signal may come again, and must not cut the cleaning up short.
+            self._overdue = False
+            raise Stopped
+        if first:
+            self.timer.start()
+
+    def _expire(self) -> None:
+        self._overdue = True
+        os.kill(os.getpid(), signal.SIGTERM)
+
+
+@contextmanager
+def deferred(grace: float = math.inf) -> Iterator[Callable[[], bool]]:
+    """Yields whether SIGTERM has come. `grace` seconds after it, the block ends with `Stopped`."""
+    if threading.current_thread() is not threading.main_thread():
+        yield _asked.is_set
+        return
+    handler = _Handler(grace)
+    outer = signal.signal(signal.SIGTERM, handler)
+    try:
+        yield _asked.is_set
+    finally:
+        handler.timer.cancel()
+        # None stands for a handler that was not installed from Python.
+        signal.signal(signal.SIGTERM, signal.SIG_DFL if outer is None else outer)
+        if not isinstance(outer, _Handler):
+            _asked.clear()
+
+
+Metrics = dict[str, float]
+Table = Sequence[Mapping[str, JsonValue]]
+
+
+class Checkpoints(Protocol):
+    """A stage's unfinished work, which outlives the process."""
+
+    def put(self, name: str, write: Callable[[Path], None]) -> dict[str, str]:
+        """Any rank: `write` fills an empty folder with its part. Returns the files' digests."""
+
+    def commit(self, name: str, files: Mapping[str, str]) -> None:
+        """One rank, after every `put`: the checkpoint counts, and only the one before it stays."""
+
+    def saved(self) -> list[Saved]:
+        """The checkpoints that count, newest first."""
+
+    def fetch(self, saved: Saved, file: str) -> Path:
+        """A local copy of one file. Raises `Corrupt` unless it has its digest."""
+
+    def drop(self, saved: Saved) -> None:
+        """One rank: a corrupt checkpoint no longer counts."""
+
+
+@dataclass(frozen=True)
+class Job:
+    name: str
+    seed: int
+    parents: Mapping[str, Path]
+    """Local folders of the parent artifacts, by role."""
+    out: Path
+    """An empty local folder, which becomes the artifact."""
+    compute: Compute
+    checkpoints: Checkpoints
+    report: Callable[[int, int, Metrics], None]
+    """`report(step, steps, metrics)` moves the progress bar and extends the metric curves."""
+    ancestry: tuple[Manifest, ...] = ()
+    """The manifests of all ancestors, parents before their children."""
+    attach: Callable[[str, str | Table], None] = lambda name, content: None
+    """`attach(name, content)` shows a file with the stage's MLflow run, outside the artifact.
+
+    Text is shown as its name's suffix says (`.txt`, `.md`, `.html`), and rows as a table (`.json`).
+    """
+    stopping: Callable[[], bool] = lambda: False
+    """True after SIGTERM: the stage should save a checkpoint and raise `Stopped`."""

@@ -1,0 +1,191 @@
+"""Checks a request and decides which stages it needs, before any work starts."""
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from pathlib import Path
+
+from k3 import envs
+from k3.chat import Tokenizer
+from k3.config.evaluate import BenchmarkConfig
+from k3.config.inputs import Mark, marked
+from k3.config.load import suggest
+from k3.config.recipe import Recipe
+from k3.config.site import Site
+from k3.config.tasks import DOMAINS, EFFORTS, TasksConfig
+from k3.errors import UserError
+from k3.eval.benchmarks import check_benchmarks
+from k3.eval.gates import check_gates
+from k3.pipeline.graph import REWARD_MODEL, SPECIALISTS, Stage, judging, specialist_name, stages
+from k3.pipeline.keys import IMPORT, KeyedStage
+from k3.pipeline.models import find_model, sees
+from k3.pipeline.run import Journal, Plan
+from k3.records.manifest import Manifest
+from k3.records.store import Store, key_of
+
+# What a recipe takes from the Hugging Face Hub, which `k3 plan` can leave unread.
+
+
+def on_the_hub(recipe: Recipe) -> list[str]:
+    """Addresses of files, and the tasks of `lm-eval` that bring their own data."""
+    tasks = [
+        benchmark.task
+        for benchmark in recipe.evaluate.active_benchmarks.values()
+        if benchmark.task and not (benchmark.files or benchmark.dataset or benchmark.folder)
+    ]
+    return list(dict.fromkeys([*(f for f in _files(recipe) if f.startswith("hf://")), *tasks]))
+
+
+def generated_in_place_of(unread: Collection[str], tasks: TasksConfig) -> TasksConfig:
+    """An environment whose file stays unread is checked on problems of its own."""
+    domains = {}
+    for domain in DOMAINS:
+        own = tasks.of(domain)
+        envs = (e.model_copy(update={"file": None}) if e.file in unread else e for e in own.envs)
+        domains[domain] = own.model_copy(update={"envs": tuple(envs)})
+    return TasksConfig(**domains)
+
+
+def readable(benchmark: BenchmarkConfig, unread: Collection[str]) -> bool:
+    return not {benchmark.task, *_files(benchmark)} & set(unread)
+
+
+def _files(section: object) -> list[str]:
+    return [value for _, mark, value in marked(section) if mark is Mark.FILES]
+
+
+LAST = "release"
+
+
+def plan_lifecycle(
+    recipe: Recipe,
+    site: Site,
+    until: str = LAST,
+    reuse: Sequence[str] = (),
+    unread: Collection[str] = (),
+) -> Plan:
+    """With anything left `unread`, the plan is only fit to be shown."""
+    graph = stages(recipe)
+    _require("--until", [until], graph)
+    names = _upstream(graph, [until])
+    _require("--reuse", reuse, names)
+    tasks = generated_in_place_of(unread, recipe.tasks)
+    vision = recipe.model.vision is not None
+    check_tasks(recipe.model_copy(update={"tasks": tasks}), site, vision=vision)
+    _check_evaluation(recipe, site, names, unread)
+    precision = site.compute.precision
+    wanted = {
+        name: KeyedStage.of(graph[name], recipe, precision).identity(unread) for name in names
+    }
+    kept: dict[str, str] = {}
+    for name in reversed(names):
+        if name in reuse and name not in kept:
+            line = {stage: wanted[stage].settings for stage in _upstream(graph, [name])}
+            kept = _reusable(Store(site.store_url), name, line) | kept
+    return Plan(recipe=recipe, site=site, wanted=wanted, kept=kept)
+
+
+def plan_from_model(
+    recipe: Recipe,
+    site: Site,
+    model: str,
+    stands_for: str,
+    goals: Sequence[str],
+    teachers: Mapping[str, str],
+) -> Plan:
+    """Starts in the middle: `model` takes the place of one stage, and `teachers` of specialists."""
+    graph, store = stages(recipe), Store(site.store_url)
+    _require("--teachers", teachers, SPECIALISTS)
+    models = {name: find_model(store, m) for name, m in {stands_for: model, **teachers}.items()}
+    start = models[stands_for]
+    check_tasks(recipe, site, vision=sees(store, start))
+    if isinstance(start, Path):
+        Tokenizer.load(start)  # Before hours of copying weights that no stage could use.
+
+    # The artifact's own ancestors come along, for evaluation to compare it with.
+    earlier = _upstream(graph, [stands_for])
+    ancestors = store.ancestry([start])[:-1] if isinstance(start, Manifest) else ()
+    given = {m.stage: m.address for m in ancestors if m.stage in earlier and m.stage not in models}
+    given |= {name: m.address for name, m in models.items() if isinstance(m, Manifest)}
+    imports = {name: m for name, m in models.items() if isinstance(m, Path)}
+
+    wanted = {name: KeyedStage.importing(source).identity() for name, source in imports.items()}
+    for name in _upstream(graph, goals, start=models):
+        wanted[name] = KeyedStage.of(graph[name], recipe, site.compute.precision).identity()
+    if "evaluate" in wanted:
+        present = given.keys() | wanted.keys()
+        _check_evaluation(recipe, site, present)
+        if judging(recipe) and REWARD_MODEL not in present:
+            check_tasks(recipe.model_copy(update={"judge": None}), site, vision=sees(store, start))
+    return Plan(recipe=recipe, site=site, wanted=wanted, given=given, imports=imports)
+
+
+def plan_import(site: Site, source: str) -> Plan:
+    store = Store(site.store_url)
+    model = find_model(store, source)
+    if isinstance(model, Manifest):
+        raise UserError(f"{source} is in the store already, as {model.address}")
+    wanted = {IMPORT: KeyedStage.importing(model).identity()}
+    return Plan(recipe=None, site=site, wanted=wanted, imports={IMPORT: model})
+
+
+def specialists_of(domain: str) -> list[str]:
+    _require("--domain", [domain], DOMAINS)
+    return [specialist_name(d, effort) for d in DOMAINS for effort in EFFORTS if d == domain]
+
+
+def cached(plan: Plan) -> dict[str, Manifest]:
+    """The stages that the store holds. One whose parent is still to run has no key yet."""
+    store = Store(plan.site.store_url)
+    found = {name: store.get(address) for name, address in (plan.given | plan.kept).items()}
+    for name, step in plan.steps().items():
+        roles = {r: p for r, p in step.stage.parents.items() if p in found or p in plan.wanted}
+        if name not in found and all(parent in found for parent in roles.values()):
+            key = key_of(plan.wanted[name], {role: found[parent] for role, parent in roles.items()})
+            if manifest := store.find(f"{step.stage.name}/{key}"):
+                found[name] = manifest
+    return found
+
+
+def check_tasks(recipe: Recipe, site: Site, *, vision: bool) -> None:
+    judge, sandbox = recipe.judge is not None, site.compute.sandbox
+    envs.check(recipe.tasks, vision=vision, judge=judge, sandbox=sandbox)
+
+
+def _check_evaluation(
+    recipe: Recipe, site: Site, names: Collection[str], unread: Collection[str] = ()
+) -> None:
+    if "evaluate" in names:
+        check_gates(recipe, text="data" in names and "pretrain-4" in names)
+        benchmarks = recipe.evaluate.active_benchmarks.items()
+        check_benchmarks({n: b for n, b in benchmarks if readable(b, unread)}, site.compute.sandbox)
+
+
+def _require(option: str, names: Iterable[str], known: Collection[str]) -> None:
+    for name in names:
+        if name not in known:
+            raise UserError(f"{option} cannot be `{name}`; {suggest(name, known)}")
+
+
+def _upstream(
+    graph: Mapping[str, Stage], goals: Iterable[str], start: Collection[str] = ()
+) -> list[str]:
+    """The goals and what they need, parents first, back to the stages in `start`."""
+    needed = set(goals)
+    for name, stage in reversed(list(graph.items())):
+        if name in needed and name not in start:
+            roles = stage.parents.keys() - (stage.optional if start else set())
+            needed |= {stage.parents[role] for role in roles}
+    return [name for name in graph if name in needed and name not in start]
+
+
+def _reusable(store: Store, name: str, line: Mapping[str, str]) -> dict[str, str]:
+    """A stage and its ancestors from the latest run in which they had these settings."""
+    for run in Journal(store.volume):
+        if all(s in run.outcomes and s in run.wanted for s in line):
+            addresses = {stage: run.outcomes[stage].address for stage in line}
+            same = all(run.wanted[stage].settings == line[stage] for stage in line)
+            if same and all(map(store.find, addresses.values())):
+                return addresses
+    raise UserError(
+        f"--reuse {name}: the store has no {name} artifact with this recipe's settings and data; "
+        "--reuse overlooks only edits to the code"
+    )

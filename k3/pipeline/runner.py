@@ -1,0 +1,246 @@
+"""Runs one stage: finds its artifact in the store or makes it, and records what happened."""
+
+import dataclasses
+import importlib
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from datetime import UTC, datetime
+from functools import partial
+
+from k3.config.compute import Compute
+from k3.config.site import Site
+from k3.errors import UserError
+from k3.lineage.log import Recorder
+from k3.lineage.outbox import Release
+from k3.lineage.sources import read_sources, write_sources
+from k3.local import ON_CLUSTER
+from k3.pipeline.job import Job, Metrics, Stopped, deferred
+from k3.pipeline.keys import IMPORT, KeyedStage
+from k3.pipeline.progress import Progress, clock
+from k3.pipeline.ranks import TRAINING, run_on_ranks
+from k3.pipeline.run import Journal, Run
+from k3.records.manifest import Manifest, Outcome
+from k3.records.storage import digest, file_digests
+from k3.records.store import Check, Store, WorkFolder, contents, key_of, lease
+
+DATASETS = ("data", "pack", "budgets")
+"""The stages whose artifacts MLflow shows as their readers' datasets."""
+NO_MODEL = (IMPORT, "data", "tokenizer", "pack", "release")
+
+
+def run_stage(run: Run, name: str) -> Run:
+    """The run with this stage's outcome; unchanged if the run has no need of the stage."""
+    if name in run.outcomes or (name not in run.plan.wanted and name not in run.plan.given):
+        return run
+    # Only waiting and computing are cut short: a result is stored and logged whatever comes.
+    with deferred() as stopping:
+        outcome = _Attempt(run, name).finish()
+        if stopping():
+            raise Stopped
+    return run.after([outcome])
+
+
+class _Attempt:
+    def __init__(self, run: Run, name: str) -> None:
+        self.run, self.plan, self.name = run, run.plan, name
+        self.store = Store(run.plan.site.store_url)
+        self.progress = Progress(name)
+        self.log = run.log(name)
+        self.working_seconds = 0.0
+
+    def finish(self) -> Outcome:
+        started, plan, log = time.monotonic(), self.plan, self.log
+        step = plan.steps().get(self.name)
+        parents = self._parents(step)
+        manifests = {role: self.store.get(parent.address) for role, parent in parents.items()}
+        if step is None:
+            current = plan.given[self.name]
+        else:
+            current = f"{step.stage.name}/{key_of(plan.wanted[self.name], manifests)}"
+        address = plan.kept.get(self.name, current)
+        path, reused = self.store.volume.url(address), address != current
+
+        with log:
+            log.tag(stage=self.name, address=address, path=path, reused=reused)
+            log.descend_from({role: parent.name for role, parent in parents.items()})
+            self._log_inputs(step, address, manifests)
+            made = False
+            if step and not reused and not self.store.find(address):
+                made = self._make(step, address, manifests)
+            manifest = self.store.get(address)
+            if not made:
+                log.describe(manifest.config)
+                log.found(address)
+            log.tag(cached=not made, kernels=manifest.kernels, source=manifest.identity.source)
+            log.conclude(manifest.metrics)
+            if "config.json" in manifest.files:
+                log.output_model(self.store.volume.url(""), manifest, self._release(manifest, path))
+
+        seconds = time.monotonic() - started
+        found = "kept by --reuse" if reused else "cached"
+        self.progress.say(f"done in {clock(seconds)}" if made else found)
+        outcome = Outcome(
+            name=self.name,
+            key=manifest.key,
+            address=address,
+            path=path,
+            parents=list(dict.fromkeys(parent.name for parent in parents.values())),
+            cached=not made,
+            reused=reused,
+            seconds=seconds,
+            working_seconds=self.working_seconds,
+            mlflow_run_id=log.mlflow_run_id,
+            metrics=manifest.metrics,
+        )
+        Journal(self.store.volume).add(self.run.id, outcome)
+        return outcome
+
+    def _log_inputs(
+        self, step: KeyedStage | None, address: str, parents: Mapping[str, Manifest]
+    ) -> None:
+        volume = self.store.volume
+        identity = self.plan.wanted[self.name] if step else self.store.get(address).identity
+        sources = read_sources(volume, identity)
+        if step and not sources and (sources := step.inputs()):
+            write_sources(volume, identity, sources)
+        self.log.read_sources(sources)
+        for parent in parents.values():
+            if parent.stage in DATASETS:
+                self.log.read_artifact(parent, volume.url(parent.address))
+
+    def _release(self, manifest: Manifest, path: str) -> Release | None:
+        if manifest.stage != "release" or not self.plan.recipe:
+            return None
+        failed = int(manifest.metrics.get("gates_failed", 0))
+        return Release(path=path, gates_failed=failed, ancestors=list(self.run.outcomes))
+
+    def _parents(self, step: KeyedStage | None) -> dict[str, Outcome]:
+        outcomes = self.run.outcomes
+        if step is None:
+            known = {outcome.address: outcome for outcome in outcomes.values()}
+            addresses = self.store.get(self.plan.given[self.name]).parents
+            return {role: known[address] for role, address in addresses.items() if address in known}
+        return {
+            role: outcomes[parent]
+            for role, parent in step.stage.parents.items()
+            if parent in outcomes or role not in step.stage.optional
+        }
+
+    def _make(self, step: KeyedStage, address: str, parents: Mapping[str, Manifest]) -> bool:
+        """False if another process made the artifact while this one waited for the lease."""
+        store, progress, key = self.store, self.progress, address.partition("/")[2]
+        waiting = partial(progress.say, "waiting for another run")
+        with deferred(0) as stopping, lease(store.volume, key, waiting) as check, progress:
+            if store.find(address):
+                return False
+            if stopping():
+                raise Stopped
+            self._load_code(step)
+            self.log.describe(step.config)
+            self.log.begin_making(address)
+            Journal(store.volume).begin(self.run.id, self.name, address)
+            work = WorkFolder(store.volume, key)
+            try:
+                work.begin()
+                metrics = self._compute(step, key, parents, check)
+            except BaseException:
+                # What was half written may be what filled the disk.
+                with suppress(OSError):
+                    check()
+                    work.tidy()
+                raise
+            with deferred():
+                manifest = Manifest(
+                    stage=step.stage.name,
+                    key=key,
+                    identity=self.plan.wanted[self.name],
+                    parents={role: parent.address for role, parent in parents.items()},
+                    config=step.config,
+                    seed=step.seed,
+                    precision=step.precision,
+                    kernels=_kernels(step, self.plan.site.compute),
+                    metrics={name: float(value) for name, value in metrics.items()},
+                    seconds=work.seconds,
+                    created=datetime.now(UTC),
+                    files=contents(work.out),
+                )
+                check()
+                store.publish(work.out, manifest)
+                work.discard()
+        return True
+
+    def _load_code(self, step: KeyedStage) -> None:
+        """The keys were taken from the source when the run began, so no other source may run."""
+        if not ON_CLUSTER:
+            # Loading all of it now keeps out an edit in mid-run.
+            for later in self.plan.steps().values():
+                importlib.import_module(later.module)
+        elif digest(file_digests(step.sources().items())) != self.plan.wanted[self.name].source:
+            raise UserError(
+                f"{self.name}: this task's image holds other code than the one that planned the "
+                "run; build all of the site's images from one commit"
+            )
+
+    def _compute(
+        self, step: KeyedStage, key: str, parents: Mapping[str, Manifest], check: Check
+    ) -> Metrics:
+        site, curves = self.plan.site, Recorder(self.store.volume, key)
+
+        def report(done: int, total: int, metrics: Metrics) -> None:
+            check()
+            self.progress.update(done, total, metrics)
+            self.log.record(metrics, done)
+            curves.add(done, total, metrics)
+
+        join = partial(_job, site, step.stage.name, step.seed, key, dict(parents))
+        job = join(verified=False)
+        if job.checkpoints.saved():
+            self.progress.say("resuming from a checkpoint")
+        module, trains = importlib.import_module(step.module), step.module in TRAINING
+        started = time.monotonic()
+        with curves, deferred(site.grace_seconds if trains else 0) as stopping:
+            job = dataclasses.replace(job, report=report, attach=self.log.attach, stopping=stopping)
+            if trains:
+                metrics = run_on_ranks(job, step.module, step.stage.settings, join)
+            else:
+                metrics = module.run(job, **step.stage.settings)
+        self.working_seconds = time.monotonic() - started
+        return metrics
+
+
+def _job(
+    site: Site,
+    name: str,
+    seed: int,
+    key: str,
+    parents: Mapping[str, Manifest],
+    verified: bool = True,
+) -> Job:
+    """A stage's job in any of its processes. In a shared folder, one of them checks the parents."""
+    store = Store(site.store_url)
+    work, trusted = WorkFolder(store.volume, key), verified and store.volume.is_local
+    return Job(
+        name=name,
+        seed=seed,
+        parents={
+            role: store.volume.local(parent.address) if trusted else store.fetch(parent)
+            for role, parent in parents.items()
+        },
+        out=work.out,
+        compute=site.compute,
+        checkpoints=work,
+        report=lambda done, total, metrics: None,
+        ancestry=store.ancestry(parents.values()),
+    )
+
+
+def _kernels(step: KeyedStage, compute: Compute) -> str | None:
+    """A stage without a model may run in an image that lacks the device's kernels."""
+    if step.stage.name in NO_MODEL or "k3/kernels/dispatch.py" not in step.sources():
+        return None
+    from k3.kernels.dispatch import describe, select
+
+    # On several ranks, this process has not computed anything itself.
+    select(compute.kernels)
+    return describe(compute.device)

@@ -1,0 +1,202 @@
+"""What a run's stages need, whether the site has it, and the fastest mesh that fits."""
+
+import json
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from itertools import product
+
+from k3.config.compute import Compute, ParallelConfig
+from k3.config.model import ModelConfig
+from k3.config.recipe import Recipe
+from k3.config.site import Site
+from k3.pipeline.sizing.cost import Traffic, capacity, seconds, traffic
+from k3.pipeline.sizing.memory import Memory, least, memory, moments
+from k3.pipeline.sizing.workload import Shape, Workload, shape_of, workloads
+
+# The fastest mesh that fits: on the site's devices if one does, and else on the fewest more.
+
+NODE_GPUS = 8
+MOST_RANKS = 2**16
+MICRO_BATCHES = (1, 4, 16)
+"""A rank's part of a micro-batch is tried at the site's size, divided by each of these."""
+MESH_KEYS = {
+    "data",
+    "expert",
+    "context",
+    "pipeline",
+    "virtual_stages",
+    "zero",
+    "recompute",
+    "nodes",
+}
+
+
+def propose(
+    shape: Shape, loads: Collection[Workload], site: Site, capacity: int, peak: float
+) -> Compute | None:
+    """A CPU's ranks share one memory, so more of them are never proposed."""
+
+    def fits(compute: Compute) -> bool:
+        return all(
+            moment.total <= capacity
+            for load in hardest_first
+            for moment in moments(shape, load, compute, capacity)
+        )
+
+    def time(compute: Compute) -> float:
+        return sum(seconds(shape, load, compute, site.hardware, peak) for load in loads)
+
+    hardest_first = sorted(set(loads), key=lambda load: (-load.copies, -load.longest))
+    for ranks, nodes in _sizes(site.compute):
+        fitting = filter(fits, _layouts(shape, site.compute, ranks, nodes))
+        if best := min(fitting, key=time, default=None):
+            return best
+    return None
+
+
+def as_yaml(compute: Compute) -> str:
+    """The proposal as a line for the site's file."""
+    mesh = compute.parallel.model_dump(include=MESH_KEYS)
+    settings = {"micro_batch_tokens": compute.micro_batch_tokens, "parallel": mesh}
+    return "compute: " + json.dumps(settings).replace('"', "")
+
+
+def _sizes(compute: Compute) -> Iterator[tuple[int, int]]:
+    ranks, nodes = compute.parallel.ranks, compute.parallel.nodes
+    yield ranks, nodes
+    while compute.device != "cpu" and 2 * ranks <= MOST_RANKS:
+        ranks *= 2
+        nodes *= 2 if nodes > 1 or ranks > NODE_GPUS else 1
+        yield ranks, nodes
+
+
+def _layouts(shape: Shape, compute: Compute, ranks: int, nodes: int) -> Iterator[Compute]:
+    """The simpler of two equally fast ones comes first."""
+    config, kept = shape.config, compute.parallel.model_dump(exclude=MESH_KEYS)
+    per_rank = compute.micro_batch_tokens // compute.parallel.context
+    divisors = [n for n in range(1, ranks + 1) if ranks % n == 0]
+    for pipeline, context, expert in product(divisors, repeat=3):
+        data, left = divmod(ranks, pipeline * context * expert)
+        if left or pipeline > config.layers or config.moe.experts % expert:
+            continue
+        virtual = (1, 2) if 1 < pipeline <= config.layers // 2 else (1,)
+        zeros = (1, 2) if ranks > pipeline else (1,)
+        for stages, zero, recompute in product(virtual, zeros, (False, True)):
+            parallel = ParallelConfig(
+                **kept,
+                data=data,
+                expert=expert,
+                context=context,
+                pipeline=pipeline,
+                virtual_stages=stages,
+                zero=zero,
+                recompute=recompute,
+                nodes=nodes,
+            )
+            for divisor in MICRO_BATCHES:
+                tokens = max(1, per_rank * context // divisor)
+                yield compute.model_copy(
+                    update={"parallel": parallel, "micro_batch_tokens": tokens}
+                )
+
+
+# A run's stages on a site: what each needs, and whether the site has it.
+
+NOMINAL_RATE = 1e15
+"""Ranks meshes where the device's rate is not known, or not worth measuring."""
+
+
+@dataclass(frozen=True)
+class Need:
+    devices: int
+    memory: Memory
+    capacity: int | None
+    traffic: Traffic
+    seconds: float | None
+
+    @property
+    def fits(self) -> bool | None:
+        return None if self.capacity is None else self.memory.total <= self.capacity
+
+
+class StageEstimate:
+    def __init__(
+        self,
+        recipe: Recipe,
+        model: ModelConfig,
+        site: Site,
+        stages: Collection[str],
+        peak: float | None,
+    ) -> None:
+        """Without a device's `peak` rate there are no times."""
+        self.shape, self.site, self._peak = shape_of(model), site, peak
+        self._loads = {name: load for name, load in workloads(recipe).items() if name in stages}
+        self._training = capacity(site, "training")
+        self.objection = site.compute.parallel.objection(model.layers, model.moe.experts)
+        self.needs = {} if self.objection else self.on(site.compute)
+
+    def on(self, compute: Compute) -> dict[str, Need]:
+        return {name: self._need(load, compute) for name, load in self._loads.items()}
+
+    def misfit(self) -> str | None:
+        """Why the run cannot go ahead on the site as it is."""
+        if self.objection and any(load.trains for load in self._loads.values()):
+            return self.objection
+        over = {name: need for name, need in self.needs.items() if need.fits is False}
+        if not over:
+            return None
+        name, need = next(iter(over.items()))
+        more = f" (and {len(over) - 1} later stages do not fit either)" if len(over) > 1 else ""
+        return (
+            f"{name} needs {in_units(need.memory.total)} on each device, "
+            f"which has {in_units(need.capacity or 0)}{more}"
+        )
+
+    def hopeless(self) -> list[str]:
+        """The stages that hold more whole models on one device than it has room for."""
+        compute = self.site.compute
+        return [
+            name
+            for name, load in self._loads.items()
+            if (room := self._capacity(load)) and least(self.shape, load, compute, room) > room
+        ]
+
+    def proposal(self) -> Compute | None:
+        """A mesh for all stages but the hopeless ones."""
+        hopeless = self.hopeless()
+        loads = [load for name, load in self._loads.items() if load.trains and name not in hopeless]
+        if not loads or self._training is None:
+            return None
+        return propose(self.shape, loads, self.site, self._training, self._peak or NOMINAL_RATE)
+
+    def advice(self, proposal: Compute | None) -> str:
+        parts = []
+        if hopeless := self.hopeless():
+            parts.append(
+                f"no mesh helps {hopeless[0]}, which holds whole models on one device, "
+                "so stop before it with --until"
+            )
+        if proposal:
+            others = "the other stages fit" if hopeless else "it fits"
+            ranks = proposal.parallel.ranks
+            devices = "one device" if ranks == 1 else f"{ranks:,} devices"
+            parts.append(f"{others} on {devices} with `{as_yaml(proposal)}`")
+        return "; ".join(parts) or "no mesh was found that fits"
+
+    def _capacity(self, load: Workload) -> int | None:
+        return self._training if load.trains else capacity(self.site, "sampling")
+
+    def _need(self, load: Workload, compute: Compute) -> Need:
+        shape, peak = self.shape, self._peak
+        return Need(
+            devices=compute.parallel.ranks if load.trains else 1,
+            memory=memory(shape, load, compute, self._capacity(load) or 0),
+            capacity=self._capacity(load),
+            traffic=traffic(shape, load, compute),
+            seconds=seconds(shape, load, compute, self.site.hardware, peak) if peak else None,
+        )
+
+
+def in_units(number: float, units: tuple[str, ...] = (" B", " kB", " MB", " GB", " TB")) -> str:
+    power = sum(number >= 1000**k for k in range(1, len(units)))
+    return f"{number / 1000**power:.4g}{units[power]}"

@@ -1,0 +1,17 @@
+"""The mean of the specialists' weights: the free rival of distillation."""
+
+from k3 import checkpoint
+from k3.checkpoint.write import copy_companions
+from k3.pipeline.job import Job, Metrics
+
+
+def run(job: Job) -> Metrics:
+    first, *others = job.parents.values()
+    model = checkpoint.load(first)
+    mean = model.state_dict()
+    for count, folder in enumerate(others, 2):
+        for name, weight in checkpoint.load(folder).state_dict().items():
+            mean[name].lerp_(weight, 1 / count)
+    checkpoint.save(model, job.out)
+    copy_companions(first, job.out)
+    return {"models": len(job.parents)}

@@ -1,0 +1,36 @@
+"""Fine-tunes the MTP layer as an EAGLE-3 draft, on what the frozen target itself writes."""
+
+from random import Random
+
+from k3.config.recipe import DraftConfig
+from k3.config.tasks import DOMAINS, EFFORTS, TasksConfig
+from k3.data.shards import shuffled
+from k3.envs.task import tasks_of
+from k3.pipeline.job import Job, Metrics
+from k3.pipeline.stages.training import fit, open_draft, player_of, save_model
+from k3.rl.rollout import Assignment
+from k3.train import Learner
+from k3.train.acceptance import Acceptance
+
+
+def run(job: Job, config: DraftConfig, tasks: TasksConfig) -> Metrics:
+    model, chat = open_draft(job)
+    learner = Learner(model, config.optimizer, config.steps, job.compute)
+    rng = Random(job.seed)
+    assignments = [
+        Assignment(task, problem, rng.choice(EFFORTS))
+        for task in tasks_of(tasks)
+        for problem in task.sample(-(-config.episodes // len(DOMAINS)), rng)
+    ]
+    with player_of(learner, chat) as player:
+        played = player.play(assignments, job.seed)
+
+    def step(index: int) -> Metrics:
+        drawn = shuffled(
+            len(played), index * config.batch_episodes, config.batch_episodes, job.seed
+        )
+        return learner.step(Acceptance(config.unroll), [played[i].example() for i in drawn])
+
+    metrics = fit(job, learner, config.steps, step)
+    save_model(job, model, chat, packed=True)
+    return metrics

@@ -1,0 +1,79 @@
+"""One context phase of pretraining. All four share one cosine and one optimiser."""
+
+from functools import partial
+
+from k3.chat import ChatFormat
+from k3.chat.pictures import patchify, read_picture
+from k3.config.inputs import resolve
+from k3.config.model import ModelConfig
+from k3.config.supervised import Phase, PretrainSettings
+from k3.data.mix import DataMixture, Stream
+from k3.data.shards import CAPTIONS, PICTURES, TokenShard, shuffled
+from k3.pipeline.job import Job, Metrics
+from k3.pipeline.stages.training import fit, new_model, open_model, save_model
+from k3.records.batch import Example
+from k3.train import Learner, Objective
+from k3.train.balance import QuantileBalancer, SignBalancer
+from k3.train.next_token import NextToken, WithBalanceLoss, read
+
+DRILL_CONTEXT = 128
+"""Facts do not depend on each other, so longer windows would only cost more."""
+
+
+def run(
+    job: Job, shape: ModelConfig, config: PretrainSettings, phase: Phase, total_steps: int
+) -> Metrics:
+    pack, context, steps = job.parents["pack"], phase.context, phase.steps
+    if "model" in job.parents:
+        model, chat = open_model(job)
+    else:
+        model, chat = new_model(job, shape), ChatFormat.load(pack)
+    objective, balancer = _method(config)
+    learner = Learner(model, config.optimizer, total_steps, job.compute, balancer)
+    if "model" in job.parents:
+        learner.load_optimizer(job.parents["model"])
+
+    text = DataMixture(pack, chat.tokenizer, phase, job.name)
+    mix: list[tuple[Stream, int]] = [(text.windows, config.batch_tokens // context)]
+    if short := min(DRILL_CONTEXT, context, phase.drill_tokens):
+        mix.append(
+            (partial(TokenShard(pack, "drills").windows, short), phase.drill_tokens // short)
+        )
+    pictures = TokenShard(pack, PICTURES)
+    captions = TokenShard(pack, CAPTIONS) if config.batch_pictures else None
+    dev = TokenShard(pack, "dev").windows(
+        context, 0, max(1, config.validation_tokens // context), 0
+    )
+
+    def step(index: int) -> Metrics:
+        examples = [
+            Example(window)
+            for windows, count in mix
+            for window in windows(index * count, count, job.seed)
+        ]
+        if captions:
+            count = config.batch_pictures
+            for i in shuffled(len(captions), index * count, count, job.seed):
+                picture = read_picture(pictures.document(i).tobytes())
+                examples.append(Example(captions.document(i), pictures=[patchify(picture)]))
+        metrics = learner.step(objective, examples)
+        if (index + 1) % config.validate_every == 0 or index + 1 == steps:
+            reading = read(model, [Example(w) for w in dev], job.compute)
+            metrics["validation_loss"] = reading.nats / reading.tokens
+        return metrics
+
+    metrics = fit(job, learner, steps, step)
+    save_model(job, model, chat)
+    learner.save_optimizer(job.out)
+    return metrics
+
+
+def _method(config: PretrainSettings) -> tuple[Objective, QuantileBalancer | SignBalancer | None]:
+    objective: Objective = NextToken(config.mtp_weight)
+    if config.objective:
+        objective = resolve(config.objective, "pretrain.objective")
+    if config.balance == "loss":
+        return WithBalanceLoss(objective, config.balance_rate), None
+    if config.balance == "sign":
+        return objective, SignBalancer(config.balance_rate)
+    return objective, QuantileBalancer(config.balance_smoothing)

@@ -1,0 +1,61 @@
+"""A trial's base model on held-out text, and on text of another kind."""
+
+import importlib.util
+import json
+import math
+from pathlib import Path
+
+from k3 import checkpoint
+from k3.chat import ChatFormat
+from k3.config.experiment import Measures
+from k3.data.corpus import read_split
+from k3.data.read.documents import read_documents
+from k3.model import Quantization
+from k3.model.device import prepare
+from k3.pipeline.job import Job, Metrics
+from k3.records.batch import Example
+from k3.train.next_token import read
+
+PASSAGE = 4
+"""Characters in a passage for each token of the context."""
+DOCUMENTS = 10_000
+
+
+def run(job: Job, measures: Measures, rounded: bool, context: int) -> Metrics:
+    model = checkpoint.load_frozen(job.parents["model"], prepare(job.compute))
+    tokenizer = ChatFormat.load(job.parents["model"]).tokenizer
+    if rounded:
+        model.quantize(Quantization(weights=True, activations=True))
+    texts = {
+        "bits_per_byte": read_split(job.parents["data"], "test", DOCUMENTS),
+        "dev_bits_per_byte": read_split(job.parents["data"], "dev", DOCUMENTS),
+        "other_bits_per_byte": _other_documents(measures),
+    }
+    metrics = {}
+    for name, documents in texts.items():
+        passages = _spread(documents, PASSAGE * context, measures.text_bytes)
+        rows = ([tokenizer.bos, *ids] for ids in tokenizer.encode_batch(passages))
+        windows = [r[s : s + context + 1] for r in rows for s in range(0, len(r) - 1, context)]
+        reading = read(model, list(map(Example, windows)), job.compute)
+        metrics[name] = reading.nats / math.log(2) / sum(len(p.encode()) for p in passages)
+        if name == "bits_per_byte" and reading.loads.numel():
+            metrics["busiest_expert"] = float((reading.loads.amax(1) / reading.loads.mean(1)).max())
+    (job.out / "score.json").write_text(json.dumps({"version": 1, "metrics": metrics}))
+    return metrics
+
+
+def _other_documents(measures: Measures) -> list[str]:
+    if measures.other_text:
+        return [document.text for document in read_documents(measures.other_text)]
+    # Found, not imported: scikit-learn takes a second to load.
+    spec = importlib.util.find_spec("sklearn")
+    assert spec and spec.origin
+    files = sorted(Path(spec.origin).parent.glob("datasets/descr/*.rst"))
+    return [file.read_text(encoding="utf-8") for file in files]
+
+
+def _spread(documents: list[str], size: int, total: int) -> list[str]:
+    """Passages from all over the documents, the same ones for every model."""
+    passages = [d[start : start + size] for d in documents for start in range(0, len(d), size)]
+    count = min(len(passages), math.ceil(total / size))
+    return [passages[index * len(passages) // count] for index in range(count)]

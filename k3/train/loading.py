@@ -1,0 +1,81 @@
+"""Models that are ready to train. Each is laid out on the meta device, and only then built."""
+
+from pathlib import Path
+
+import torch
+
+from k3.checkpoint.read import fill, meta_model, stays_packed
+from k3.config.compute import Compute
+from k3.config.model import LoRAConfig, ModelConfig
+from k3.model import K3, Quantization
+from k3.model.device import prepare
+from k3.model.initialize import allocate, initialize
+from k3.model.layer import MTP
+from k3.model.lora import Adapter, add_lora
+from k3.model.parallel.mesh import Mesh
+from k3.model.parallel.shard import cut, is_routed, meta_model_of, own_experts
+from k3.seeds import derive
+
+
+def fresh(config: ModelConfig, compute: Compute, seed: int) -> K3:
+    with torch.device("meta"):
+        model = K3(config)
+    _build(model, compute)
+    initialize(model, seed, own_experts(model).start)
+    return model
+
+
+def stored(
+    folder: Path, compute: Compute, seed: int, *, qat: bool = False, lora: LoRAConfig | None = None
+) -> K3:
+    """A model that was trained with QAT keeps it."""
+    model = meta_model(folder, keep_packed=lora is not None and lora.quantize_base)
+    if lora:
+        add_lora(model, lora, seed)
+    if qat:
+        model.quantize(Quantization(weights=True, activations=True))
+    _build(model, compute)
+    fill(model, folder)
+    if lora:
+        _draw_adapters(model, lora, seed)
+    return model
+
+
+def drafting(folder: Path, compute: Compute, seed: int) -> K3:
+    """Only the MTP layer and its fusion train. A model that lacks them gets new ones."""
+    model = meta_model(folder, keep_packed=stays_packed(folder))
+    is_new = model.mtp is None
+    if model.mtp is None:
+        model.config = model.config.model_copy(update={"mtp": True})
+        with torch.device("meta"):
+            model.mtp = MTP(model.config)
+        model.quantize(model.precision)
+    if lacks_fusion := model.mtp.fuse is None:
+        model.mtp.add_fusion()
+    model.requires_grad_(False)
+    model.mtp.requires_grad_(True)
+    _build(model, compute)
+    fill(model, folder)
+    if isinstance(model.mtp, MTP):
+        if is_new:
+            initialize(model.mtp, seed, own_experts(model).start)
+        if lacks_fusion:
+            model.mtp.add_fusion()
+    return model
+
+
+def _build(model: K3, compute: Compute) -> None:
+    cut(model, Mesh.of(compute.parallel))
+    allocate(model, prepare(compute))
+
+
+def _draw_adapters(model: K3, config: LoRAConfig, seed: int) -> None:
+    """As `add_lora` draws them for a whole model."""
+    own = own_experts(model)
+    for name, adapter in model.named_modules():
+        if isinstance(adapter, Adapter):
+            *stack, outputs, _ = meta_model_of(model).get_parameter(f"{name}.lora_b").shape
+            shape = torch.Size([*stack, outputs, adapter.lora_a.shape[-1]])
+            drawn = Adapter(shape, config, derive(seed, name.removesuffix(".adapter"))).state_dict()
+            rows = slice(own.start, own.stop) if is_routed(name) else slice(None)
+            adapter.load_state_dict({key: values[rows] for key, values in drawn.items()})
