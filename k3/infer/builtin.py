@@ -179,7 +179,7 @@ class BuiltinEngine(Engine):
     def _start(self, jobs: Sequence[OpenRequest]) -> Ints:
         for job in jobs:
             self._sampler.assign(job.row, job.sampling, job.seed)
-            self._written.start(job.row, job.max_tokens, job.sampling.stop)
+            self._written.start(job.row, job.max_tokens, job.sampling.stop_ids)
         return np.array([job.row for job in jobs])
 
     def _finish(self, jobs: Sequence[OpenRequest]) -> dict[int, Completion]:

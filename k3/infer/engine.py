@@ -1,6 +1,6 @@
 """What rollouts, evaluation and serving ask of an engine: token ids in, token ids out."""
 
-from collections.abc import Mapping, Sequence, Sized
+from collections.abc import Collection, Mapping, Sequence, Sized
 from dataclasses import dataclass, field, replace
 from typing import Literal, Protocol
 
@@ -30,8 +30,8 @@ class Request:
 
 @dataclass(frozen=True)
 class Sampling:
-    stop: int
-    """The token that ends a completion, and is part of it."""
+    stop: int | Collection[int]
+    """The token, or any of the tokens, that ends a completion and is part of it."""
     temperature: float = 1.0
     """0 is greedy."""
     seed: int = 0
@@ -43,6 +43,10 @@ class Sampling:
     """0 keeps every token."""
     alternatives: int = 0
     """How many of the likeliest tokens to report at each position."""
+
+    @property
+    def stop_ids(self) -> list[int]:
+        return sorted(self.stop) if isinstance(self.stop, Collection) else [self.stop]
 
 
 @dataclass(frozen=True)

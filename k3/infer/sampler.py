@@ -1,5 +1,6 @@
 """From logits to tokens, with each row's own settings, and the tokens of every row so far."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -80,16 +81,21 @@ class Sampler:
 
 class Written:
     def __init__(self, rows: int, always_stop: int) -> None:
-        """`always_stop` ends any row, beside the row's own stop."""
+        """`always_stop` ends any row, beside the row's own stops."""
         self.always_stop = always_stop
-        self.limits, self.stops, self.lengths, self.passes = np.zeros((4, rows), np.int64)
+        self.limits, self.lengths, self.passes = np.zeros((3, rows), np.int64)
+        self.stops = np.full((rows, 1), always_stop)
         self.open = np.zeros(rows, bool)
         self.tokens = np.zeros((rows, 0), np.int64)
         self.log_probs, self.entropies = np.zeros((2, rows, 0), np.float32)
         self.alternatives: dict[int, list[dict[int, float]]] = {}
 
-    def start(self, row: int, limit: int, stop: int) -> None:
-        self.limits[row], self.stops[row], self.open[row] = limit, stop, True
+    def start(self, row: int, limit: int, stops: Sequence[int]) -> None:
+        if (more := len(stops) + 1 - self.stops.shape[1]) > 0:
+            self.stops = np.pad(self.stops, [(0, 0), (0, more)], constant_values=self.always_stop)
+        self.stops[row] = self.always_stop
+        self.stops[row, : len(stops)] = stops
+        self.limits[row], self.open[row] = limit, True
         self.lengths[row] = self.passes[row] = 0
         self.alternatives[row] = []
 
@@ -97,12 +103,12 @@ class Written:
         return self.tokens[rows, self.lengths[rows] - 1]
 
     def stopped(self, row: int) -> bool:
-        return int(self.tokens[row, self.lengths[row] - 1]) in (self.stops[row], self.always_stop)
+        return int(self.tokens[row, self.lengths[row] - 1]) in self.stops[row]
 
     def goes_on(self, rows: Ints, guesses: Ints, ahead: int) -> NDArray[np.bool_]:
         """Whether each guess is no stop, and its row has room for over `ahead` more tokens."""
         has_room = self.lengths[rows] + ahead < self.limits[rows]
-        return np.asarray((guesses != self.stops[rows]) & has_room)
+        return np.asarray((guesses[:, None] != self.stops[rows]).all(1) & has_room)
 
     def extend(self, rows: Ints, draws: Draws, valid: Ints | int = 1) -> Ints:
         """Each row has as many draws. Returns how many it keeps, up to a stop or its limit."""
@@ -119,7 +125,7 @@ class Written:
         self.tokens[column, places] = tokens
         self.log_probs[column, places] = draws.log_probs.reshape(tokens.shape)
         self.entropies[column, places] = draws.entropies.reshape(tokens.shape)
-        stops = (tokens == self.stops[column]) | (tokens == self.always_stop)
+        stops = (tokens[..., None] == self.stops[column]).any(2)
         until_end = ((stops | (places + 1 >= self.limits[column])).cumsum(1) == 0).sum(1) + 1
         kept: Ints = np.minimum(until_end, valid)
         for draw, likeliest in draws.alternatives.items():

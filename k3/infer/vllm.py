@@ -113,7 +113,7 @@ class VLLMEngine(Engine):
         from vllm.sampling_params import RequestOutputKind, SamplingParams
 
         prompt = Prompt.of(request, self.config, self.compute.engine.vllm.context)
-        stops = [sampling.stop, self.config.placeholder if self.config.vision else -1]
+        stops = [*sampling.stop_ids, self.config.placeholder if self.config.vision else -1]
         parameters = SamplingParams(
             max_tokens=request.max_tokens,
             temperature=sampling.temperature,
