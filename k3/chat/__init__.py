@@ -1,6 +1,8 @@
 """Text, conversations and pictures to tokens, and sampled tokens back to messages."""
 
-from k3.chat.format import FILES, ChatFormat, Rendered
+from pathlib import Path
+
+from k3.chat.format import FILES, ChatFormat
 from k3.chat.markup import render_text, text_pieces
 from k3.chat.openai import (
     message_to_openai,
@@ -8,7 +10,8 @@ from k3.chat.openai import (
     tool_to_openai,
     tools_from_openai,
 )
-from k3.chat.parser import Delta, Reply, ReplyParser
+from k3.chat.parser import ReplyParser
+from k3.chat.renderer import Delta, Rendered, Renderer, Reply, StreamParser, TokenizerLike
 from k3.chat.tokenizer import Tokenizer
 from k3.chat.vocabulary import train_tokenizer
 
@@ -17,9 +20,13 @@ __all__ = [
     "ChatFormat",
     "Delta",
     "Rendered",
+    "Renderer",
     "Reply",
     "ReplyParser",
+    "StreamParser",
     "Tokenizer",
+    "TokenizerLike",
+    "load_renderer",
     "message_to_openai",
     "messages_from_openai",
     "render_text",
@@ -28,3 +35,7 @@ __all__ = [
     "tools_from_openai",
     "train_tokenizer",
 ]
+
+
+def load_renderer(folder: Path | str) -> Renderer:
+    return ChatFormat.load(folder)

@@ -1,14 +1,15 @@
-"""The chat format of one model: its tokenizer, and the wording of its options."""
+"""K3's renderer: a model's tokenizer, and the wording of its options."""
 
 import json
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Sequence
+from itertools import count
 from pathlib import Path
 from typing import Self, get_args
 
-from k3.chat.markup import Bodies, ResponseFormat, Span, conversation, picture_pieces
-from k3.chat.parser import Reply, ReplyParser
+from k3.chat.markup import Bodies, Span, conversation, picture_pieces
+from k3.chat.parser import ReplyParser
 from k3.chat.pictures import token_count
+from k3.chat.renderer import Rendered, Renderer, ResponseFormat
 from k3.chat.tokenizer import TOKENIZER_FILE, TRANSFORMERS_FILE, Reserved, Tokenizer
 from k3.errors import UserError
 from k3.records.message import Message, Picture, Tool
@@ -20,18 +21,12 @@ _VERSION = 1
 _CACHED_CHARACTERS = 1 << 20
 
 
-@dataclass(frozen=True)
-class Rendered:
-    """`mask` is true on the tokens that an assistant would sample."""
+class ChatFormat(Renderer):
+    tokenizer: Tokenizer
+    default_effort = "max"
 
-    tokens: list[int]
-    mask: list[bool]
-    pictures: list[Picture]
-
-
-class ChatFormat:
     def __init__(self, tokenizer: Tokenizer, bodies: Bodies = "official") -> None:
-        self.tokenizer = tokenizer
+        self.tokenizer, self.stop_ids = tokenizer, (tokenizer.end_of_msg,)
         self.bodies: Bodies = bodies
         self._cache: dict[str | Reserved, list[int]] = {}
         self._cached_characters = 0
@@ -46,8 +41,8 @@ class ChatFormat:
         prompt: bool = True,
         tool_choice: str | None = None,
         response_format: ResponseFormat | None = None,
+        untrained: Collection[int] = (),
     ) -> Rendered:
-        """With `prompt`, the tokens end where the assistant's next reply starts."""
         spans = conversation(
             messages,
             bodies=self.bodies,
@@ -58,12 +53,19 @@ class ChatFormat:
             tool_choice=tool_choice,
             response_format=response_format,
         )
-        return self._tokenise(spans)
+        turns = count()
+        return self._tokenise(
+            Span(pieces, sampled and next(turns) not in untrained) for pieces, sampled in spans
+        )
 
     def continuation(
-        self, reply: Message, messages: Sequence[Message], *, thinking: bool = True
+        self,
+        reply: Message,
+        messages: Sequence[Message],
+        *,
+        thinking: bool = True,
+        tools: Sequence[Tool] = (),
     ) -> Rendered:
-        """What follows the sampled tokens of `reply`: `messages`, then the next prompt."""
         return self._tokenise(
             conversation(messages, bodies=self.bodies, effort=None, thinking=thinking, after=reply)
         )
@@ -71,10 +73,8 @@ class ChatFormat:
     def picture(self, picture: Picture) -> list[int]:
         return self._tokenise([Span(picture_pieces(picture))]).tokens
 
-    def parse(self, tokens: Iterable[int], thinking: bool = True) -> Reply:
-        parser = ReplyParser(self.tokenizer, thinking)
-        parser.feed(tokens)
-        return parser.reply()
+    def parser(self, thinking: bool = True) -> ReplyParser:
+        return ReplyParser(self.tokenizer, thinking)
 
     def save(self, folder: Path | str) -> None:
         self.tokenizer.save(folder)
@@ -94,9 +94,9 @@ class ChatFormat:
             for piece in pieces:
                 if isinstance(piece, Picture):
                     # Pixels are given, never sampled, even in an assistant's message.
-                    count = token_count(piece)
-                    mask += [sampled] * (len(tokens) - len(mask)) + [False] * count
-                    tokens += [self.tokenizer.media_pad] * count
+                    size = token_count(piece)
+                    mask += [sampled] * (len(tokens) - len(mask)) + [False] * size
+                    tokens += [self.tokenizer.media_pad] * size
                     pictures.append(piece)
                 else:
                     ids = self._cache.get(piece)

@@ -7,6 +7,7 @@ from itertools import groupby
 from typing import Any, Literal, NamedTuple
 
 from k3.chat.openai import json_type, read_arguments, tool_to_openai
+from k3.chat.renderer import ResponseFormat
 from k3.chat.tokenizer import Reserved
 from k3.errors import UserError
 from k3.records.message import Message, Picture, Tool, ToolCall
@@ -14,7 +15,6 @@ from k3.records.message import Message, Picture, Tool, ToolCall
 # The bodies of option messages. The official wording is a constant of the format.
 
 Bodies = Literal["official", "short"]
-ResponseFormat = Mapping[str, Any] | str
 
 # The official body also names `medium`, but the official encoder refuses it.
 _EFFORTS = ("low", "high", "max")

@@ -3,11 +3,11 @@
 import codecs
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass
 from typing import Any
 
 from k3.chat.markup import unescape
 from k3.chat.openai import json_type, read_arguments, read_json
+from k3.chat.renderer import Delta, Reply
 from k3.chat.tokenizer import Tokenizer
 from k3.records.message import Message, ToolCall
 
@@ -33,24 +33,6 @@ _KEYS = {"call": ["tool", "index"], "argument": ["key", "type"], "json": ["type"
 _INSIDE_CALL = {"argument", "/argument", "json", "/json"}
 _HEADER = re.compile(r'(\w*)((?: \w+="[^"]*")*)(.*)', re.DOTALL)
 _ATTRIBUTE = re.compile(r' (\w+)="([^"]*)"')
-
-
-@dataclass(frozen=True)
-class Reply:
-    """`message` is what could be recovered, even if the reply is not `well_formed`."""
-
-    message: Message
-    well_formed: bool
-    thinking_tokens: int
-
-
-@dataclass(frozen=True)
-class Delta:
-    """What some tokens added: only whole characters, and only whole calls."""
-
-    thinking: str = ""
-    content: str = ""
-    tool_calls: tuple[ToolCall, ...] = ()
 
 
 class ReplyParser:

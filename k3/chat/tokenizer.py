@@ -199,6 +199,9 @@ class Tokenizer:
         self.media_pad = self.first_reserved + Reserved.MEDIA_PAD
         self.pad = self.first_reserved + Reserved.PAD
 
+    def is_special(self, token: int) -> bool:
+        return token >= self.first_reserved
+
     def encode(self, text: str) -> list[int]:
         ids: list[int] = self._bpe.encode(encodable(text)).ids
         return ids

@@ -250,7 +250,7 @@ def _sample(
     args: Namespace, recipe: Recipe, site: Site, folder: Path, file: TextIO
 ) -> dict[str, Counter[str]]:
     from k3 import checkpoint
-    from k3.chat import ChatFormat
+    from k3.chat import load_renderer
     from k3.envs import Task, check
     from k3.infer.site import open_engine
     from k3.model.device import prepare
@@ -260,7 +260,7 @@ def _sample(
     model = checkpoint.load_frozen(folder, prepare(compute))
     sees = model.config.vision is not None
     check(recipe.tasks, vision=sees, judge=judge is not None, sandbox=compute.sandbox)
-    player = Player(open_engine(model, compute), ChatFormat.load(folder), compute.sandbox, judge)
+    player = Player(open_engine(model, compute), load_renderer(folder), compute.sandbox, judge)
     selection = Selection(args.samples, args.keep, args.min_reward, args.temperature)
     counts: dict[str, Counter[str]] = {}
     for domain in dict.fromkeys(args.domain or DOMAINS):

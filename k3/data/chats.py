@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from k3.chat import ChatFormat, Rendered
+from k3.chat import Rendered, Renderer
 from k3.chat.pictures import png_bytes, read_picture
 from k3.config.supervised import ConversationFiles
 from k3.data.clean.dedup import EvaluationSets, Words
@@ -40,7 +40,7 @@ class Chats:
     def __init__(
         self,
         config: ConversationFiles,
-        chat: ChatFormat,
+        chat: Renderer,
         exams: EvaluationSets,
         scratch: Path,
         *,
@@ -107,7 +107,11 @@ class Chats:
             return None
         effort = record.effort or config.effort
         rendered = self._chat.render(
-            record.messages, tools=record.tools, effort=effort, prompt=False
+            record.messages,
+            tools=record.tools,
+            effort=effort,
+            prompt=False,
+            untrained=record.untrained,
         )
         if (length := len(rendered.tokens)) > config.max_tokens:
             tally.drop("length", "too long", origin, text, f"{length:,} tokens")
@@ -125,7 +129,4 @@ class Chats:
         if place := self._exams.overlapping(Words(text)):
             tally.drop("evaluation", "overlap", origin, text, place)
             return None
-        mask = np.array(rendered.mask)
-        ends = mask & (np.array(rendered.tokens) == self._chat.tokenizer.end_of_msg)
-        mask &= np.array([*trained, False])[np.cumsum(ends) - ends]
-        return Rendered(rendered.tokens, mask.tolist(), rendered.pictures)
+        return rendered

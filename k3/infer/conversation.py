@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from k3.chat import ChatFormat, Reply
+from k3.chat import Reply, load_renderer
 from k3.chat.pictures import patchify
 from k3.config.compute import Compute
 from k3.config.tasks import Effort
@@ -26,7 +26,7 @@ class ChatSession:
         seed: int = 0,
     ) -> None:
         """Speculates if `draft` is set and the model has a trained draft."""
-        self.chat = ChatFormat.load(folder)
+        self.chat = load_renderer(folder)
         self.engine = open_served(folder, compute, draft=draft)
         self.effort, self.temperature = effort, temperature
         self.max_tokens, self.seed = max_tokens, seed
@@ -37,7 +37,7 @@ class ChatSession:
         prompt = self.chat.render(self.messages, effort=self.effort)
         request = Request(prompt.tokens, self.max_tokens, [patchify(p) for p in prompt.pictures])
         seed = derive(self.seed, len(self.messages))
-        sampling = Sampling(self.chat.tokenizer.end_of_msg, self.temperature, seed)
+        sampling = Sampling(self.chat.stop_ids, self.temperature, seed)
         reply = self.chat.parse(self.engine.generate([request], sampling)[0].tokens)
         self.messages.append(reply.message)
         return reply

@@ -34,10 +34,10 @@ def signature(stored: StoredModel) -> dict[str, str]:
 
 class Replies:
     def __init__(self, folder: Path) -> None:
-        from k3.chat import ChatFormat
+        from k3.chat import load_renderer
         from k3.infer.site import open_served
 
-        self.chat = ChatFormat.load(folder)
+        self.chat = load_renderer(folder)
         self.engine = open_served(folder, load_site().compute)
 
     def predict(self, table: Any, params: Mapping[str, Any]) -> list[str]:
@@ -60,7 +60,7 @@ class Replies:
             Request(prompt(text), int(params["max_tokens"]), seed=derive(int(params["seed"]), row))
             for row, text in enumerate(table.iloc[:, 0])
         ]
-        stop = tokenizer.end_of_msg if params["chat"] else tokenizer.eos
+        stop = chat.stop_ids[0] if params["chat"] else tokenizer.eos
         written = self.engine.generate(requests, Sampling(stop, float(params["temperature"])))
         if params["chat"]:
             return [chat.parse(each.tokens).message.text for each in written]

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from k3.chat import Tokenizer
+from k3.chat import Renderer
 from k3.rl.episode import Episode
 from k3.rl.partial import RolloutGroup
 
@@ -59,7 +59,7 @@ def means(tallies: Iterable[GroupStats]) -> dict[str, float]:
     return {name: total / count for name, (total, count) in totals.items() if count}
 
 
-def transcripts(groups: Sequence[RolloutGroup], tokenizer: Tokenizer) -> str:
+def transcripts(groups: Sequence[RolloutGroup], chat: Renderer) -> str:
     """Of each environment: the best and the worst of its most uneven group, and a masked one."""
     by_env = defaultdict(list)
     for group in groups:
@@ -72,7 +72,7 @@ def transcripts(groups: Sequence[RolloutGroup], tokenizer: Tokenizer) -> str:
         )
         masked = [e for group in own for e in group.episodes if e.trajectory.failure]
         for episode in dict.fromkeys(uneven[:1] + uneven[-1:] + masked[:1]):
-            shown.append(_transcript(env, episode, tokenizer))
+            shown.append(_transcript(env, episode, chat))
     return "\n\n".join(shown) + "\n"
 
 
@@ -81,12 +81,12 @@ def _env(group: RolloutGroup) -> str:
     return source.name.rpartition(":")[2] + (f"-{source.level}" if source.level > 1 else "")
 
 
-def _transcript(env: str, episode: Episode, tokenizer: Tokenizer) -> str:
+def _transcript(env: str, episode: Episode, chat: Renderer) -> str:
     """The very tokens, markup and all."""
-    trajectory, end = episode.trajectory, tokenizer.decode([tokenizer.end_of_msg])
+    trajectory, end = episode.trajectory, chat.decode(chat.stop_ids[:1])
     outcome = f"masked: {trajectory.failure}" if trajectory.failure else None
     text = "--- a new context\n".join(
-        tokenizer.decode(segment.tokens).replace(end, end + "\n") for segment in trajectory.segments
+        chat.decode(segment.tokens).replace(end, end + "\n") for segment in trajectory.segments
     )
     if len(text) > SHOWN_CHARACTERS:
         text = f"{text[: SHOWN_CHARACTERS // 2]}\n[…]\n{text[-SHOWN_CHARACTERS // 2 :]}"

@@ -4,7 +4,7 @@ import logging
 import time
 from collections.abc import Sequence
 
-from k3.chat import ChatFormat
+from k3.chat import Renderer
 from k3.config.rl import PolicyConfig, RolloutsConfig
 from k3.envs import InfrastructureError
 from k3.infer.builtin import BuiltinEngine
@@ -27,7 +27,7 @@ class OnPolicy:
     def __init__(
         self,
         learner: Learner,
-        chat: ChatFormat,
+        chat: Renderer,
         hosts: Hosts,
         curriculum: PromptSampler,
         policy: PolicyConfig,

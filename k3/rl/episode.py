@@ -11,7 +11,7 @@ from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import dataclass, field
 from typing import Any
 
-from k3.chat import ChatFormat
+from k3.chat import Renderer
 from k3.chat.pictures import patchify
 from k3.config.tasks import Effort
 from k3.envs import InfrastructureError, Problem, Step, Task, Work
@@ -75,7 +75,7 @@ class Episode:
         self.written += len(completion.tokens)
         self.in_turn += len(completion.tokens)
 
-    def reply(self, chat: ChatFormat) -> Message | None:
+    def reply(self, chat: Renderer) -> Message | None:
         """Ends the turn. None if it is malformed, which ends the episode."""
         trajectory, segment = self.trajectory, self.trajectory.segments[-1]
         reply = chat.parse(segment.tokens[len(segment.tokens) - self.in_turn :])
@@ -87,7 +87,7 @@ class Episode:
         self.in_turn = 0
         return reply.message if reply.well_formed else None
 
-    def hear(self, answer: Answer, chat: ChatFormat) -> None:
+    def hear(self, answer: Answer, chat: Renderer) -> None:
         step, segments = answer.step, self.trajectory.segments
         if not (step.messages and self.allowance):
             self.trajectory.reward, self.work, self.done = step.reward, step.judged, True
@@ -96,7 +96,9 @@ class Episode:
             segments.append(Segment(tools=answer.tools))
             rendered = chat.render(step.messages, tools=answer.tools, effort=self.assignment.effort)
         else:
-            rendered = chat.continuation(segments[-1].messages[-1], step.messages)
+            rendered = chat.continuation(
+                segments[-1].messages[-1], step.messages, tools=segments[-1].tools
+            )
         segments[-1].messages += step.messages
         segments[-1].add_given(rendered.tokens)
         segments[-1].pictures += map(patchify, rendered.pictures)
@@ -134,14 +136,14 @@ class RolloutScheduler:
     def __init__(
         self,
         engine: Engine,
-        chat: ChatFormat,
+        chat: Renderer,
         hosts: Hosts,
         temperature: float,
         tool_passes: int | None,
     ) -> None:
         """With `tool_passes` None, an answer is read as soon as it comes."""
         self.engine, self.chat, self.hosts, self.tool_passes = engine, chat, hosts, tool_passes
-        self._sampling = Sampling(chat.tokenizer.end_of_msg, temperature)
+        self._sampling = Sampling(chat.stop_ids, temperature)
         self._passes = self._version = 0
         self._unstarted: deque[list[Episode]] = deque()
         self._outside: deque[Episode] = deque()

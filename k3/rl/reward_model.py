@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from k3 import checkpoint
-from k3.chat import ChatFormat
+from k3.chat import Renderer, load_renderer
 from k3.chat.pictures import patchify
 from k3.config.compute import Compute
 from k3.envs import Work
@@ -27,11 +27,11 @@ from k3.rl.judges import Case
 from k3.train import Loss
 
 
-def score_token(chat: ChatFormat) -> int:
+def score_token(chat: Renderer) -> int:
     return chat.tokenizer.pad
 
 
-def to_score(chat: ChatFormat, messages: Sequence[Message], tools: Sequence[Tool] = ()) -> Example:
+def to_score(chat: Renderer, messages: Sequence[Message], tools: Sequence[Tool] = ()) -> Example:
     """Without the thinking, which a judge is never shown."""
     rendered = chat.render(messages, tools=tools, thinking=False, prompt=False)
     weights = np.zeros(len(rendered.tokens), np.float32)
@@ -65,13 +65,13 @@ class BradleyTerry:
 @dataclass(frozen=True)
 class RewardModel:
     model: K3
-    chat: ChatFormat
+    chat: Renderer
     compute: Compute
 
     @classmethod
     def load(cls, folder: Path, compute: Compute) -> Self:
         model = checkpoint.load_frozen(folder, prepare(compute))
-        return cls(model, ChatFormat.load(folder), compute)
+        return cls(model, load_renderer(folder), compute)
 
     def scores(self, examples: Sequence[Example]) -> Tensor:
         parts = [torch.empty(0)]

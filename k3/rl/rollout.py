@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from itertools import groupby
 from typing import Any
 
-from k3.chat import ChatFormat, message_to_openai, tool_to_openai
+from k3.chat import Renderer, message_to_openai, tool_to_openai
 from k3.config.rl import RolloutsConfig
 from k3.config.sandbox import SandboxConfig
 from k3.config.tasks import Effort
@@ -28,7 +28,7 @@ ATTEMPTS = 3
 @dataclass(frozen=True)
 class Player:
     engine: Engine
-    chat: ChatFormat
+    chat: Renderer
     sandbox: SandboxConfig | None = None
     judge: Judge | None = None
     """Without one, a verifier's part counts for the whole, and what has none scores 0."""

@@ -15,7 +15,7 @@ from PIL import Image
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from yarl import URL
 
-from k3.chat import ChatFormat, messages_from_openai, text_pieces, tools_from_openai
+from k3.chat import Renderer, messages_from_openai, text_pieces, tools_from_openai
 from k3.chat.pictures import MAX_PIXELS, patchify
 from k3.config.compute import ServeConfig
 from k3.infer.engine import Request, Sampling
@@ -225,7 +225,7 @@ class ChoicePlan:
 
 @dataclass(frozen=True)
 class Planner:
-    chat: ChatFormat
+    chat: Renderer
     config: ServeConfig
 
     def for_chat(self, body: ChatBody) -> list[ChoicePlan]:
@@ -302,7 +302,7 @@ class Planner:
         seed = secrets.randbits(63) if body.seed is None else body.seed
         return [
             Sampling(
-                self.chat.tokenizer.end_of_msg,
+                self.chat.stop_ids,
                 body.temperature,
                 derive(seed, choice),
                 top_p=body.top_p,

@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 from aiohttp import web
 
-from k3.chat import ChatFormat
+from k3.chat import Renderer, load_renderer
 from k3.config.compute import Compute
 from k3.errors import UserError
 from k3.serve.api import Access, Api
@@ -26,7 +26,7 @@ GRACE_SECONDS = 10.0
 @asynccontextmanager
 async def serving(
     hosts: Sequence[WorkerHost],
-    chat: ChatFormat,
+    chat: Renderer,
     compute: Compute,
     access: Access,
     listener: socket.socket,
@@ -67,7 +67,7 @@ def serve(
     ready: Callable[[], None],
 ) -> None:
     """Until SIGINT or SIGTERM. One replica is a thread of this process, and several are actors."""
-    chat, on_ray = ChatFormat.load(folder), replicas > 1 or compute.ray.address is not None
+    chat, on_ray = load_renderer(folder), replicas > 1 or compute.ray.address is not None
 
     # One core is left to HTTP: the threads of a kernel all wait for one that was set aside.
     threads = compute.threads or max(1, (torch.get_num_threads() - 1) // replicas)

@@ -245,7 +245,7 @@ def test_masked_episodes_are_in_no_baseline_and_no_mean():
     assert metrics["success"] == metrics["reward"] == metrics["Tally/reward"] == pytest.approx(mean)
     assert (metrics["masked"], metrics["staleness"], metrics["entropy"]) == (twos / 12, 2, 0.5)
     assert (metrics["over_budget"], metrics["groups_without_signal"]) == (0, 0)
-    shown = transcripts([group], CHAT.tokenizer)
+    shown = transcripts([group], CHAT)
     assert all(
         part in shown for part in ("reward 1\n", "reward 0\n", "masked: the sandbox is down")
     )

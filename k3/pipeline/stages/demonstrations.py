@@ -5,7 +5,7 @@ from random import Random
 
 import numpy as np
 
-from k3.chat import ChatFormat
+from k3.chat import Renderer
 from k3.chat.pictures import patchify
 from k3.config.sandbox import SandboxConfig
 from k3.envs import Problem
@@ -14,7 +14,7 @@ from k3.records.batch import Example
 
 
 def demonstrations(
-    chat: ChatFormat, problems: Iterable[Problem], rng: Random, sandbox: SandboxConfig | None = None
+    chat: Renderer, problems: Iterable[Problem], rng: Random, sandbox: SandboxConfig | None = None
 ) -> list[Example]:
     """With loss on the assistant's tokens. A problem without a demonstration is left out."""
     examples = []
@@ -28,7 +28,7 @@ def demonstrations(
 
 
 def specimens(
-    chat: ChatFormat, problems: Sequence[Problem], rng: Random, sandbox: SandboxConfig
+    chat: Renderer, problems: Sequence[Problem], rng: Random, sandbox: SandboxConfig
 ) -> list[Example]:
     """Text on which to compare two models: demonstrations, or the prompts if there are none."""
     if examples := demonstrations(chat, problems, rng, sandbox):

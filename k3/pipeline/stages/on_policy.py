@@ -2,7 +2,7 @@
 
 import logging
 
-from k3.chat import ChatFormat
+from k3.chat import Renderer
 from k3.config.optimizer import OptimizerConfig
 from k3.config.rl import PolicyConfig, RolloutsConfig
 from k3.model import K3
@@ -20,7 +20,7 @@ TRANSCRIPT_ROUNDS = 25
 def train_on_policy(
     job: Job,
     model: K3,
-    chat: ChatFormat,
+    chat: Renderer,
     curriculum: PromptSampler,
     rounds: int,
     policy: PolicyConfig,
@@ -34,7 +34,7 @@ def train_on_policy(
         def step(index: int) -> Metrics:
             metrics = driver.step(index)
             if index % TRANSCRIPT_ROUNDS == 0 or index + 1 == rounds:
-                shown = transcripts(driver.latest, chat.tokenizer)
+                shown = transcripts(driver.latest, chat)
                 job.attach(f"transcripts/round-{index + 1:05}.txt", shown)
             return metrics
 

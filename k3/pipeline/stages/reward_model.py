@@ -3,7 +3,7 @@
 import logging
 from dataclasses import replace
 
-from k3.chat import ChatFormat
+from k3.chat import Renderer
 from k3.config.rl import RewardModelConfig
 from k3.data.read.conversations import Conversation, read_conversations
 from k3.data.shards import shuffled
@@ -45,9 +45,7 @@ def run(job: Job, config: RewardModelConfig) -> Metrics:
     return metrics
 
 
-def _pairs(
-    config: RewardModelConfig, chat: ChatFormat, sees: bool
-) -> tuple[list[Pair], list[Pair]]:
+def _pairs(config: RewardModelConfig, chat: Renderer, sees: bool) -> tuple[list[Pair], list[Pair]]:
     """To train on, and held out. Pairs that share a prompt stay on one side."""
     train: list[Pair] = []
     held_out: list[Pair] = []

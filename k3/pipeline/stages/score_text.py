@@ -6,7 +6,7 @@ import math
 from pathlib import Path
 
 from k3 import checkpoint
-from k3.chat import ChatFormat
+from k3.chat import load_renderer
 from k3.config.experiment import Measures
 from k3.data.corpus import read_split
 from k3.data.read.documents import read_documents
@@ -23,7 +23,7 @@ DOCUMENTS = 10_000
 
 def run(job: Job, measures: Measures, rounded: bool, context: int) -> Metrics:
     model = checkpoint.load_frozen(job.parents["model"], prepare(job.compute))
-    tokenizer = ChatFormat.load(job.parents["model"]).tokenizer
+    tokenizer = load_renderer(job.parents["model"]).tokenizer
     if rounded:
         model.quantize(Quantization(weights=True, activations=True))
     texts = {

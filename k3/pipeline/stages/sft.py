@@ -6,7 +6,7 @@ from pathlib import Path
 from random import Random
 from statistics import fmean, median
 
-from k3.chat import ChatFormat
+from k3.chat import Renderer
 from k3.chat.pictures import patchify
 from k3.config.data import Inputs
 from k3.config.inputs import resolve
@@ -89,7 +89,7 @@ def _examples(chats: Iterable[Tokenised]) -> list[Example]:
 
 
 def _shown(
-    task: Task, problems: list[Problem], chat: ChatFormat, rng: Random, sandbox: SandboxConfig
+    task: Task, problems: list[Problem], chat: Renderer, rng: Random, sandbox: SandboxConfig
 ) -> list[Example]:
     """As many as `problems`: others are drawn for those that have no demonstration."""
     examples = demonstrations(chat, problems, rng, sandbox)
@@ -104,7 +104,7 @@ def _shown(
     return examples
 
 
-def _require_room(task: Task, chat: ChatFormat, sandbox: SandboxConfig) -> None:
+def _require_room(task: Task, chat: Renderer, sandbox: SandboxConfig) -> None:
     """A model that imitates demonstrations which it has no room for would never earn a reward."""
     rng = Random(0)
     shown = _shown(task, task.sample(31, rng), chat, rng, sandbox)

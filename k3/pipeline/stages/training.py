@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Protocol
 
 from k3 import checkpoint
-from k3.chat import ChatFormat
+from k3.chat import Renderer, load_renderer
 from k3.checkpoint import state
 from k3.checkpoint.write import copy_companions
 from k3.config.model import LoRAConfig, ModelConfig
@@ -107,21 +107,21 @@ def new_model(job: Job, shape: ModelConfig) -> K3:
 
 def open_model(
     job: Job, *, qat: bool = False, lora: LoRAConfig | None = None
-) -> tuple[K3, ChatFormat]:
+) -> tuple[K3, Renderer]:
     """This rank's share of the parent model, ready to train."""
     folder = job.parents["model"]
-    chat = ChatFormat.load(folder)
+    chat = load_renderer(folder)
     return opening.stored(folder, job.compute, job.seed, qat=qat, lora=lora), chat
 
 
-def open_draft(job: Job) -> tuple[K3, ChatFormat]:
+def open_draft(job: Job) -> tuple[K3, Renderer]:
     """This rank's share of the parent model, in which only the draft trains."""
     folder = job.parents["model"]
-    chat = ChatFormat.load(folder)
+    chat = load_renderer(folder)
     return opening.drafting(folder, job.compute, job.seed), chat
 
 
-def save_model(job: Job, model: K3, chat: ChatFormat, *, packed: bool = False) -> None:
+def save_model(job: Job, model: K3, chat: Renderer, *, packed: bool = False) -> None:
     """Experts that are packed in memory stay packed. An imported licence stays with the weights."""
     merge_lora(model)
     world = mesh_of(model).world
@@ -168,7 +168,7 @@ def fit(
 
 
 @contextmanager
-def player_of(learner: Learner, chat: ChatFormat) -> Iterator[Local]:
+def player_of(learner: Learner, chat: Renderer) -> Iterator[Local]:
     """For the weights as they are now. All ranks call this, and the player's `play`, together."""
     with LoadedModel(learner.replica(), chat, learner.compute).playing() as alone:
         yield replace(alone, ranks=learner.mesh.world)
