@@ -1,12 +1,14 @@
 """What is measured, and what a release must reach."""
 
-from typing import Literal, Self
+from collections.abc import Mapping
+from typing import Any, Literal, Self
 
 from pydantic import Field, JsonValue, NonNegativeInt, PositiveInt, model_validator
 
 from k3.config.inputs import Files
+from k3.config.rl import BudgetsConfig, JudgeConfig
 from k3.config.section import Section
-from k3.config.tasks import Effort, EnvConfig
+from k3.config.tasks import DomainConfig, Effort, EnvConfig
 
 PARTS = ("text", "environments", "pass@k", "vision", "needle", "benchmarks")
 
@@ -47,7 +49,7 @@ class BenchmarkConfig(Section):
     chance: float | None = Field(None, ge=0, lt=1)
     """What guessing scores. Benchmarks that give it make up the centred mean."""
     effort: Effort = "max"
-    """The effort of a conversation."""
+    """The effort of a conversation, where the recipe has efforts."""
     max_tokens: PositiveInt = 1024
     """Most tokens that the model may write in a conversation, thinking included."""
     chat: bool = False
@@ -100,24 +102,121 @@ class Gate(Section):
         return self
 
 
+class Target(Section):
+    score: str = Field(min_length=1)
+    """A score's key, in which `*` stands for any part of a name: `rl-*/gain/success/*/greedy`."""
+    at_least: float | str | None = None
+    """A number, with a share as a fraction; or another score's key, whose `*` repeat these."""
+    above: float | str | None = None
+    """Likewise."""
+    at_most: float | str | None = None
+    """Likewise."""
+    below: float | str | None = None
+    """Likewise."""
+
+    @property
+    def bounds(self) -> dict[str, float | str]:
+        given = {">=": self.at_least, ">": self.above, "<=": self.at_most, "<": self.below}
+        return {relation: bound for relation, bound in given.items() if bound is not None}
+
+    @model_validator(mode="after")
+    def _has_a_bound(self) -> Self:
+        if not self.bounds:
+            raise ValueError("give at_least, above, at_most or below")
+        for bound in self.bounds.values():
+            if isinstance(bound, str) and bound.count("*") > self.score.count("*"):
+                raise ValueError(f"`{bound}` has more `*` than `{self.score}` can fill")
+        return self
+
+
+class ControlsConfig(Section):
+    average: bool = False
+    """Adds the stage `average`, the mean of the specialists' weights, beside the student."""
+    more_sft: dict[str, PositiveInt] = {}
+    """By domain, steps of SFT on its demonstrations, from where its specialist started."""
+
+
 class EvaluateConfig(Section):
     split: Literal["dev", "test"] = "test"
     """The held-out split; tune on `dev`."""
     problems: PositiveInt = 400
-    """Problems of each domain."""
+    """Problems of each domain; with a `base`, 200."""
+    sampled: bool = True
+    """Beside greedy success, measures it at temperature 1 and each effort; with a `base`, false."""
     documents: PositiveInt = 1000
     """Most held-out documents on which bits per byte are measured."""
+    text: Files | None = None
+    """Ordinary text, on which the release's loss is set beside the `base`'s; null takes the prose
+    of Python's language reference."""
+    text_tokens: PositiveInt = 8192
+    """About how much of that text is read."""
     draft_problems: PositiveInt = 32
-    """Problems of each domain on which the draft is measured."""
+    """Problems of each domain on which MXFP4 and the draft are measured."""
     pass_at_k: PassAtKConfig | None = PassAtKConfig()
-    """The chance that one of k episodes succeeds; null leaves it out."""
+    """The chance that one of k episodes succeeds; null, as with a `base`, leaves it out."""
     needle: NeedleConfig | None = NeedleConfig()
-    """Retrieval by length and depth; null leaves it out."""
+    """Retrieval by length and depth; null, as with a `base`, leaves it out."""
     benchmarks: dict[str, BenchmarkConfig | None] = {}
     """Standard benchmarks, by names of your choice; null drops an inherited one."""
+    controls: ControlsConfig = ControlsConfig()
+    """Cheaper ways to the same end, trained and scored beside the recipe's own."""
+    targets: tuple[Target, ...] = ()
+    """What this recipe is expected to reach. They stop nothing, and `extends` leaves them."""
     gates: tuple[Gate, ...] = ()
     """A release that fails one is registered, but not promoted."""
+
+    @classmethod
+    def for_base(cls, **given: Any) -> Self:
+        """With the defaults for a published model, whose every token costs more."""
+        return cls(**BASE_DEFAULTS | given)
 
     @property
     def active_benchmarks(self) -> dict[str, BenchmarkConfig]:
         return {name: benchmark for name, benchmark in self.benchmarks.items() if benchmark}
+
+
+BASE_DEFAULTS: dict[str, Any] = dict(problems=200, sampled=False, pass_at_k=None, needle=None)  # noqa: C408
+
+Kind = Literal[
+    "base",
+    "pretrain",
+    "sft",
+    "dpo",
+    "specialist",
+    "distill",
+    "quantize",
+    "draft",
+    "average",
+    "more-sft",
+]
+
+
+class ModelStage(Section):
+    """A stage that makes a model."""
+
+    name: str
+    kind: Kind
+    start: str | None = None
+    """The stage whose model it started from."""
+    domain: str | None = None
+    """Of a stage that trains on one domain only."""
+    effort: Effort | None = None
+    budget: float | None = None
+    """A specialist's multiple of each problem's base budget."""
+
+
+class EvaluateSettings(Section):
+    """What the `evaluate` stage reads. Each of `models` is a parent, under its own name."""
+
+    config: EvaluateConfig
+    models: tuple[ModelStage, ...]
+    """Parents first."""
+    released: str
+    tasks: Mapping[str, DomainConfig] = {}
+    efforts: tuple[Effort, ...] = ()
+    judge: JudgeConfig | None = None
+    budgets: BudgetsConfig | None = None
+    unroll: int = 0
+    """Tokens that the draft proposes."""
+    context: int | None = None
+    """That of pretraining's last phase."""
