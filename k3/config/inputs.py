@@ -47,7 +47,7 @@ def marked(
     """Every marked value within `value`, and the keys that lead to it."""
     if mark is Mark.UNKEYED:
         yield location, mark, ""
-    elif isinstance(value, BaseModel):
+    elif isinstance(value, BaseModel) and not isinstance(value, Mapping):
         for name, field in type(value).model_fields.items():
             own = _mark_in((*field.metadata, field.annotation))
             yield from marked(getattr(value, name), (*location, name), own)

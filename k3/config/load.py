@@ -12,18 +12,19 @@ from typing import Any, TypeVar, Union, get_args, get_origin
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
+from k3.config.defaults import complete
 from k3.config.document import Node, Origin, parse, read
 from k3.config.inputs import anchor_files
 from k3.config.recipe import Recipe
-from k3.config.section import Section
+from k3.config.section import Section, named_sections
+from k3.config.section import suggest as suggest
 from k3.config.site import Site
 from k3.errors import UserError
-
-# Checks a document against its section, and words the first fault for its author.
 
 S = TypeVar("S", bound=Section)
 Location = Sequence[str | int]
 
+_NOT_A_KEY = re.compile(r"constrained-\w+|.*\[.*\]")
 _EXPECTED = {
     "int_type": "a whole number",
     "float_type": "a number",
@@ -41,20 +42,25 @@ def validate(root: Node, section: type[S]) -> S:
         return section.model_validate_json(json.dumps(root.plain()), strict=True)
     except ValidationError as error:
         # A misspelt key also leaves the right one missing; the misspelling is the cause.
-        fault = min(error.errors(), key=lambda fault: fault["type"] != "extra_forbidden")
+        # Of the alternatives of a union, the one that got furthest is the one that was meant.
+        faults = [fault for fault in error.errors() if not _other_alternative(fault, error)]
+        fault = min(faults, key=lambda fault: fault["type"] != "extra_forbidden")
         raise _explain(fault, root, section) from error
 
 
-def suggest(name: str, known: Iterable[str]) -> str:
-    """The end of a message about a name that is not among the known ones."""
-    names = list(known)
-    if nearest := get_close_matches(name.lower(), names, n=1):
-        return f"did you mean `{nearest[0]}`?"
-    return f"choose from {', '.join(names)}"
+def _location(fault: ErrorDetails) -> list[str | int]:
+    """Without the steps by which pydantic names a mapping's key or a union's alternative."""
+    return [step for step in fault["loc"] if not _NOT_A_KEY.fullmatch(str(step))]
+
+
+def _other_alternative(fault: ErrorDetails, error: ValidationError) -> bool:
+    own = _location(fault)
+    deeper = (_location(other)[:-1] for other in error.errors())
+    return len(own) < len(fault["loc"]) and own in deeper
 
 
 def _explain(fault: ErrorDetails, root: Node, section: type[Section]) -> UserError:
-    location = [step for step in fault["loc"] if step != "[key]"]
+    location = _location(fault)
     written = (root.find(location[:end]) for end in range(len(location), 0, -1))
     node = next(filter(None, written), root)
     key, kind = _dotted(location), fault["type"]
@@ -95,7 +101,13 @@ def _describe(node: Node) -> str:
 def _annotation(section: type[Section], location: Location) -> Any:
     kind: Any = section
     for step in location:
-        kind = get_args(kind)[0] if isinstance(step, int) else kind.model_fields[step].annotation
+        if isinstance(step, int):
+            kind = get_args(kind)[0]
+        elif get_origin(kind) is dict:
+            kind = get_args(kind)[1]
+        else:
+            field = kind.model_fields.get(step)
+            kind = named_sections(kind) if field is None or step == "root" else field.annotation
         if get_origin(kind) in (Union, UnionType):
             kind = next(option for option in get_args(kind) if option is not NoneType)
     return kind
@@ -112,6 +124,7 @@ def load_recipe(
 
 
 def recipe_of(root: Node, *, files_must_exist: bool = True) -> Recipe:
+    complete(root)
     anchor_files(root, validate(root, Recipe), must_exist=files_must_exist)
     return validate(root, Recipe)
 
@@ -175,6 +188,9 @@ def extended(root: Node, kind: str, chain: tuple[Path, ...]) -> Node:
             f"`extends` makes a cycle: {' -> '.join(p.name for p in longer)}"
         )
     base = extended(read(path, root.origin.layer - 1), kind, longer)
+    # A target speaks of one recipe's model, and says nothing of another's.
+    if (evaluate := base.find(["evaluate"])) and isinstance(evaluate.value, dict):
+        evaluate.value.pop("targets", None)
     base.override(root)
     return base
 

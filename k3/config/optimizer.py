@@ -1,5 +1,7 @@
 """Per-head Muon, AdamW and their schedule."""
 
+from typing import Literal
+
 from pydantic import Field, NonNegativeFloat, PositiveFloat
 
 from k3.config.inputs import ImportPath
@@ -7,6 +9,8 @@ from k3.config.section import Section
 
 
 class OptimizerConfig(Section):
+    name: Literal["muon", "adamw"] = "muon"
+    """Muon for the matrices and AdamW for the rest, or AdamW for all."""
     lr: PositiveFloat
     """Peak learning rate of Muon and of AdamW."""
     final_lr: float = Field(0.1, ge=0, le=1)

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from difflib import get_close_matches
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
@@ -12,15 +13,17 @@ from pydantic_core import to_jsonable_python
 from k3.config.inputs import Mark
 from k3.config.load import suggest
 from k3.config.recipe import Recipe
-from k3.config.section import Section
+from k3.config.section import Section, named_sections
 from k3.config.site import Site
+from k3.config.tasks import TasksConfig
 from k3.errors import UserError
 
 INTRODUCTION = """\
 # Reference of keys
 
 Every key of a recipe and of a site. `k3 keys` prints this page from the types in `k3/config`, and
-`k3 keys sft.optimizer` one part of it. `N` stands for a position in a list.
+`k3 keys sft.optimizer` one part of it. `N` stands for a position in a list, and `NAME` for a
+name of your choice.
 [Recipes and sites](recipes.md) explains `extends` and `--set`.
 """
 ROOTS: dict[str, type[Section]] = {"recipe": Recipe, "site": Site}
@@ -57,15 +60,23 @@ def explain(key: str) -> str:
     """The table of a section, or the row of one key."""
     roots = (root for root in ROOTS.values() if key.split(".")[0] in root.model_fields)
     section, steps = next(roots, Recipe), [s for s in key.split(".") if not s.isdigit()]
+    named = False
     for depth, name in enumerate(steps, 1):
+        if named and name not in section.model_fields:
+            named = False
+            continue
         if name not in section.model_fields:
-            raise UserError(f"unknown key `{key}`; {suggest(name, section.model_fields)}")
+            own = next(_sections(named_sections(section)), None)
+            if own is None or get_close_matches(name, section.model_fields, cutoff=0.75):
+                raise UserError(f"unknown key `{key}`; {suggest(name, section.model_fields)}")
+            _, section = own
+            continue
         inner = next(_sections(section.model_fields[name].annotation), None)
         if inner is None and depth < len(steps):
             raise UserError(f"unknown key `{key}`; `{name}` holds no keys of its own")
         if inner is None:
             return _table(section, [name])
-        _, section = inner
+        named, section = inner[0].endswith(".NAME"), inner[1]
     return _table(section)
 
 
@@ -78,12 +89,16 @@ def blocks(root: type[Section]) -> list[SectionDoc]:
         for name, info in section.model_fields.items() if is_new else ():
             for position, inner in _sections(info.annotation):
                 visit(inner, f"{path}.{name}{position}")
+        for position, inner in _sections(named_sections(section), ".NAME") if is_new else ():
+            visit(inner, path + position)
 
     visit(root, "")
     return list(found.values())
 
 
 def _sections(annotation: Any, position: str = "") -> Iterator[tuple[str, type[Section]]]:
+    if annotation is TasksConfig:
+        annotation = dict[str, named_sections(TasksConfig)]  # type: ignore[misc]
     if get_origin(annotation) is None:
         if isinstance(annotation, type) and issubclass(annotation, Section):
             yield position, annotation
@@ -112,7 +127,7 @@ def _default(info: FieldInfo) -> str:
     if info.is_required():
         return "required"
     value = info.get_default(call_default_factory=True)
-    if isinstance(value, Section):
+    if isinstance(value, Section | TasksConfig):
         own = value.model_dump(mode="json", exclude_defaults=True)
         return f"`{json.dumps(own)}`" if own else ""
     return f"`{json.dumps(to_jsonable_python(value), ensure_ascii=False)}`".replace("|", "\\|")

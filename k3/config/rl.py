@@ -3,6 +3,7 @@
 from typing import Literal, Self
 
 from pydantic import (
+    ConfigDict,
     Field,
     NonNegativeFloat,
     NonNegativeInt,
@@ -16,9 +17,7 @@ from k3.config.inputs import Files
 from k3.config.model import LoRAConfig
 from k3.config.optimizer import OptimizerConfig
 from k3.config.section import Section
-from k3.config.tasks import Domain, Effort
-
-# Budgets, the nine specialists and their distillation.
+from k3.config.tasks import EFFORTS, Effort
 
 
 class BudgetsConfig(Section):
@@ -58,38 +57,46 @@ class RolloutsConfig(Section):
 
 
 class SpecialistConfig(Section):
-    budget: PositiveFloat
-    """The multiple of a problem's base budget past which the reward is -1."""
-    steps: PositiveInt
-    """Rounds of sampling and learning."""
+    budget: PositiveFloat | None = None
+    """The multiple of a problem's base budget past which the reward is -1; null sets no limit."""
+    steps: PositiveInt | None = None
+    """Steps of sampling and learning; null takes the domain's, or else `rl.steps`."""
     problems: PositiveInt | None = None
-    """Problems in a step; null takes `rl.problems`."""
+    """Problems in a step; null takes the domain's, or else `rl.problems`."""
     lr: PositiveFloat | None = None
-    """Peak learning rate; null takes `rl.optimizer.lr`."""
+    """Peak learning rate; null takes the domain's, or else `rl.optimizer.lr`."""
 
 
-class LadderConfig(Section):
-    max: SpecialistConfig
+class LadderConfig(SpecialistConfig):
+    """A domain's specialists: one for each effort that it names, or else one without an effort."""
+
+    max: SpecialistConfig | None = None
     """The specialist that trains first."""
-    high: SpecialistConfig
+    high: SpecialistConfig | None = None
     """The specialist with a tighter budget."""
-    low: SpecialistConfig
+    low: SpecialistConfig | None = None
     """The specialist with the tightest budget."""
+
+    @property
+    def efforts(self) -> dict[Effort, SpecialistConfig]:
+        """In the order in which they train."""
+        return {effort: own for effort in reversed(EFFORTS) if (own := getattr(self, effort))}
 
     @model_validator(mode="after")
     def _budgets_shrink(self) -> Self:
-        if not self.low.budget <= self.high.budget <= self.max.budget:
+        budgets = [own.budget for own in self.efforts.values() if own.budget]
+        if budgets != sorted(budgets, reverse=True):
             raise ValueError("budgets must be ordered low <= high <= max")
         return self
 
 
-class RLConfig(Section):
+class RLSettings(Section):
+    """What a specialist's stage is handed. A key that is added here reaches it."""
+
     problems: PositiveInt = 16
     """Problems in a step."""
     samples: int = Field(8, ge=2)
     """Responses to each problem."""
-    start_from: Literal["previous", "sft"] = "previous"
-    """Whether `high` follows `max` and `low` follows `high`, or both start from SFT."""
     lora: LoRAConfig | None = None
     """Train adapters in place of all weights."""
     policy: PolicyConfig = PolicyConfig()
@@ -98,23 +105,33 @@ class RLConfig(Section):
     """Partial rollouts."""
     optimizer: OptimizerConfig
     """Per-head Muon and AdamW."""
-    general: LadderConfig
-    """The general specialists."""
-    agent: LadderConfig
-    """The agent specialists."""
-    coding: LadderConfig
-    """The coding specialists."""
 
-    def specialist(self, domain: Domain, effort: Effort) -> SpecialistConfig:
-        config: SpecialistConfig = getattr(getattr(self, domain), effort)
+
+class RLConfig(RLSettings):
+    """Beside its own keys, it holds a section for each domain that differs from them."""
+
+    model_config = ConfigDict(extra="allow")
+    __pydantic_extra__: dict[str, LadderConfig | None] = Field(init=False)
+
+    steps: PositiveInt | None = None
+    """Steps of sampling and learning, for each specialist that gives none."""
+    start_from: Literal["previous", "sft"] = "previous"
+    """Whether `high` follows `max` and `low` follows `high`, or all start from the same model."""
+
+    def specialist(self, domain: str, effort: Effort) -> SpecialistConfig:
+        config: SpecialistConfig = getattr(self.ladder(domain), effort)
         return config
+
+    def ladder(self, domain: str) -> LadderConfig | None:
+        """None for a domain that has no specialist."""
+        return self.__pydantic_extra__.get(domain, LadderConfig())
 
 
 class DistillConfig(Section):
     steps: PositiveInt
-    """Rounds of sampling and learning."""
-    problems: dict[Effort, PositiveInt] = Field(min_length=1)
-    """Problems of each domain in a step, by effort."""
+    """Steps of sampling and learning."""
+    problems: PositiveInt | dict[Effort, PositiveInt]
+    """Problems of each specialist in a step: one number, or one for each effort."""
     lora: LoRAConfig | None = None
     """Train adapters in place of all weights."""
     reward_clip: PositiveFloat = 5.0
@@ -126,8 +143,11 @@ class DistillConfig(Section):
     optimizer: OptimizerConfig
     """Per-head Muon and AdamW."""
 
-
-# What scores the work that no verifier can.
+    def problems_at(self, effort: Effort | None) -> int:
+        """A specialist without an effort counts as `max`."""
+        if isinstance(self.problems, int):
+            return self.problems
+        return self.problems.get(effort or "max", 0)
 
 
 class RewardModelConfig(Section):

@@ -1,7 +1,9 @@
 """The base of every typed block of a recipe or a site, and optional dependencies."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from difflib import get_close_matches
+from typing import Any, get_args
 
 from pydantic import BaseModel, ConfigDict
 
@@ -16,7 +18,20 @@ class Section(BaseModel):
     )
 
 
-# Libraries that only some recipes need.
+def named_sections(section: type[BaseModel]) -> Any:
+    """The type of what a section holds under names of the user's choice, if it holds any."""
+    if root := section.model_fields.get("root"):
+        return get_args(root.annotation)[1]
+    extra = section.__annotations__.get("__pydantic_extra__")
+    return get_args(extra)[1] if section.model_config.get("extra") == "allow" else None
+
+
+def suggest(name: str, known: Iterable[str]) -> str:
+    """The end of a message about a name that is not among the known ones."""
+    names = list(known)
+    if nearest := get_close_matches(name.lower(), names, n=1):
+        return f"did you mean `{nearest[0]}`?"
+    return f"choose from {', '.join(names)}" if names else "there is none to choose from"
 
 
 class MissingExtra(UserError):

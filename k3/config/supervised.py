@@ -105,7 +105,7 @@ class SFTConfig(Section):
     balance: bool = False
     """Whether Quantile Balancing goes on; on narrow data it would undo pretraining's biases."""
     qat: bool = True
-    """Whether routed experts compute in MXFP4 and MXFP8 from here on."""
+    """False turns `qat` off, in this stage and in those after it."""
     lora: LoRAConfig | None = None
     """Train adapters in place of all weights."""
     optimizer: OptimizerConfig

@@ -1,14 +1,23 @@
 """The domains and efforts of post-training, their environments and harnesses."""
 
+import re
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Annotated, Literal, Self, get_args
 
-from pydantic import Field, PositiveFloat, PositiveInt, model_validator
+from pydantic import (
+    AfterValidator,
+    ConfigDict,
+    Field,
+    PositiveFloat,
+    PositiveInt,
+    RootModel,
+    field_validator,
+    model_validator,
+)
 
 from k3.config.client import LanguageModelConfig
 from k3.config.inputs import UNKEYED, Files, Options, PlugIn
 from k3.config.section import Section
-
-# The parts that may be put around an environment.
 
 
 class McpConfig(Section):
@@ -65,11 +74,19 @@ class HarnessConfig(Section):
     """Most turns of an episode, those of sub-agents included."""
 
 
-# The domains and efforts of post-training, and their environments.
+def _is_a_name(name: str) -> str:
+    if not re.fullmatch(r"[A-Za-z][A-Za-z0-9_-]{0,39}", name):
+        raise ValueError(
+            "a domain's name must start with a letter, and hold at most 40 letters, digits, - and _"
+        )
+    return name
 
-Domain = Literal["general", "agent", "coding"]
+
+Domain = Annotated[str, AfterValidator(_is_a_name)]
+"""It becomes part of the names of stages, folders and Flyte nodes."""
 Effort = Literal["low", "high", "max"]
-DOMAINS: tuple[Domain, ...] = get_args(Domain)
+DOMAINS = ("general", "agent", "coding")
+"""K3's own. A recipe's are the keys of its `tasks`."""
 EFFORTS: tuple[Effort, ...] = get_args(Effort)
 
 
@@ -95,14 +112,34 @@ class DomainConfig(Section):
     """Most tokens that the model may write in an episode."""
 
 
-class TasksConfig(Section):
-    general: DomainConfig
-    """Reasoning, knowledge and vision; thinking counts against the budget."""
-    agent: DomainConfig
-    """Work with tools; all output counts against the budget."""
-    coding: DomainConfig
-    """Programs; all output counts against the budget."""
+class TasksConfig(RootModel[dict[Domain, DomainConfig]], Mapping[str, DomainConfig]):
+    """The domains, by their names."""
 
-    def of(self, domain: Domain) -> DomainConfig:
-        config: DomainConfig = getattr(self, domain)
-        return config
+    model_config = ConfigDict(frozen=True)
+    root: dict[Domain, DomainConfig] = {}
+
+    @field_validator("root")
+    @classmethod
+    def _k3s_come_first(cls, domains: dict[str, DomainConfig]) -> dict[str, DomainConfig]:
+        """Domains draw from one random stream in turn, so K3's keep their order however written."""
+        return {name: domains[name] for name in DOMAINS if name in domains} | domains
+
+    def __getitem__(self, domain: str) -> DomainConfig:
+        return self.root[domain]
+
+    def __iter__(self) -> Iterator[str]:  # type: ignore[override]
+        return iter(self.root)
+
+    def __len__(self) -> int:
+        return len(self.root)
+
+    def __getattr__(self, domain: str) -> DomainConfig:
+        if domain == "root" or domain not in self.root:
+            raise AttributeError(domain)
+        return self.root[domain]
+
+    def of(self, domain: str) -> DomainConfig:
+        return self.root[domain]
+
+    def only(self, domains: Iterable[str]) -> "TasksConfig":
+        return TasksConfig({domain: self[domain] for domain in domains})

@@ -14,7 +14,7 @@ from typing import Any
 from pydantic import ValidationError, validate_call
 
 from k3.config.sandbox import SandboxConfig
-from k3.config.tasks import DOMAINS, EnvConfig, TasksConfig
+from k3.config.tasks import EnvConfig, TasksConfig
 from k3.data.corpus import SPLITS
 from k3.envs.env import Step, say
 from k3.envs.play import Judge, Policy, demonstration, play, script
@@ -160,7 +160,7 @@ def check(
     config: TasksConfig, *, vision: bool, judge: bool = True, sandbox: SandboxConfig | None = None
 ) -> None:
     """Each must build, suit the model, and have a problem in every split."""
-    for domain in DOMAINS:
+    for domain in config:
         for index, source in enumerate(config.of(domain).envs):
             place = f"tasks.{domain}.envs.{index}"
             check_entry(source, place, sandbox)

@@ -15,7 +15,7 @@ from random import Random
 from pydantic import JsonValue
 
 from k3.config.sandbox import SandboxConfig
-from k3.config.tasks import DOMAINS, Domain, DomainConfig, EnvConfig, TasksConfig
+from k3.config.tasks import Domain, DomainConfig, EnvConfig, TasksConfig
 from k3.data.corpus import HELD_OUT_PERCENT, Split, split_of
 from k3.envs.env import Content, Env
 from k3.errors import UserError
@@ -152,7 +152,7 @@ class Task:
 
 
 def tasks_of(config: TasksConfig) -> list[Task]:
-    return [Task(domain, config.of(domain)) for domain in DOMAINS]
+    return [Task(domain, own) for domain, own in config.items()]
 
 
 def draw(source: EnvConfig, split: Split | None, rng: Random) -> Iterator[Problem]:
