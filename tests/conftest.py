@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 import k3.local  # noqa: F401
+from tests.published import ARCHITECTURES, write
 
 CHECKOUT = Path(__file__).resolve().parents[1]
 
@@ -93,3 +94,22 @@ def tiny():
         return model
 
     return build
+
+
+@pytest.fixture(scope="session")
+def published(tmp_path_factory):
+    """`published(architecture, template=…, seed=…, **config)` is a folder. Copy it to edit it."""
+    folders = {}
+
+    def folder(architecture="llama", **options):
+        key = repr((architecture, options))
+        if key not in folders:
+            folders[key] = write(tmp_path_factory.mktemp(architecture), architecture, **options)
+        return folders[key]
+
+    return folder
+
+
+@pytest.fixture(params=ARCHITECTURES)
+def architecture(request):
+    return request.param

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from itertools import islice
 from typing import NamedTuple
 
@@ -14,24 +13,11 @@ from k3.errors import UserError
 from k3.kernels.matmul import holding
 from k3.model.basic import Linear, RMSNorm
 from k3.model.cache import Window
-from k3.model.layer import MTP, Depth, Layer, Signals, Taps, mix_parameters
+from k3.model.causal import CausalLM, Output
+from k3.model.layer import MTP, Depth, Layer, Signals, mix_parameters
 from k3.model.moe import Experts, Quantization, StackedLinear
 from k3.model.vision import Projector, VisionTower
 from k3.records.batch import Batch, Images, offsets
-
-
-@dataclass(frozen=True)
-class Output:
-    hidden: Tensor
-    """[tokens, width]: the head's input."""
-    taps: Taps
-    signals: Signals
-
-    @property
-    def experts(self) -> Tensor:
-        """[tokens, MoE layers, chosen], as `Batch.experts` takes them."""
-        chosen = [routing.experts for routing in self.signals.routings.values()]
-        return (torch.stack(chosen, 1) if chosen else self.hidden[:, :0, None]).short()
 
 
 class Passage(NamedTuple):
@@ -42,12 +28,14 @@ class Passage(NamedTuple):
     signals: Signals
 
 
-class K3(nn.Module):
+class K3(CausalLM):
+    embed_tokens: nn.Embedding
+    lm_head: Linear
+
     def __init__(self, config: ModelConfig) -> None:
         """Leaves the weights unset: initialise them or load them."""
-        super().__init__()
-        self.config = config
-        self.precision = Quantization()
+        super().__init__(config.width, config.vocab_size)
+        self.config, self.takes_images = config, config.vision is not None
         table = torch.empty(config.vocab_size, config.width)
         self.embed_tokens = nn.Embedding(config.vocab_size, config.width, _weight=table)
         self.layers = nn.ModuleList(Layer(config, index) for index in range(config.layers))
@@ -142,10 +130,6 @@ class K3(nn.Module):
             )
         return x.index_copy(0, places, features.to(x.dtype))
 
-    @property
-    def device(self) -> torch.device:
-        return self.norm.weight.device
-
     def quantize(self, precision: Quantization) -> None:
         self.precision = precision
         for module in self.modules():
@@ -153,17 +137,7 @@ class K3(nn.Module):
                 module.quantize(precision)
 
     @contextmanager
-    def frozen(self) -> Iterator[None]:
-        """Inference with weights that stand still."""
-        with torch.no_grad(), self.held():
-            yield
-
-    @contextmanager
     def held(self) -> Iterator[None]:
-        """A promise that the weights stand still, so that they are rounded and laid out only once.
-
-        It leaves autograd's mode alone, so it may be entered and left from different calls.
-        """
         stacks = [m for m in self.modules() if isinstance(m, StackedLinear) and m.rounds]
         try:
             with torch.no_grad():

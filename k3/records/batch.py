@@ -50,6 +50,9 @@ class Example:
     advantages: NDArray[np.float32] | None = None
     joined: bool = False
     """Stays in one batch with the example before it."""
+    reference_log_probs: NDArray[np.float32] | None = None
+    teacher_tokens: NDArray[np.int64] | None = None
+    teacher_log_probs: NDArray[np.float32] | None = None
 
 
 @dataclass(frozen=True)
@@ -63,10 +66,18 @@ class Batch:
     targets: Tensor = torch.empty(0, dtype=torch.int64)  # noqa: RUF009
     weights: Tensor = torch.empty(0)  # noqa: RUF009
     experts: Tensor | None = None
-    """[tokens, MoE layers, chosen]: the routing to replay."""
+    """[tokens, MoE layers, top_k]: the routing to replay."""
     log_probs: Tensor | None = None
     """The targets' log-probabilities under the policy that sampled them."""
     advantages: Tensor | None = None
+    reference_log_probs: Tensor | None = None
+    """The targets' log-probabilities under the model that training started from."""
+    teacher_tokens: Tensor | None = None
+    """[tokens, k]: a teacher's likeliest next tokens."""
+    teacher_log_probs: Tensor | None = None
+    """[tokens, k]"""
+    share_prefixes: bool = False
+    """A model may compute once the start that a sequence has in common with the one before it."""
 
     @classmethod
     def of(cls, sequences: Sequence[Sequence[int]], images: Images | None = None) -> Self:
@@ -94,6 +105,9 @@ class Batch:
             experts=join([e.experts for e in examples]),
             log_probs=join([e.log_probs for e in examples]),
             advantages=join([e.advantages for e in examples]),
+            reference_log_probs=join([e.reference_log_probs for e in examples]),
+            teacher_tokens=join([e.teacher_tokens for e in examples]),
+            teacher_log_probs=join([e.teacher_log_probs for e in examples]),
         )
 
     def to(self, device: torch.device) -> Self:
@@ -104,6 +118,11 @@ class Batch:
             if isinstance(value, Tensor | Images)
         }
         return replace(self, **moved)
+
+    @property
+    def sequences(self) -> Tensor:
+        """[tokens]: the sequence that each position is in."""
+        return torch.repeat_interleave(self.cu_seqlens.diff()).to(self.tokens.device)
 
     def ahead(self, values: Tensor, steps: int) -> Tensor:
         """`values[t + steps]` at each position `t`, and zero past the end of its sequence."""
@@ -167,7 +186,7 @@ class Segment:
     """The round whose weights sampled each token."""
     pictures: list[Patches] = field(default_factory=list)
     experts: NDArray[np.int16] | None = None
-    """[tokens − 1, MoE layers, chosen]"""
+    """[tokens − 1, MoE layers, top_k]"""
     messages: list[Message] = field(default_factory=list)
     """The conversation that the tokens spell. RL never trains on it."""
     replies: list[int] = field(default_factory=list)

@@ -10,7 +10,7 @@ from k3.kernels.head.scores import log_acceptance, log_probs
 from k3.kernels.matmul import linear
 from k3.kernels.native import run
 
-__all__ = ["head_log_probs", "head_loss", "log_acceptance", "log_probs"]
+__all__ = ["ChunkLoss", "head_log_probs", "head_loss", "log_acceptance", "log_probs"]
 
 ChunkLoss = Callable[[Tensor, slice], Tensor]
 """Maps logits [chunk, vocabulary], and which tokens they are, to the chunk's summed loss."""

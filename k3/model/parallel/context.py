@@ -67,6 +67,10 @@ class Fragment(Batch):
         every = zip(stack(self.group, padded), sizes, strict=True)
         return torch.cat([rows[:size] for rows, size in every])
 
+    @property
+    def sequences(self) -> Tensor:
+        return super().sequences[Cuts(self.cu_seqlens, self.group).own]
+
     def ahead(self, values: Tensor, steps: int) -> Tensor:
         return super().ahead(self.whole(values), steps)[Cuts(self.cu_seqlens, self.group).own]
 

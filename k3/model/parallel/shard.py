@@ -60,10 +60,6 @@ class Shard(K3):
         finally:
             self._stage = None
 
-    @property
-    def device(self) -> torch.device:
-        return next(self.parameters()).device
-
     def quantize(self, precision: Quantization) -> None:
         super().quantize(precision)
         self.outline.quantize(precision)
