@@ -115,6 +115,7 @@ def resolve(path: str, key: str, base: type | None = None) -> Any:
 
 def require_plug_ins(recipe: BaseModel) -> None:
     """Before any work starts. Environments have a check of their own."""
+    keys = ("attention", "mlp", "objective", "plug_in", "loss", "advantage")
     for location, mark, path in marked(recipe):
-        if mark is Mark.PLUG_IN and location[-1] in ("attention", "mlp", "objective", "plug_in"):
+        if mark is Mark.PLUG_IN and location[-1] in keys:
             resolve(path, ".".join(map(str, location)))

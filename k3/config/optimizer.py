@@ -1,10 +1,10 @@
-"""Per-head Muon, AdamW and their schedule."""
+"""What training stages share: the optimiser, the loop around it, and replay."""
 
 from typing import Literal
 
-from pydantic import Field, NonNegativeFloat, PositiveFloat
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
-from k3.config.inputs import ImportPath
+from k3.config.inputs import Files, ImportPath
 from k3.config.section import Section
 
 
@@ -31,3 +31,33 @@ class OptimizerConfig(Section):
     """Whether Muon orthogonalises queries, keys and values head by head, or whole as in K2."""
     plug_in: ImportPath | None = None
     """A `torch.optim.Optimizer` of your own, which takes the matrices in Muon's place."""
+
+
+class LoopConfig(Section):
+    """The keys of every stage that trains."""
+
+    validate_every: PositiveInt = 100
+    """Steps between measurements on the development split."""
+    keep: Literal["last", "best"] = "last"
+    """The weights that the stage hands on: its last, or those that validated best."""
+    patience: PositiveInt | None = None
+    """Stops early after this many measurements in a row without a new best."""
+    save_every: PositiveInt | None = None
+    """Steps between the checkpoints that stay with the stage, as `STAGE@STEP`."""
+
+    @property
+    def needs_validation(self) -> bool:
+        return self.keep == "best" or self.patience is not None
+
+
+class ReplayConfig(Section):
+    text: Files | None = None
+    """Ordinary text; with null, the starting model writes some itself."""
+    passages: PositiveInt = 128
+    """Passages that are drawn from the text, or written."""
+    context: int = Field(128, ge=8)
+    """Most tokens in a passage."""
+    per_step: PositiveInt = 4
+    """Passages in an optimiser step."""
+    weight: PositiveFloat = 1.0
+    """Weight of the mean KL divergence from the starting model on them."""

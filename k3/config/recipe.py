@@ -9,8 +9,15 @@ from k3.config.data import DataConfig
 from k3.config.evaluate import EvaluateConfig
 from k3.config.inputs import Files
 from k3.config.model import RESERVED_TOKENS, ModelConfig
-from k3.config.optimizer import OptimizerConfig
-from k3.config.rl import BudgetsConfig, DistillConfig, JudgeConfig, RLConfig, SpecialistConfig
+from k3.config.optimizer import LoopConfig, OptimizerConfig
+from k3.config.rl import (
+    BudgetsConfig,
+    DistillConfig,
+    DPOConfig,
+    JudgeConfig,
+    RLConfig,
+    SpecialistConfig,
+)
 from k3.config.section import Section
 from k3.config.supervised import PretrainConfig, SFTConfig
 from k3.config.tasks import Effort, TasksConfig
@@ -57,7 +64,7 @@ class QuantizeConfig(Section):
     """It has no keys yet: `quantize: true` asks for the stage."""
 
 
-class DraftConfig(Section):
+class DraftConfig(LoopConfig):
     steps: PositiveInt
     """Optimiser steps."""
     episodes: PositiveInt
@@ -118,6 +125,8 @@ class Recipe(Section):
     """Quantization-aware training, in every stage of post-training. With `base`, off by default."""
     sft: SFTConfig | None = None
     """Supervised fine-tuning."""
+    dpo: DPOConfig | None = None
+    """Direct preference optimisation."""
     budgets: BudgetsConfig | None = None
     """Each problem's base budget."""
     rl: RLConfig | None = None
@@ -137,6 +146,12 @@ class Recipe(Section):
     def rounding(self) -> QATConfig | None:
         """`qat`, unless `sft.qat` turns it off."""
         return None if self.sft and not self.sft.qat else self.qat
+
+    @property
+    def rounding_in_distill(self) -> QATConfig | None:
+        if self.distill and self.distill.qat:
+            return self.qat or QATConfig(activations=self.base is None)
+        return self.rounding
 
     @property
     def specialists(self) -> list[Specialist]:

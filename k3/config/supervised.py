@@ -7,7 +7,7 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, model
 from k3.config.data import TextDomain
 from k3.config.inputs import Files, ImportPath
 from k3.config.model import LoRAConfig
-from k3.config.optimizer import OptimizerConfig
+from k3.config.optimizer import LoopConfig, OptimizerConfig, ReplayConfig
 from k3.config.section import Section
 from k3.config.tasks import Domain, Effort
 
@@ -39,7 +39,7 @@ class Phase(Section):
         return self
 
 
-class PretrainSettings(Section):
+class PretrainSettings(LoopConfig):
     """What the phases have in common."""
 
     batch_tokens: PositiveInt
@@ -93,7 +93,7 @@ class ConversationFiles(Section):
     """The share of records that may be broken and set aside."""
 
 
-class SFTConfig(Section):
+class SFTConfig(LoopConfig):
     steps: PositiveInt
     """Optimiser steps."""
     conversations: dict[Domain, NonNegativeInt] = {}
@@ -110,7 +110,9 @@ class SFTConfig(Section):
     """Train adapters in place of all weights."""
     optimizer: OptimizerConfig
     """Per-head Muon and AdamW."""
-    validate_every: PositiveInt = 100
-    """Steps between measurements on the development split."""
+    kl: NonNegativeFloat = 0.0
+    """Weight of the KL divergence from the starting model, which QAT does not round."""
+    replay: ReplayConfig | None = None
+    """Holds the model to what it predicted on ordinary text."""
     validation_problems: PositiveInt = 64
-    """Problems of each domain in those measurements."""
+    """Problems of each domain, and held-out conversations of each file, in a measurement."""
