@@ -20,9 +20,12 @@ _MARKED = re.compile(r"\b(?:final )?answer[*_ ]*:[*_\s]*(.*)", re.IGNORECASE)
 
 
 def plain(text: str) -> str:
-    """Without case, emphasis or an article. Signs and decimal points stay: -1.5 is not 15."""
-    text = " ".join(unicodedata.normalize("NFKC", text).casefold().split())
-    text = text.lstrip("*_`\"'“‘([ ").rstrip("*_`\"'”’)].! ")
+    """Without case, emphasis or an article. What changes a value stays: 10² is not 102."""
+    text = re.sub("[⁰¹²³⁴-⁹⁺⁻]+", r"^\g<0>", re.sub("(?<=[0-9])(?=[¼-¾⅐-⅞])", " ", text))
+    text = " ".join(unicodedata.normalize("NFKC", text).casefold().replace("−", "-").split())
+    text = re.sub(r"(?<![\d!])!+$", "", text.lstrip("*_`\"'“‘ ").rstrip("*_`\"'”’. "))
+    if not re.search(r"\d *,(?!\d{3}\b) *-?\d", text):  # An interval's brackets are part of it.
+        text = text.lstrip("([").rstrip(")].")
     return re.sub(r"^(the|an?) |(?<=\d),(?=\d{3}\b)", "", text)
 
 

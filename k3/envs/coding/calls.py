@@ -18,14 +18,20 @@ from k3.sandbox import Limits, Sandbox, open_sandbox, require_isolation
 NANO_LIMITS = Limits(cpu_seconds=2, wall_seconds=20, memory_bytes=2**28, processes=1)
 
 _CALLER = Path(__file__).with_name("caller.py").read_text("utf-8")
-_FENCED = re.compile(r"```[\w+]*[ \t]*\r?\n(.*?)```", re.DOTALL)
+_FENCE = re.compile(r"(?m)(^[ \t]*+|)(?:(?<!`)`{3,}+|(?<![^\n ])~{3,}+) ?[\w+]*+[ \t]*+\r?$\n?")
 
 
 def program_in(reply: str, function: str) -> str:
     """The last fenced block that defines the function; or else the first; or else all the text."""
-    blocks: list[str] = _FENCED.findall(reply)
+    pieces = _FENCE.split(reply)
+    texts, indents = pieces[::2], ["", *pieces[1::2]]
+    texts = [re.sub(f"(?m)^{indent}", "", t) for t, indent in zip(texts, indents, strict=True)]
+    # A fence may be left open; and if the prompt opened it, the program comes before the first.
+    blocks = texts[1::2]
     defining = [block for block in blocks if defines(block, function)]
-    return defining[-1] if defining else blocks[0] if blocks else reply
+    if defining or (blocks and blocks[0].strip() and not defines(texts[0], function)):
+        return defining[-1] if defining else blocks[0]
+    return texts[0]
 
 
 def defines(program: str, function: str) -> bool:

@@ -3,6 +3,7 @@
 import ast
 import functools
 import json
+import logging
 import re
 import warnings
 from collections.abc import Callable
@@ -17,9 +18,7 @@ from k3.envs.coding.specs import Spec, calculator, pipeline, tally
 from k3.envs.env import OPENINGS, Content, Env, Step, Style, say
 from k3.errors import UserError
 from k3.records.message import Message
-from k3.sandbox import Sandbox, SandboxError, require_isolation
-
-# Functions from a user's file, in HumanEval's or MBPP's form.
+from k3.sandbox import Sandbox, SandboxError, open_sandbox, require_isolation
 
 _EXAMINER = Path(__file__).with_name("examiner.py").read_text("utf-8")
 
@@ -47,6 +46,26 @@ def question(exercise: Exercise) -> str:
 
 
 def passes(sandbox: Sandbox, exercise: Exercise, program: str) -> bool:
+    """A program that changes its arguments must also pass on copies, unless that is its task.
+
+    Otherwise it could empty `xs`, and so pass `f(xs) == sorted(xs)`.
+    """
+    verdict = _examine(sandbox, exercise, program)
+    if verdict != "changed":
+        return verdict == "passed"
+    return bool(_examine(sandbox, exercise, program, copies=True)) or _in_place(sandbox, exercise)
+
+
+def _in_place(sandbox: Sandbox, exercise: Exercise) -> bool:
+    """Its own solution needs the change to be seen; or it has none, and a test drops a result."""
+    if exercise.solution:
+        return not _examine(sandbox, exercise, exercise.solution, copies=True)
+    called = rf"(?m)^\s*(candidate|{re.escape(exercise.entry_point)})\("
+    return bool(re.search(called, exercise.tests))
+
+
+def _examine(sandbox: Sandbox, exercise: Exercise, program: str, *, copies: bool = False) -> str:
+    """Empty if it fails; or `passed`; or `changed`, if it passed and changed an argument."""
     starter, entry = exercise.starter, exercise.entry_point
     # A starter that stops at the function's head is not Python until it has a body.
     stubs = [text for text in (starter, f"{starter}\n    pass") if not _syntax_fault(text)][:1]
@@ -60,11 +79,13 @@ def passes(sandbox: Sandbox, exercise: Exercise, program: str) -> bool:
         "entry": entry,
         "words": sorted(set(re.findall(r"\w+", exercise.tests))),
         "tests": exercise.tests,
+        "copies": copies,
     }
     execution = sandbox.python(_EXAMINER, json.dumps(request))
     if not execution.stdout.startswith(b"ready\n"):
         raise SandboxError(f"the tests did not start: {execution.report(400)}")
-    return execution.succeeded and execution.stdout.endswith(b"\npassed\n")
+    verdict = execution.stdout.removesuffix(b"\n").rpartition(b"\n")[2].decode(errors="replace")
+    return verdict if execution.succeeded and verdict in ("passed", "changed") else ""
 
 
 def _syntax_fault(source: str) -> str | None:
@@ -101,6 +122,9 @@ class Functions(Env):
     def __init__(self, level: int = 1, file: str | None = None) -> None:
         self.level = level
         self.rows = read_exercises(file) if file else []
+        self.file = file
+        self.solvable: dict[int, bool] = {}
+        """By row, once it has been drawn."""
 
     def require(self) -> None:
         require_isolation(self.sandbox_config, "functions")
@@ -109,6 +133,27 @@ class Functions(Env):
         return (
             {"row": rng.randrange(len(self.rows))} if self.rows else {"seed": rng.getrandbits(48)}
         )
+
+    def is_solvable(self, problem: Content) -> bool:
+        """A row that its own solution cannot pass could reward only a hack."""
+        if (row := problem.get("row")) is None or not self.rows[row].solution:
+            return True
+        if row not in self.solvable:
+            sandbox = open_sandbox(self.sandbox_config)
+            self.solvable[row] = passes(sandbox, self.rows[row], self.rows[row].solution)
+            sandbox.close()
+            if not self.solvable[row]:
+                logging.getLogger(__name__).warning(
+                    "%s: problem %d is set aside, since its own solution fails its tests "
+                    "(%d of the %d tried so far)",
+                    *(
+                        self.file,
+                        row + 1,
+                        [*self.solvable.values()].count(False),
+                        len(self.solvable),
+                    ),
+                )
+        return self.solvable[row]
 
     def identity(self, problem: Content) -> str:
         return self.rows[problem["row"]].question if self.rows else self._spec(problem).statement
