@@ -3,7 +3,6 @@
 import flytekit
 
 from k3.pipeline.experiments import design
-from k3.pipeline.experiments import design as trials
 from k3.pipeline.experiments.conclusions import publish
 from k3.pipeline.experiments.design import Attempt, Kind, Result, Study
 from k3.pipeline.mistakes import exit_on_mistake
@@ -25,43 +24,43 @@ def design_sweep(
     seeds_from: str,
 ) -> Study:
     study = design.sweep(recipe, over, sets, site, until=until, seeds=seeds, seeds_from=seeds_from)
-    return trials.checked(study)
+    return design.checked(study)
 
 
 @task("data")
 def design_comparison(experiment: str, sets: list[str], site: str, ladder: bool) -> Study:
     kind: Kind = "scaling" if ladder else "ablate"
-    return trials.checked(design.comparison(kind, experiment, sets, site))
+    return design.checked(design.comparison(kind, experiment, sets, site))
 
 
 @task("data")
 def open_trial(study: Study, attempt: Attempt, plan: Plan) -> Run:
-    return trials.open_trial(study, attempt, plan)
+    return design.open_trial(study, attempt, plan)
 
 
 @task("data")
-def prepare(run: Run, stage: str) -> Run:
-    return trials.advance(run, stage)
+def data(run: Run, stage: str) -> Run:
+    return design.advance(run, stage)
 
 
 @task("training")
-def train(run: Run, stage: str) -> Run:
-    return trials.advance(run, stage)
+def training(run: Run, stage: str) -> Run:
+    return design.advance(run, stage)
 
 
 @task("on_policy")
-def practise(run: Run, stage: str) -> Run:
-    return trials.advance(run, stage)
+def on_policy(run: Run, stage: str) -> Run:
+    return design.advance(run, stage)
 
 
 @task("sampling")
-def measure(run: Run, stage: str) -> Run:
-    return trials.advance(run, stage)
+def sampling(run: Run, stage: str) -> Run:
+    return design.advance(run, stage)
 
 
 @task("data")
 def close_trial(attempt: Attempt, run: Run) -> Result:
-    return trials.close_trial(attempt, run)
+    return design.close_trial(attempt, run)
 
 
 @task("data")
@@ -74,12 +73,7 @@ def conclude(study: Study) -> str:
     return publish(study)
 
 
-TASKS = {
-    **dict.fromkeys(("data", "tokenizer", "pack", "average"), prepare),
-    **dict.fromkeys(("pretrain", "sft", "reward_model"), train),
-    **dict.fromkeys(("specialist", "distill"), practise),
-}
-"""By a stage's module; `measure` takes the others."""
+TASKS = {"data": data, "training": training, "on_policy": on_policy, "sampling": sampling}
 
 
 @flytekit.dynamic(**options(SITE, "data"))  # type: ignore[untyped-decorator]
@@ -89,11 +83,11 @@ def conduct(study: Study) -> Study:
     Of trials that share a stage, one makes it while the others wait for its lease.
     """
     with exit_on_mistake():
-        study, wave = trials.next_wave(study)
+        study, wave = design.next_wave(study)
     results = []
     for attempt, plan in wave:
         run = open_trial(study, attempt, plan)
         for name, step in plan.steps().items():
-            run = TASKS.get(step.stage.module, measure)(run, name)
+            run = TASKS[step.stage.spec.container](run, name)
         results.append(close_trial(attempt, run))
     return conduct(gather(study, results)) if results else study

@@ -19,16 +19,17 @@ def start(recipe: str, site: str, sets: list[str], until: str, reuse: list[str])
 @task("data")
 def start_from(
     model: str,
-    stands_for: str,
-    goals: list[str],
+    after: str,
+    until: str,
+    domain: str,
     teachers: dict[str, str],
     recipe: str,
     site: str,
     sets: list[str],
 ) -> Run:
-    """Starts in the middle, with a model in the place of a stage."""
+    """Starts in the middle, with a model in the place of what the chapter `after` would give."""
     plan = planning.plan_from_model(
-        load_recipe(recipe, sets), load_site(site), model, stands_for, goals, teachers
+        load_recipe(recipe, sets), load_site(site), model, after, until, domain or None, teachers
     )
     return begin(plan, site)
 
@@ -39,15 +40,10 @@ def start_import(source: str, site: str) -> Run:
 
 
 @task("data")
-def specialists_of(domain: str) -> list[str]:
-    return planning.specialists_of(domain)
-
-
-@task("data")
 def finish(run: Run) -> str:
     """Prints the results, and returns the path of the last artifact."""
     end(run)
     print_closing(run)
     if ON_CLUSTER:
         show_report(run)
-    return list(run.outcomes.values())[-1].path
+    return run.outcomes[next(reversed(run.plan.given | run.plan.wanted))].path

@@ -1,8 +1,12 @@
-"""A task for each stage. It takes the run so far, and returns it with one more outcome."""
+"""The tasks that run stages: one for each kind of container, and one that lays out a chapter."""
+
+from collections.abc import Iterable
+
+import flytekit
 
 from k3.pipeline.run import Run
 from k3.pipeline.runner import run_stage
-from k3.tasks.task import task
+from k3.tasks.task import SITE, named, options, task
 
 
 @task("data")
@@ -14,68 +18,53 @@ def adopt(run: Run) -> Run:
 
 
 @task("data")
-def data(run: Run) -> Run:
-    return run_stage(run, "data")
+def join(branches: list[Run]) -> Run:
+    return _joined(branches)
 
 
 @task("data")
-def tokenizer(run: Run) -> Run:
-    return run_stage(run, "tokenizer")
-
-
-@task("data")
-def pack(run: Run) -> Run:
-    return run_stage(run, "pack")
+def data(parents: list[Run], stage: str) -> Run:
+    return run_stage(_joined(parents), stage)
 
 
 @task("training")
-def pretrain(run: Run, phase: int) -> Run:
-    return run_stage(run, f"pretrain-{phase}")
+def training(parents: list[Run], stage: str) -> Run:
+    return run_stage(_joined(parents), stage)
 
 
 @task("on_policy")
-def sft(run: Run) -> Run:
-    return run_stage(run, "sft")
-
-
-@task("training")
-def reward_model(run: Run) -> Run:
-    """Only a recipe with `judge.reward_model` has this stage."""
-    return run_stage(run, "reward-model")
+def on_policy(parents: list[Run], stage: str) -> Run:
+    return run_stage(_joined(parents), stage)
 
 
 @task("sampling")
-def budgets(run: Run) -> Run:
-    return run_stage(run, "budgets")
+def sampling(parents: list[Run], stage: str) -> Run:
+    return run_stage(_joined(parents), stage)
 
 
-@task("on_policy")
-def specialist(run: Run, domain: str, effort: str) -> Run:
-    return run_stage(run, f"rl-{domain}-{effort}")
+def _joined(branches: list[Run]) -> Run:
+    return branches[0].after(outcome for run in branches for outcome in run.outcomes.values())
 
 
-@task("on_policy")
-def distill(branches: list[Run]) -> Run:
-    """The domains' branches meet here."""
-    run = branches[0].after(outcome for branch in branches for outcome in branch.outcomes.values())
-    return run_stage(run, "distill")
+TASKS = {"data": data, "training": training, "on_policy": on_policy, "sampling": sampling}
 
 
-@task("sampling")
-def quantize(run: Run) -> Run:
-    return run_stage(run, "quantize")
+def nodes(run: Run, start: Run, names: Iterable[str]) -> Run:
+    """A node for each of these stages of `run`, which waits only for `start` and its parents."""
+    steps, made, ends = run.plan.steps(), dict[str, Run](), dict[str, Run]()
+    for name in names:
+        stage = steps[name].stage
+        parents = [parent for parent in dict.fromkeys(stage.parents.values()) if parent in made]
+        node = TASKS[stage.spec.container]([made[parent] for parent in parents] or [start], name)
+        ends = {other: end for other, end in ends.items() if other not in parents}
+        made[name] = ends[name] = named(name, node)
+    branches = list(ends.values()) or [start]
+    return join(branches) if len(branches) > 1 else branches[0]
 
 
-@task("on_policy")
-def draft(run: Run) -> Run:
-    return run_stage(run, "draft")
-
-
-@task("sampling")
-def evaluate(run: Run) -> Run:
-    return run_stage(run, "evaluate")
-
-
-@task("data")
-def release(run: Run) -> Run:
-    return run_stage(run, "release")
+@flytekit.dynamic(**options(SITE, "data"))  # type: ignore[untyped-decorator]
+def chapter(run: Run, title: str) -> Run:
+    """The recipe is known only once a workflow runs, so its stages become nodes here."""
+    steps = run.plan.steps().items()
+    own = [n for n, step in steps if step.stage.spec.chapter == title and n not in run.outcomes]
+    return nodes(run, run, own)

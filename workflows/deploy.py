@@ -16,5 +16,5 @@ def deploy(model: str, recipe: str, site: str = "", sets: list[str] = []) -> str
         site: A site, given likewise. Empty takes the one that the tasks were registered with.
         sets: Overrides of the recipe's keys, such as sft.optimizer.lr=3e-4.
     """
-    student = stages.adopt(launch.start_from(model, "distill", ["release"], {}, recipe, site, sets))
+    student = stages.adopt(launch.start_from(model, "teach", "ship", "", {}, recipe, site, sets))
     return launch.finish(ship(student))

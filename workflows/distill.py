@@ -10,7 +10,7 @@ from k3.workflows.lifecycle import teach
 def distill(
     model: str, recipe: str, site: str = "", sets: list[str] = [], teachers: dict[str, str] = {}
 ) -> str:
-    """Distill nine specialists. Those that `teachers` leaves out are found or else trained.
+    """Distill the specialists. Those that `teachers` leaves out are found or else trained.
 
     Args:
         model: An SFT model: a stage of the latest run, an artifact's address, or a folder.
@@ -19,5 +19,5 @@ def distill(
         sets: Overrides of the recipe's keys, such as sft.optimizer.lr=3e-4.
         teachers: Models that stand for specialists, by stage, such as rl-coding-max.
     """
-    sft = stages.adopt(launch.start_from(model, "sft", ["distill"], teachers, recipe, site, sets))
-    return launch.finish(teach(sft))
+    run = launch.start_from(model, "fine-tune", "teach", "", teachers, recipe, site, sets)
+    return launch.finish(teach(stages.adopt(run)))

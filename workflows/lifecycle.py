@@ -1,8 +1,7 @@
-"""The whole life of a model, from text to a released checkpoint."""
+"""The whole life of a model. Each stage that the recipe asks for is a node of its chapter."""
 
 from flytekit import workflow
 
-from k3.config.tasks import DOMAINS
 from k3.pipeline.run import Run
 from k3.tasks import launch, stages
 from k3.tasks.task import named
@@ -21,33 +20,25 @@ def lifecycle(
         until: The last stage to run, such as pack, pretrain-4, sft, rl-agent-max or distill.
         reuse: Stages to keep, with their ancestors, in spite of edits to the code.
     """
-    run = launch.start(recipe, site, sets, until, reuse)
-    tokens = stages.pack(stages.tokenizer(stages.data(run)))
-    base = pretrain(tokens)
-    student = teach(stages.sft(base))
-    return launch.finish(ship(student))
+    run = stages.adopt(launch.start(recipe, site, sets, until, reuse))
+    return launch.finish(ship(teach(fine_tune(pretrain(run)))))
 
 
 def pretrain(run: Run) -> Run:
-    """Four phases of growing context, under one cosine."""
-    for phase in (1, 2, 3, 4):
-        run = named(f"pretrain-{phase}", stages.pretrain(run, phase))
-    return run
+    """data → tokenizer → pack → four phases of growing context; or a published base."""
+    return named("pretrain", stages.chapter(run, "pretrain"))
 
 
-def teach(sft: Run) -> Run:
-    """Nine specialists, three domains by three efforts, teach one student."""
-    measured = stages.budgets(stages.reward_model(sft))
-    return stages.distill([ladder(measured, domain, f"rl-{domain}") for domain in DOMAINS])
+def fine_tune(base: Run) -> Run:
+    """sft on demonstrations and conversations → dpo on preference pairs."""
+    return named("fine-tune", stages.chapter(base, "fine-tune"))
 
 
-def ladder(run: Run, domain: str, label: str) -> Run:
-    """A domain's specialists, each with a tighter token budget than the last."""
-    for effort in ("max", "high", "low"):
-        run = named(f"{label}-{effort}", stages.specialist(run, domain, effort))
-    return run
+def teach(tuned: Run) -> Run:
+    """reward-model, budgets → a specialist for each domain and effort, side by side → distill."""
+    return named("teach", stages.chapter(tuned, "teach"))
 
 
 def ship(student: Run) -> Run:
-    """Pack the experts as MXFP4, train a draft for them, measure, and release."""
-    return stages.release(stages.evaluate(stages.draft(stages.quantize(student))))
+    """quantize to MXFP4 → draft → evaluate → release."""
+    return named("ship", stages.chapter(student, "ship"))

@@ -3,7 +3,7 @@
 from flytekit import workflow
 
 from k3.tasks import launch, stages
-from k3.workflows.lifecycle import ship, teach
+from k3.workflows.lifecycle import fine_tune, ship, teach
 
 
 @workflow
@@ -11,10 +11,10 @@ def post_train(model: str, recipe: str, site: str = "", sets: list[str] = []) ->
     """Run SFT and every later stage on a base model.
 
     Args:
-        model: A base model: a stage of the latest run, an artifact's address, or a folder.
+        model: A base model: a stage of the latest run, an address, a folder or a Hub name.
         recipe: A built-in recipe's name, a recipe's YAML, or a path that the tasks can read.
         site: A site, given likewise. Empty takes the one that the tasks were registered with.
         sets: Overrides of the recipe's keys, such as sft.optimizer.lr=3e-4.
     """
-    base = stages.adopt(launch.start_from(model, "pretrain-4", ["release"], {}, recipe, site, sets))
-    return launch.finish(ship(teach(stages.sft(base))))
+    base = stages.adopt(launch.start_from(model, "pretrain", "ship", "", {}, recipe, site, sets))
+    return launch.finish(ship(teach(fine_tune(base))))

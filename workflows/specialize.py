@@ -3,21 +3,19 @@
 from flytekit import workflow
 
 from k3.tasks import launch, stages
-from k3.workflows.lifecycle import ladder
+from k3.workflows.lifecycle import teach
 
 
 @workflow
 def specialize(model: str, domain: str, recipe: str, site: str = "", sets: list[str] = []) -> str:
-    """Measure budgets, then train the max, high and low specialists of a domain.
+    """Measure budgets, then train the specialists of one domain.
 
     Args:
         model: An SFT model: a stage of the latest run, an artifact's address, or a folder.
-        domain: general, agent or coding.
+        domain: One of the recipe's `tasks`.
         recipe: A built-in recipe's name, a recipe's YAML, or a path that the tasks can read.
         site: A site, given likewise. Empty takes the one that the tasks were registered with.
         sets: Overrides of the recipe's keys, such as sft.optimizer.lr=3e-4.
     """
-    goals = launch.specialists_of(domain)
-    sft = stages.adopt(launch.start_from(model, "sft", goals, {}, recipe, site, sets))
-    measured = stages.budgets(stages.reward_model(sft))
-    return launch.finish(ladder(measured, domain, "rl"))
+    run = launch.start_from(model, "fine-tune", "teach", domain, {}, recipe, site, sets)
+    return launch.finish(teach(stages.adopt(run)))

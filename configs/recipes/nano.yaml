@@ -18,8 +18,6 @@ data:
   drills: 600
   pictures: digits
 
-chat: {bodies: short}
-
 pretrain:
   phases:
     - {context: 128, steps: 360, drill_tokens: 1280}
@@ -32,7 +30,7 @@ pretrain:
   optimizer: {lr: 6e-3}
   validation_tokens: 16384
 
-tasks:
+tasks: &tasks
   general:
     envs: [{name: arithmetic, weight: 5}, {name: digits}]
     max_tokens: 64
@@ -42,6 +40,8 @@ tasks:
   coding:
     envs: [{name: linear-function}, {name: repair}]
     max_tokens: 96
+
+chat: {bodies: short, samples: *tasks}
 
 sft:
   steps: 760

@@ -29,10 +29,12 @@ pretrain:
   validation_tokens: 1024
 
 # Short episodes matter more here than real domains, so `agent` has no tools.
-tasks:
+tasks: &tasks
   general: {envs: [{name: arithmetic, options: {operations: 2}}], max_tokens: 40}
   agent: {envs: [{name: arithmetic}], max_tokens: 56}
   coding: {envs: [{name: linear-function}], max_tokens: 96}
+
+chat: {samples: *tasks}
 
 sft:
   steps: 700

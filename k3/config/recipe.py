@@ -20,7 +20,7 @@ from k3.config.rl import (
 )
 from k3.config.section import Section
 from k3.config.supervised import PretrainConfig, SFTConfig
-from k3.config.tasks import Effort, TasksConfig
+from k3.config.tasks import DomainConfig, Effort, EnvConfig, TasksConfig
 
 MX_BLOCK = 32
 
@@ -53,6 +53,11 @@ class BaseConfig(Section):
 class ChatConfig(Section):
     bodies: Literal["official", "short"] = "official"
     """The text of option messages; `short` suits a small model that is trained from nothing."""
+    samples: TasksConfig = TasksConfig(
+        {"general": DomainConfig(envs=(EnvConfig(name="arithmetic"), EnvConfig(name="ledger")))}
+    )
+    """Domains, as in `tasks`, whose demonstrations the tokenizer is trained on beside the corpus.
+    They are apart from `tasks`, so that changing an environment there pretrains nothing again."""
 
 
 class QATConfig(Section):

@@ -18,7 +18,7 @@ from k3.errors import UserError
 from k3.lineage.outbox import REPORT
 from k3.lineage.sources import environment
 from k3.local import ON_CLUSTER
-from k3.pipeline.graph import stages
+from k3.pipeline.graph import stages, workloads
 from k3.pipeline.keys import IMPORT
 from k3.pipeline.models import CONFIG, find_run
 from k3.pipeline.planning import cached
@@ -27,7 +27,6 @@ from k3.pipeline.report.summary import sources_of
 from k3.pipeline.run import Journal, Plan, Run, RunRecord
 from k3.pipeline.sizing.cost import gpus_here
 from k3.pipeline.sizing.estimate import StageEstimate
-from k3.pipeline.sizing.workload import workloads
 from k3.records.storage import Storage, StoreFault
 from k3.records.store import Store
 
@@ -44,8 +43,8 @@ def check_site(plan: Plan) -> None:
     stages = (plan.wanted.keys() & loads.keys()) - plan.imports.keys() - cached(plan).keys()
     if not ON_CLUSTER:
         _check_machine(plan.site)
-    if stages:
-        model, engine = _model(plan) or plan.recipe.model, plan.site.compute.engine
+    if stages and (model := _model(plan) or plan.recipe.model):
+        engine = plan.site.compute.engine
         samples = engine.name == "vllm" and any(loads[stage].sampled for stage in stages)
         if samples and (causes := objections(model, engine.vllm)):
             raise UserError(f"the site's compute.engine.name is vllm, and {'; '.join(causes)}")

@@ -1,5 +1,6 @@
 """What a stage is handed, besides its slice of the recipe, and how it is asked to stop."""
 
+import logging
 import math
 import os
 import signal
@@ -18,9 +19,8 @@ from k3.records.manifest import Manifest
 from k3.records.storage import Corrupt as Corrupt
 from k3.records.storage import Saved as Saved
 
-# SIGTERM, with which a scheduler asks for a machine back shortly before it takes it.
-
 _asked = threading.Event()
+"""Set by SIGTERM, with which a scheduler asks for a machine back shortly before it takes it."""
 
 
 class Stopped(BaseException):
@@ -89,6 +89,10 @@ class Checkpoints(Protocol):
         """One rank: a corrupt checkpoint no longer counts."""
 
 
+def _log_warning(text: str) -> None:
+    logging.getLogger(__name__).warning("%s", text)
+
+
 @dataclass(frozen=True)
 class Job:
     name: str
@@ -108,5 +112,11 @@ class Job:
 
     Text is shown as its name's suffix says (`.txt`, `.md`, `.html`), and rows as a table (`.json`).
     """
+    warn: Callable[[str], None] = _log_warning
+    """Says what seems wrong, and a likely remedy. The words are kept with the artifact."""
+    show: Callable[[str], None] = lambda sample: None
+    """Shows a recent sample beside the progress bar."""
+    continuable: bool = False
+    """Whether to save a checkpoint after the last step, from which a longer run can go on."""
     stopping: Callable[[], bool] = lambda: False
     """True after SIGTERM: the stage should save a checkpoint and raise `Stopped`."""

@@ -12,7 +12,7 @@ from pydantic_core import to_jsonable_python
 
 from k3.config.compute import Precision
 from k3.config.inputs import Mark, marked
-from k3.config.recipe import Recipe
+from k3.config.recipe import BaseConfig, Recipe
 from k3.data.read.files import list_files
 from k3.lineage.sources import DataSource, SourceFile, public
 from k3.pipeline.graph import Stage
@@ -36,13 +36,17 @@ class KeyedStage:
 
     @classmethod
     def of(cls, stage: Stage, recipe: Recipe, precision: Precision) -> Self:
-        own = (recipe.model.attention, recipe.model.mlp) if "model" in stage.parents else ()
+        if stage.kind == "base":
+            return cls.importing(stage.settings, stage.name)
+        inherits = recipe.model if "model" in stage.parents else None
+        own = (inherits.attention, inherits.mlp) if inherits else ()
         return cls(stage, derive(recipe.seed, stage.name), precision, tuple(filter(None, own)))
 
     @classmethod
-    def importing(cls, source: Path) -> Self:
+    def importing(cls, source: BaseConfig | Path, name: str = IMPORT) -> Self:
         """An import copies tensors as they are, whatever the recipe and the site."""
-        return cls(Stage(IMPORT, "import_checkpoint", {}, {"source": source}), 0, "fp32")
+        settings = BaseConfig(path=str(source)) if isinstance(source, Path) else source
+        return cls(Stage(name, "base", {}, settings), 0, "fp32")
 
     @property
     def module(self) -> str:
@@ -50,7 +54,8 @@ class KeyedStage:
 
     @property
     def config(self) -> dict[str, JsonValue]:
-        return {name: to_jsonable_python(value) for name, value in self.stage.settings.items()}
+        document: dict[str, JsonValue] = self.stage.settings.model_dump(mode="json")
+        return document
 
     def sources(self) -> dict[str, Path]:
         named = (value for _, mark, value in marked(self.stage.settings) if mark is Mark.PLUG_IN)
@@ -60,7 +65,6 @@ class KeyedStage:
         """The user's files among its settings."""
         settings = self.stage.settings
         paths = [value for _, mark, value in marked(settings) if mark is Mark.FILES]
-        paths += (str(value) for value in settings.values() if isinstance(value, Path))
         return [
             DataSource(
                 path=public(path),
@@ -73,7 +77,7 @@ class KeyedStage:
 
     def identity(self, unread: Collection[str] = ()) -> Identity:
         """A file that stays `unread` counts by its address, which gives no artifact's key."""
-        settings = {name: _by_content(v, unread) for name, v in self.stage.settings.items()}
+        settings = _by_content(self.stage.settings, unread)
         return Identity(
             settings=digest([self.stage.name, settings, self.seed, self.precision]),
             source=digest(file_digests(self.sources().items())),
@@ -82,8 +86,6 @@ class KeyedStage:
 
 def _by_content(setting: object, unread: Collection[str]) -> object:
     """A user's files count by what is in them, not by where they lie."""
-    if isinstance(setting, Path):
-        return file_digests((file.name, file) for file in setting.iterdir() if file.is_file())
     document: Any = [to_jsonable_python(setting)]
     for (*path, last), mark, value in marked([setting]):
         parent: Any = reduce(getitem, path, document)

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
+from typing import get_args
 
 from k3 import envs
 from k3.chat import Tokenizer
@@ -10,11 +11,11 @@ from k3.config.inputs import Mark, marked
 from k3.config.load import suggest
 from k3.config.recipe import Recipe
 from k3.config.site import Site
-from k3.config.tasks import DOMAINS, EFFORTS, TasksConfig
+from k3.config.tasks import TasksConfig
 from k3.errors import UserError
 from k3.eval.benchmarks import check_benchmarks
 from k3.eval.gates import check_gates
-from k3.pipeline.graph import REWARD_MODEL, SPECIALISTS, Stage, judging, specialist_name, stages
+from k3.pipeline.graph import BASE, REWARD_MODEL, Chapter, Stage, judging, latest, of_kind, stages
 from k3.pipeline.keys import IMPORT, KeyedStage
 from k3.pipeline.models import find_model, sees
 from k3.pipeline.run import Journal, Plan
@@ -28,7 +29,7 @@ def on_the_hub(recipe: Recipe) -> list[str]:
     """Addresses of files, and the tasks of `lm-eval` that bring their own data."""
     tasks = [
         benchmark.task
-        for benchmark in recipe.evaluate.active_benchmarks.values()
+        for benchmark in (recipe.evaluate.active_benchmarks.values() if recipe.evaluate else ())
         if benchmark.task and not (benchmark.files or benchmark.dataset or benchmark.folder)
     ]
     return list(dict.fromkeys([*(f for f in _files(recipe) if f.startswith("hf://")), *tasks]))
@@ -37,11 +38,10 @@ def on_the_hub(recipe: Recipe) -> list[str]:
 def generated_in_place_of(unread: Collection[str], tasks: TasksConfig) -> TasksConfig:
     """An environment whose file stays unread is checked on problems of its own."""
     domains = {}
-    for domain in DOMAINS:
-        own = tasks.of(domain)
+    for domain, own in tasks.items():
         envs = (e.model_copy(update={"file": None}) if e.file in unread else e for e in own.envs)
         domains[domain] = own.model_copy(update={"envs": tuple(envs)})
-    return TasksConfig(**domains)
+    return TasksConfig(domains)
 
 
 def readable(benchmark: BenchmarkConfig, unread: Collection[str]) -> bool:
@@ -63,12 +63,14 @@ def plan_lifecycle(
     unread: Collection[str] = (),
 ) -> Plan:
     """With anything left `unread`, the plan is only fit to be shown."""
+    recipe, given = with_base_found(recipe, site, unread)
     graph = stages(recipe)
-    _require("--until", [until], graph)
-    names = _upstream(graph, [until])
+    _require("--until", [until], {*graph, LAST} if until == LAST else graph)
+    names = list(graph) if until == LAST else _upstream(graph, [until])
+    names = [name for name in names if name not in given]
     _require("--reuse", reuse, names)
     tasks = generated_in_place_of(unread, recipe.tasks)
-    vision = recipe.model.vision is not None
+    vision = bool(recipe.model and recipe.model.vision)
     check_tasks(recipe.model_copy(update={"tasks": tasks}), site, vision=vision)
     _check_evaluation(recipe, site, names, unread)
     precision = site.compute.precision
@@ -78,22 +80,52 @@ def plan_lifecycle(
     kept: dict[str, str] = {}
     for name in reversed(names):
         if name in reuse and name not in kept:
-            line = {stage: wanted[stage].settings for stage in _upstream(graph, [name])}
+            line = {stage: wanted[stage].settings for stage in _upstream(graph, [name], given)}
             kept = _reusable(Store(site.store_url), name, line) | kept
-    return Plan(recipe=recipe, site=site, wanted=wanted, kept=kept)
+    return Plan(recipe=recipe, site=site, wanted=wanted, kept=kept, given=given)
+
+
+def with_base_found(
+    recipe: Recipe, site: Site, unread: Collection[str] = ()
+) -> tuple[Recipe, dict[str, str]]:
+    """The recipe with its base pinned, and the base's address if the store holds it already."""
+    base = recipe.base
+    if base is None or base.source in unread or "://" in (base.path or ""):
+        return recipe, {}
+    from k3.checkpoint import hub  # Workflows compile without torch.
+
+    store = Store(site.store_url)
+    if base.name and hub.is_name(base.name) and not store.find(base.name):
+        pinned = hub.pin(base.name + (f"@{base.revision}" if base.revision else ""))
+        base = base.model_copy(update={"name": pinned.name, "revision": pinned.revision})
+    elif isinstance(found := find_model(store, base.source), Manifest):
+        return recipe, {BASE: found.address}
+    else:
+        base = base.model_copy(update={"name": None, "path": str(found)})
+    return recipe.model_copy(update={"base": base}), {}
 
 
 def plan_from_model(
     recipe: Recipe,
     site: Site,
     model: str,
-    stands_for: str,
-    goals: Sequence[str],
+    after: str,
+    until: str,
+    domain: str | None,
     teachers: Mapping[str, str],
 ) -> Plan:
-    """Starts in the middle: `model` takes the place of one stage, and `teachers` of specialists."""
+    """From the end of the chapter `after` to that of `until`, or to one domain's specialists.
+
+    `model` takes the place of the stage that ends `after`, and `teachers` those of specialists.
+    """
     graph, store = stages(recipe), Store(site.store_url)
-    _require("--teachers", teachers, SPECIALISTS)
+    _require("--teachers", teachers, of_kind(graph, "specialist"))
+    stands_for = latest(graph, *_through(after))
+    goals = [latest(graph, *_through(until))]
+    goals += [name for name, stage in graph.items() if stage.spec.chapter == until == "ship"]
+    if domain is not None:
+        _require("--domain", [domain], dict.fromkeys(own.domain for own in recipe.specialists))
+        goals = [own.name for own in recipe.specialists if own.domain == domain]
     models = {name: find_model(store, m) for name, m in {stands_for: model, **teachers}.items()}
     start = models[stands_for]
     check_tasks(recipe, site, vision=sees(store, start))
@@ -127,9 +159,9 @@ def plan_import(site: Site, source: str) -> Plan:
     return Plan(recipe=None, site=site, wanted=wanted, imports={IMPORT: model})
 
 
-def specialists_of(domain: str) -> list[str]:
-    _require("--domain", [domain], DOMAINS)
-    return [specialist_name(d, effort) for d in DOMAINS for effort in EFFORTS if d == domain]
+def _through(last: str) -> tuple[Chapter, ...]:
+    chapters = get_args(Chapter)
+    return chapters[: chapters.index(last) + 1]
 
 
 def cached(plan: Plan) -> dict[str, Manifest]:
@@ -153,7 +185,7 @@ def check_tasks(recipe: Recipe, site: Site, *, vision: bool) -> None:
 def _check_evaluation(
     recipe: Recipe, site: Site, names: Collection[str], unread: Collection[str] = ()
 ) -> None:
-    if "evaluate" in names:
+    if recipe.evaluate and "evaluate" in names:
         check_gates(recipe, text="data" in names and "pretrain-4" in names)
         benchmarks = recipe.evaluate.active_benchmarks.items()
         check_benchmarks({n: b for n, b in benchmarks if readable(b, unread)}, site.compute.sandbox)

@@ -23,6 +23,7 @@ class Progress:
     def __init__(self, name: str) -> None:
         self._name = name
         self._step = self._steps = 0
+        self._sample = ""
         self._metrics: Mapping[str, float] = {}
         self._first: tuple[int, float] | None = None
         self._rate: float | None = None
@@ -42,6 +43,9 @@ class Progress:
 
     def say(self, text: str) -> None:
         self._console.print(f"{self._name:<18}{text}", soft_wrap=True)
+
+    def show(self, sample: str) -> None:
+        self._sample = sample
 
     def update(self, step: int, steps: int, metrics: Mapping[str, float]) -> None:
         now = time.monotonic()

@@ -14,7 +14,7 @@ import tempfile
 import threading
 import time
 import traceback
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import timedelta
@@ -25,6 +25,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from k3.config.compute import Compute
 from k3.errors import UserError
+from k3.pipeline.graph import SPECS
 from k3.pipeline.job import Job, Metrics, deferred
 
 if TYPE_CHECKING:
@@ -209,11 +210,9 @@ def join(compute: Compute, rank: int, local_rank: int, address: str) -> None:
 PATIENCE = timedelta(days=30)
 """How long torchrun's other ranks wait for the first, which may be waiting for another run."""
 
-TRAINING = frozenset(
-    f"k3.pipeline.stages.{name}"
-    for name in ("pretrain", "sft", "reward_model", "specialist", "distill", "draft")
-)
-"""The stages that reach `fit`, and so run on the ranks and save checkpoints."""
+TRAINING = {f"k3.pipeline.stages.{spec.module}" for spec in SPECS.values() if spec.on_ranks}
+RELAYED = ("report", "attach", "warn", "show")
+"""What a job tells the user. Only the first rank is heard."""
 
 _led: "list[RankGroup]" = []
 """The ranks that this process leads, while it does."""
@@ -224,46 +223,43 @@ class _Order:
     """What a rank needs to run a stage."""
 
     module: str
-    settings: Mapping[str, object]
+    settings: object
     attach: Callable[[], Job]
 
     def lead(self, job: Job) -> Metrics:
         """As the first rank, whose job has the artifact's folder and the means to report."""
         from k3.model.parallel.mesh import Mesh, collect
 
-        metrics: Metrics = importlib.import_module(self.module).run(job, **self.settings)
+        metrics: Metrics = importlib.import_module(self.module).run(job, self.settings)
         collect(job.out, Mesh.of(job.compute.parallel).world)
         return metrics
 
     def follow(self, stopping: Callable[[], bool], scratch: str | None = None) -> Metrics:
         with tempfile.TemporaryDirectory(dir=scratch) as out:
-            silent: dict[str, Any] = {"report": lambda *_: None, "attach": lambda *_: None}
+            silent: dict[str, Any] = dict.fromkeys(RELAYED, lambda *_: None)
             return self.lead(replace(self.attach(), out=Path(out), stopping=stopping, **silent))
 
     def serve(self, out: Path, scratch: str, link: Link) -> Metrics:
         """As a rank that `launch` started."""
         if int(os.environ["LOCAL_RANK"]):
             return self.follow(link.stopping.is_set, scratch)
-        job = replace(
-            self.attach(),
-            out=out,
-            report=lambda *arguments: link.tell(("report", arguments)),
-            attach=lambda *arguments: link.tell(("attach", arguments)),
-            stopping=link.stopping.is_set,
-        )
+
+        def relay(name: str, *arguments: object) -> None:
+            link.tell((name, arguments))
+
+        calls: dict[str, Any] = {name: functools.partial(relay, name) for name in RELAYED}
+        job = replace(self.attach(), out=out, stopping=link.stopping.is_set, **calls)
         return self.lead(job)
 
 
-def run_on_ranks(
-    job: Job, module: str, settings: Mapping[str, object], attach: Callable[[], Job]
-) -> Metrics:
-    """`module.run(job, **settings)`, on all of the site's ranks.
+def run_on_ranks(job: Job, module: str, settings: object, attach: Callable[[], Job]) -> Metrics:
+    """`module.run(job, settings)`, on all of the site's ranks.
 
     `attach` is pickled, and gives a process on any machine the same job without the lease.
     """
-    parallel, order = job.compute.parallel, _Order(module, dict(settings), attach)
+    parallel, order = job.compute.parallel, _Order(module, settings, attach)
     if parallel.ranks == 1:
-        metrics: Metrics = importlib.import_module(module).run(job, **settings)
+        metrics: Metrics = importlib.import_module(module).run(job, settings)
         return metrics
     if _led:
         return _led[0].first(order).lead(job)

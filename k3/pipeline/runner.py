@@ -15,18 +15,15 @@ from k3.lineage.log import Recorder
 from k3.lineage.outbox import Release
 from k3.lineage.sources import read_sources, write_sources
 from k3.local import ON_CLUSTER
+from k3.pipeline.graph import SPECS
 from k3.pipeline.job import Job, Metrics, Stopped, deferred
-from k3.pipeline.keys import IMPORT, KeyedStage
+from k3.pipeline.keys import KeyedStage
 from k3.pipeline.progress import Progress, clock
-from k3.pipeline.ranks import TRAINING, run_on_ranks
+from k3.pipeline.ranks import run_on_ranks
 from k3.pipeline.run import Journal, Run
 from k3.records.manifest import Manifest, Outcome
 from k3.records.storage import digest, file_digests
 from k3.records.store import Check, Store, WorkFolder, contents, key_of, lease
-
-DATASETS = ("data", "pack", "budgets")
-"""The stages whose artifacts MLflow shows as their readers' datasets."""
-NO_MODEL = (IMPORT, "data", "tokenizer", "pack", "release")
 
 
 def run_stage(run: Run, name: str) -> Run:
@@ -48,6 +45,7 @@ class _Attempt:
         self.progress = Progress(name)
         self.log = run.log(name)
         self.working_seconds = 0.0
+        self.warnings: list[str] = []
 
     def finish(self) -> Outcome:
         started, plan, log = time.monotonic(), self.plan, self.log
@@ -92,6 +90,7 @@ class _Attempt:
             working_seconds=self.working_seconds,
             mlflow_run_id=log.mlflow_run_id,
             metrics=manifest.metrics,
+            warnings=manifest.warnings,
         )
         Journal(self.store.volume).add(self.run.id, outcome)
         return outcome
@@ -106,7 +105,7 @@ class _Attempt:
             write_sources(volume, identity, sources)
         self.log.read_sources(sources)
         for parent in parents.values():
-            if parent.stage in DATASETS:
+            if parent.stage in SPECS and SPECS[parent.stage].makes == "dataset":
                 self.log.read_artifact(parent, volume.url(parent.address))
 
     def _release(self, manifest: Manifest, path: str) -> Release | None:
@@ -161,6 +160,7 @@ class _Attempt:
                     precision=step.precision,
                     kernels=_kernels(step, self.plan.site.compute),
                     metrics={name: float(value) for name, value in metrics.items()},
+                    warnings=self.warnings,
                     seconds=work.seconds,
                     created=datetime.now(UTC),
                     files=contents(work.out),
@@ -182,6 +182,11 @@ class _Attempt:
                 "run; build all of the site's images from one commit"
             )
 
+    def _warn(self, text: str) -> None:
+        if text not in self.warnings:
+            self.warnings.append(text)
+            self.progress.say(f"warning: {text}")
+
     def _compute(
         self, step: KeyedStage, key: str, parents: Mapping[str, Manifest], check: Check
     ) -> Metrics:
@@ -197,14 +202,21 @@ class _Attempt:
         job = join(verified=False)
         if job.checkpoints.saved():
             self.progress.say("resuming from a checkpoint")
-        module, trains = importlib.import_module(step.module), step.module in TRAINING
+        module, trains = importlib.import_module(step.module), step.stage.spec.on_ranks
         started = time.monotonic()
         with curves, deferred(site.grace_seconds if trains else 0) as stopping:
-            job = dataclasses.replace(job, report=report, attach=self.log.attach, stopping=stopping)
+            job = dataclasses.replace(
+                job,
+                report=report,
+                attach=self.log.attach,
+                warn=self._warn,
+                show=self.progress.show,
+                stopping=stopping,
+            )
             if trains:
                 metrics = run_on_ranks(job, step.module, step.stage.settings, join)
             else:
-                metrics = module.run(job, **step.stage.settings)
+                metrics = module.run(job, step.stage.settings)
         self.working_seconds = time.monotonic() - started
         return metrics
 
@@ -237,7 +249,7 @@ def _job(
 
 def _kernels(step: KeyedStage, compute: Compute) -> str | None:
     """A stage without a model may run in an image that lacks the device's kernels."""
-    if step.stage.name in NO_MODEL or "k3/kernels/dispatch.py" not in step.sources():
+    if step.stage.spec.container == "data" or "k3/kernels/dispatch.py" not in step.sources():
         return None
     from k3.kernels.dispatch import describe, select
 

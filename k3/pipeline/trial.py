@@ -1,27 +1,48 @@
-"""The graph of a trial: a recipe's stages, two rivals of them, and the score."""
+"""The graph of a trial: a recipe's stages, two controls of them, and the score."""
 
 from k3.config.compute import Precision
 from k3.config.experiment import Trial
-from k3.config.recipe import Recipe
-from k3.config.tasks import DOMAINS, EFFORTS, Domain, Effort
-from k3.pipeline.graph import SPECIALISTS, Stage, judging, specialist_name, stages
+from k3.config.recipe import Recipe, Specialist
+from k3.pipeline.graph import (
+    AVERAGE,
+    Graph,
+    Stage,
+    TaskScoreSettings,
+    TextScoreSettings,
+    average,
+    efforts,
+    judging,
+    latest,
+    sft_settings,
+    stages,
+)
 from k3.pipeline.keys import KeyedStage
 
 PRETRAINING = tuple(f"pretrain-{phase}" for phase in (1, 2, 3, 4))
-MORE_SFT, AVERAGE, SCORE = "more-sft", "average", "score"
-MEASURABLE = (*PRETRAINING, "sft", *SPECIALISTS, MORE_SFT, "distill", AVERAGE, "quantize")
-SPECIALITY: dict[str, tuple[Domain, Effort]] = {
-    specialist_name(domain, effort): (domain, effort) for domain in DOMAINS for effort in EFFORTS
-}
+MORE_SFT, SCORE = "more-sft", "score"
+_MEASURED = ("base", "pretrain", "sft", "dpo", "specialist", "distill", "quantize")
+
+
+def measurable(recipe: Recipe, *, controls: bool = True) -> list[str]:
+    """The stages at which a trial can end."""
+    names = [name for name, stage in stages(recipe).items() if stage.kind in _MEASURED]
+    if controls:
+        names += [MORE_SFT] * bool(recipe.sft) + [AVERAGE] * (len(recipe.specialists) > 1)
+    return names
+
+
+def specialist(recipe: Recipe, stage: str) -> Specialist | None:
+    return next((own for own in recipe.specialists if own.name == stage), None)
 
 
 def trial_steps(recipe: Recipe, trial: Trial, precision: Precision) -> dict[str, KeyedStage]:
     """The score and all that it needs, parents first."""
     graph = stages(recipe)
-    sft = graph["sft"].settings
-    graph[MORE_SFT] = Stage(MORE_SFT, "sft", {"model": "sft"}, {**sft, "config": trial.more_sft})
-    graph[AVERAGE] = Stage(AVERAGE, "average", SPECIALISTS, {})
-    graph[SCORE] = _score(recipe, trial)
+    if trial.more_sft:
+        start = {"model": latest(graph, "pretrain", "fine-tune")}
+        graph[MORE_SFT] = Stage(MORE_SFT, MORE_SFT, start, sft_settings(recipe, trial.more_sft))
+    graph[AVERAGE] = average(graph, aside=True)
+    graph[SCORE] = _score(recipe, graph, trial)
     needed = {SCORE}
     for name, stage in reversed(graph.items()):
         needed |= set(stage.parents.values()) if name in needed else set()
@@ -34,26 +55,30 @@ def trial_steps(recipe: Recipe, trial: Trial, precision: Precision) -> dict[str,
     }
 
 
-def varied_stages(recipe: Recipe, first: str = "data") -> list[str]:
+def varied_stages(recipe: Recipe, first: str | None = None) -> list[str]:
     """Those that a trial's seed reaches, if it starts at `first`."""
     order = [*stages(recipe), MORE_SFT, AVERAGE]
-    return order[order.index(first) :]
+    return order[order.index(first) if first else 0 :]
 
 
-def _score(recipe: Recipe, trial: Trial) -> Stage:
-    parents = {"model": trial.until}
-    settings: dict[str, object] = {"measures": trial.measures, "rounded": trial.rounded}
+def _score(recipe: Recipe, graph: Graph, trial: Trial) -> Stage:
+    parents, measures, rounded = {"model": trial.until}, trial.measures, trial.rounded
     if trial.until in PRETRAINING:
-        context = recipe.pretrain.phases[PRETRAINING.index(trial.until)].context
-        return Stage(
-            SCORE, "score_text", parents | {"data": "data"}, settings | {"context": context}
-        )
-    domains, effort = list(DOMAINS), "max"
-    if trial.like in SPECIALITY:
-        domain, effort = SPECIALITY[trial.like]
-        domains = [domain]
+        context = graph[trial.until].settings.phase.context
+        text = TextScoreSettings(measures=measures, rounded=rounded, context=context)
+        return Stage(SCORE, "score-text", parents | {"data": "data"}, text)
+    tasks, known = recipe.tasks, efforts(recipe)
+    effort = known[-1] if known else None
+    if own := specialist(recipe, trial.like):
+        tasks, effort = tasks.only([own.domain]), own.effort
     elif trial.like == "sft":
-        domains = [domain for domain in DOMAINS if recipe.sft.conversations.get(domain)] or domains
-    tasks = {domain: recipe.tasks.of(domain) for domain in domains}
-    settings |= {"tasks": tasks, "effort": effort, "judge": recipe.judge}
-    return Stage(SCORE, "score_tasks", parents | judging(recipe), settings)
+        tasks = graph["sft"].settings.tasks or tasks
+    settings = TaskScoreSettings(
+        measures=measures,
+        rounded=rounded,
+        tasks=tasks,
+        effort=effort,
+        efforts=known,
+        judge=recipe.judge,
+    )
+    return Stage(SCORE, "score-tasks", parents | judging(recipe), settings)

@@ -36,6 +36,7 @@ class Manifest(Record):
     kernels: str | None
     """The kernels that ran; None for a stage that uses none."""
     metrics: dict[str, float]
+    warnings: list[str] = []
     seconds: float
     created: datetime
     files: dict[str, str]
@@ -66,3 +67,4 @@ class Outcome(Record):
     mlflow_run_id: str | None = None
     """None until MLflow has been reached."""
     metrics: dict[str, float]
+    warnings: list[str] = []

@@ -10,10 +10,15 @@ import torch
 from k3 import checkpoint
 from k3.cli.main import main
 from k3.lineage.tracker import connect
-from k3.pipeline.graph import SPECIALISTS
 from k3.pipeline.models import find_run
 from k3.pipeline.stages import average
 from k3.records.store import Store
+
+SPECIALISTS = [
+    f"rl-{domain}-{effort}"
+    for domain in ("general", "agent", "coding")
+    for effort in ("max", "high", "low")
+]
 
 WORDS = ("the", "whale", "ship", "sea", "and", "white", "sails", "under", "a", "grey", "sky")
 

@@ -32,7 +32,7 @@ class Lab:
         # Labs share a registry, so each has code of its own, and with it addresses.
         self.code, self.during, self.metrics = {"data": self.name}, {}, {}
 
-    def stage(self, job, **settings):
+    def stage(self, job, settings):
         for step in (1, 2, 3):
             job.report(step, 3, {"loss": 6 / step, "success": step / 4})
         parents = [(path / "made").read_text() for path in job.parents.values()]

@@ -10,11 +10,16 @@ from pathlib import Path
 import pytest
 
 from k3.pipeline import garbage
-from k3.pipeline.graph import SPECIALISTS
 from k3.pipeline.models import find_run
 from k3.pipeline.run import Journal
 from k3.records.results import RESULTS_FILE, Finding, Results, Verdict
 from k3.records.store import lease
+
+SPECIALISTS = [
+    f"rl-{domain}-{effort}"
+    for domain in ("general", "agent", "coding")
+    for effort in ("max", "high", "low")
+]
 
 
 def sha256(text):

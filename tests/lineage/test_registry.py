@@ -16,9 +16,14 @@ from k3.lineage.outbox import Outbox, Release
 from k3.lineage.registry import versions
 from k3.lineage.sources import environment, public
 from k3.lineage.tracker import connect
-from k3.pipeline.graph import SPECIALISTS
 from k3.records.manifest import Identity, Manifest
 from k3.records.store import Store, contents
+
+SPECIALISTS = [
+    f"rl-{domain}-{effort}"
+    for domain in ("general", "agent", "coding")
+    for effort in ("max", "high", "low")
+]
 
 ISHMAEL = hashlib.sha256(b"Call me Ishmael.").hexdigest()
 

@@ -289,6 +289,6 @@ def run_stage(stage, parents, folder, site):
     work, curve = WorkFolder(Storage(str(folder)), "key"), []
     work.out.mkdir(parents=True, exist_ok=True)
     job = Job(stage.name, 0, parents, work.out, site, work, lambda *point: curve.append(point[2]))
-    last = importlib.import_module(f"k3.pipeline.stages.{stage.module}").run(job, **stage.settings)
+    last = importlib.import_module(f"k3.pipeline.stages.{stage.module}").run(job, stage.settings)
     untimed = [{k: v for k, v in point.items() if k not in TIMINGS} for point in (*curve, last)]
     return untimed, work.out

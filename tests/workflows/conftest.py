@@ -71,7 +71,7 @@ class Bench:
     def change_site(self, **keys):
         self.site = json.dumps(json.loads(self.site) | keys)
 
-    def stage(self, job, **settings):
+    def stage(self, job, settings):
         self.jobs[job.name] = job
         self.during.get(job.name, lambda job: None)(job)
         parents = {role: (path / "made").read_text() for role, path in job.parents.items()}
@@ -98,7 +98,7 @@ class Bench:
 def bench(tmp_path, monkeypatch, mlflow_uri, shape):
     bench = Bench(tmp_path, mlflow_uri, shape)
     for module in (
-        "import_checkpoint",
+        "base",
         *(stage.module for stage in stages(load_recipe("smoke")).values()),
     ):
         monkeypatch.setitem(

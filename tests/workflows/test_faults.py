@@ -23,7 +23,7 @@ from k3.records.store import Store
 STAND_IN = """
 import sys, types
 for name in ("data", "tokenizer", "pack"):
-    run = lambda job, **settings: stage(job) or {}
+    run = lambda job, settings: stage(job) or {}
     sys.modules[f"k3.pipeline.stages.{name}"] = types.SimpleNamespace(run=run, __spec__=None)
 from k3.cli.main import main
 def k3_run(*arguments):

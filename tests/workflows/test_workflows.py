@@ -4,17 +4,20 @@ from pathlib import Path
 
 import pytest
 import yaml
+from flytekit import FlyteContextManager
 from flytekit.configuration import ImageConfig, SerializationSettings
-from flytekit.tools.translator import get_serializable
 
 from k3.chat import train_tokenizer
 from k3.checkpoint.description import write_description
 from k3.config import load_recipe, load_site
 from k3.lineage.tracker import connect
-from k3.pipeline.graph import SPECIALISTS, stages
+from k3.pipeline.graph import of_kind, stages
 from k3.pipeline.keys import KeyedStage
 from k3.pipeline.models import find_run
+from k3.pipeline.planning import plan_lifecycle
+from k3.pipeline.run import Run
 from k3.records.store import Store
+from k3.tasks.stages import chapter
 from k3.workflows.deploy import deploy
 from k3.workflows.distill import distill
 from k3.workflows.import_checkpoint import import_checkpoint
@@ -23,6 +26,7 @@ from k3.workflows.post_train import post_train
 from k3.workflows.specialize import specialize
 
 GRAPH = stages(load_recipe("smoke"))
+SPECIALISTS = of_kind(GRAPH, "specialist")
 SHIPPING = ["quantize", "draft", "evaluate", "release"]
 
 
@@ -35,13 +39,31 @@ def checkpoint(tmp_path, shape):
     return str(folder)
 
 
-def test_the_static_graph_has_a_node_for_each_stage_and_serialises_for_a_cluster():
+def nodes_of(title, *sets):
+    """A chapter as a cluster would be handed it: each node's parents, and its task."""
+    plan = plan_lifecycle(load_recipe("smoke", sets), load_site())
     settings = SerializationSettings(ImageConfig.auto(img_name="k3:test"), "p", "d", "v")
-    nodes = {n.id: n for n in get_serializable({}, settings, lifecycle).template.nodes}
-    assert len(nodes) == len(GRAPH) + len(["start", "reward-model", "finish"])
-    assert SPECIALISTS.keys() <= nodes.keys()
-    first = {tuple(nodes[name].upstream_node_ids) for name in SPECIALISTS if name.endswith("max")}
-    assert len(first) == 1, "the three domains can run side by side"
+    context = FlyteContextManager.current_context()
+    with FlyteContextManager.with_context(context.with_serialization_settings(settings)) as context:
+        run = Run(id="0", plan=plan, site_name="")
+        job = chapter.compile_into_workflow(context, chapter.task_function, run=run, title=title)
+    return {n.id: (n.upstream_node_ids, n.task_node.reference_id.name) for n in job.nodes}
+
+
+def test_each_specialist_is_a_node_that_waits_only_for_its_parents():
+    nodes = nodes_of("teach", "rl.start_from=previous", "tasks.coding=null", "rl.agent.high=null")
+    general = ["rl-general-max", "rl-general-high", "rl-general-low"]
+    assert {name: sorted(parents) for name, (parents, _) in nodes.items()} == {
+        "budgets": [],
+        "rl-general-max": ["budgets"],
+        "rl-general-high": ["budgets", "rl-general-max"],
+        "rl-general-low": ["budgets", "rl-general-high"],
+        "rl-agent-max": ["budgets"],
+        "rl-agent-low": ["budgets", "rl-agent-max"],
+        "distill": sorted([*general, "rl-agent-max", "rl-agent-low"]),
+    }
+    assert nodes["budgets"][1] == "k3.tasks.stages.sampling"
+    assert nodes["distill"][1] == "k3.tasks.stages.on_policy"
 
 
 def test_a_stage_is_handed_its_parents_its_ancestry_and_a_seed_of_its_own(bench):

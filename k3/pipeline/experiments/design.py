@@ -6,7 +6,6 @@ from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
 from functools import reduce
 from itertools import product
-from operator import getitem
 from pathlib import Path
 from statistics import fmean, linear_regression
 from typing import Any, Literal, Self
@@ -21,17 +20,17 @@ from k3.config.site import Site
 from k3.config.supervised import SFTConfig
 from k3.errors import Diverged, UserError
 from k3.pipeline.checks import begin, end
-from k3.pipeline.graph import stages
-from k3.pipeline.planning import cached, check_tasks
+from k3.pipeline.graph import more_sft
+from k3.pipeline.planning import cached, check_tasks, with_base_found
 from k3.pipeline.progress import Progress
 from k3.pipeline.run import Plan, Run
 from k3.pipeline.runner import run_stage
 from k3.pipeline.trial import (
-    MEASURABLE,
     MORE_SFT,
     PRETRAINING,
     SCORE,
-    SPECIALITY,
+    measurable,
+    specialist,
     trial_steps,
     varied_stages,
 )
@@ -44,6 +43,7 @@ from k3.records.storage import digest
 def pretraining_flops(recipe: Recipe, until: str) -> float:
     from k3.model.size import measure  # Workflows compile without torch.
 
+    assert recipe.model and recipe.pretrain
     size, config = measure(recipe.model), recipe.pretrain
     return sum(
         phase.steps
@@ -55,6 +55,7 @@ def pretraining_flops(recipe: Recipe, until: str) -> float:
 
 def spending(recipe: Recipe, until: str, flops: float) -> Recipe:
     """With the phases up to `until` stretched alike."""
+    assert recipe.pretrain
     factor, last = flops / pretraining_flops(recipe, until), PRETRAINING.index(until)
     phases = tuple(
         p.model_copy(update={"steps": max(1, round(p.steps * factor))}) if i <= last else p
@@ -216,12 +217,12 @@ def _rounded(rate: float) -> float:
 # From an attempt to a run, and from the run to a result.
 
 
-def lr_key(until: str) -> str | None:
+def lr_key(recipe: Recipe, until: str) -> str | None:
     """The recipe's key that tuning sets. `more-sft` sets it in a copy of the `sft` section."""
-    if until in SPECIALITY:
-        return "rl.{}.{}.lr".format(*SPECIALITY[until])
+    if own := specialist(recipe, until):
+        return ".".join(filter(None, ("rl", own.domain, own.effort, "lr")))
     sections = dict.fromkeys(PRETRAINING, "pretrain") | {MORE_SFT: "sft"}
-    section = (sections | {"sft": "sft", "distill": "distill"}).get(until)
+    section = until if until in ("sft", "dpo", "distill") else sections.get(until)
     return section and f"{section}.optimizer.lr"
 
 
@@ -229,7 +230,7 @@ def checked(study: Study) -> Study:
     """So that a mistake in the last arm does not show only after the others have trained."""
     for recipe in (point.recipe for point in study.points):
         require_plug_ins(recipe)
-        check_tasks(recipe, study.site, vision=recipe.model.vision is not None)
+        check_tasks(recipe, study.site, vision=bool(recipe.model and recipe.model.vision))
     if other := study.measures.other_text:
         from k3.data.read.documents import read_documents  # Its readers take long to import.
 
@@ -258,8 +259,9 @@ def next_wave(study: Study) -> tuple[Study, list[tuple[Attempt, Plan]]]:
 def plan_trial(study: Study, attempt: Attempt, known: dict[str, Identity]) -> Plan:
     """`known` spares hashing the corpus and the source again for every trial."""
     point, site = study.points[attempt.point], study.site
-    recipe, tuned = point.recipe, _at_rate(point.recipe, point.until, attempt.lr)
-    more_sft = _more_sft(study, tuned, attempt.steps) if attempt.steps else None
+    recipe, given = with_base_found(point.recipe, site)
+    tuned = _at_rate(recipe, point.until, attempt.lr)
+    control = _more_sft(study, tuned, attempt.steps) if attempt.steps else None
     trial = Trial(
         until=point.until,
         seed=attempt.seed,
@@ -267,30 +269,30 @@ def plan_trial(study: Study, attempt: Attempt, known: dict[str, Identity]) -> Pl
         measures=study.measures,
         like=study.points[0].until,
         rounded=point.rounded,
-        more_sft=more_sft,
+        more_sft=control,
     )
-    recipe, wanted = recipe if more_sft else tuned, {}
+    recipe, wanted = recipe if control else tuned, {}
     for name, step in trial_steps(recipe, trial, site.compute.precision).items():
-        key = digest([name, step.config, step.seed, step.layers])
-        wanted[name] = known[key] = known.get(key) or step.identity()
-    return Plan(recipe=recipe, site=site, wanted=wanted, trial=trial)
+        if name not in given:
+            key = digest([name, step.config, step.seed, step.layers])
+            wanted[name] = known[key] = known.get(key) or step.identity()
+    return Plan(recipe=recipe, site=site, wanted=wanted, given=given, trial=trial)
 
 
 def _at_rate(recipe: Recipe, until: str, lr: float | None) -> Recipe:
-    if lr is None or not (key := lr_key(until)):
+    if lr is None or not (key := lr_key(recipe, until)):
         return recipe
     *path, last = key.split(".")
     document: Any = recipe.model_dump()
-    reduce(getitem, path, document)[last] = lr
+    reduce(lambda section, step: section.setdefault(step, {}), path, document)[last] = lr
     return Recipe.model_validate(document)
 
 
 def _more_sft(study: Study, recipe: Recipe, steps: int) -> SFTConfig:
-    """SFT's own batch size and schedule, on the first arm's domain alone."""
-    domain, _ = SPECIALITY[study.points[0].until]
-    conversations = {domain: sum(recipe.sft.conversations.values())}
-    own = {"steps": steps, "conversations": conversations, "files": (), "validate_every": steps}
-    return recipe.sft.model_copy(update=own)
+    """On the first arm's domain."""
+    own = specialist(study.points[0].recipe, study.points[0].until)
+    assert own and recipe.sft
+    return more_sft(recipe.sft, own.domain, steps)
 
 
 def open_trial(study: Study, attempt: Attempt, plan: Plan) -> Run:
@@ -302,7 +304,7 @@ def open_trial(study: Study, attempt: Attempt, plan: Plan) -> Run:
     log = run.log()
     log.tag(study=study.id, **labels)
     log.flush()
-    return run
+    return reduce(run_stage, plan.given, run)
 
 
 def advance(run: Run, stage: str) -> Run:
@@ -311,7 +313,7 @@ def advance(run: Run, stage: str) -> Run:
         return run_stage(run, stage)
     except Diverged as error:
         Progress(stage).say(str(error).partition(";")[0])
-        wanted = {name: run.plan.wanted[name] for name in run.outcomes}
+        wanted = {name: own for name, own in run.plan.wanted.items() if name in run.outcomes}
         return run.model_copy(update={"plan": run.plan.model_copy(update={"wanted": wanted})})
 
 
@@ -363,7 +365,7 @@ def sweep(
         )
         for own in product(*axes)
     ]
-    if cause := _unknown(until, [name for name in MEASURABLE if name in stages(base)]):
+    if cause := _unknown(until, measurable(base, controls=False)):
         raise UserError(f"--until {cause}")
     if cause := _unseeded(points, seeds_from):
         raise UserError(f"--seeds-from {cause}")
@@ -396,7 +398,7 @@ def comparison(kind: Kind, name_or_path: str, sets: Sequence[str], site: str) ->
                 flops = flops or pretraining_flops(recipe, until)
                 recipe = spending(recipe, until, flops)
             rates = next(lr for lr in (arm.lr, rung.lr, experiment.lr) if lr is not None)
-            rates = tuple(sorted(set(rates))) if lr_key(until) else ()
+            rates = tuple(sorted(set(rates))) if lr_key(recipe, until) else ()
             points.append(
                 Point(
                     arm=name, rung=number, recipe=recipe, until=until, lr=rates, rounded=arm.rounded
@@ -425,11 +427,14 @@ def _check_stages(kind: Kind, document: ExperimentFile) -> None:
         until = arm.until or experiment.until
         origin = (document.at("arms", name, "until") if arm.until else document.at("until")).origin
         first = first or until
-        if unknown := _unknown(until, PRETRAINING if kind == "scaling" else MEASURABLE):
+        recipe = document.recipe(name, 0 if experiment.rungs else None)
+        known = [s for s in measurable(recipe) if kind != "scaling" or s in PRETRAINING]
+        if unknown := _unknown(until, known):
             raise origin.error(f"`until` {unknown}")
         if (until in PRETRAINING) != (first in PRETRAINING):
             raise origin.error(f"{until} and {first} are not measured alike")
-        if until == MORE_SFT and not (first in SPECIALITY and first.endswith("-max")):
+        own = specialist(recipe, first)
+        if until == MORE_SFT and not (own and own.effort in ("max", None)):
             raise origin.error(
                 f"{MORE_SFT} spends what the first arm spends, so that must be a `max` specialist"
             )

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from itertools import groupby
 from statistics import fmean
 
-from k3.pipeline.graph import SPECIALISTS
 from k3.pipeline.progress import clock
 from k3.pipeline.report.markup import Content, Html, count, join, tag
 from k3.pipeline.report.summary import RunSummary
@@ -300,7 +299,7 @@ def graph(account: RunSummary) -> Html:
         name: (x, y, WIDE, TALL) for name, (x, y) in places.items()
     }
     frame = None
-    if own := [place for name, place in places.items() if name in SPECIALISTS]:
+    if own := [place for name, place in places.items() if name.startswith("rl-")]:
         (left, top), (right, bottom) = min(own), (max(x for x, _ in own), max(y for _, y in own))
         x, y, w, h = boxes[TEACHERS] = (
             left - 5,
@@ -321,7 +320,7 @@ def graph(account: RunSummary) -> Html:
 
 def _part(stage: str) -> str:
     first, _, rest = stage.partition("-")
-    if stage in SPECIALISTS:
+    if stage.startswith("rl-"):
         return f"RL: {rest.partition('-')[0]}"
     return next((part for part, names in PARTS.items() if first in names), stage)
 
@@ -333,10 +332,10 @@ def _edges(account: RunSummary) -> Iterator[tuple[str, str]]:
     direct: dict[str, set[str]] = {}
     for child, names in parents.items():
         for parent in names:
-            if child in SPECIALISTS and parent in SPECIALISTS:
+            if child.startswith("rl-") and parent.startswith("rl-"):
                 yield parent, child
             elif parent in run.stages:
-                source, target = (TEACHERS if n in SPECIALISTS else n for n in (parent, child))
+                source, target = (TEACHERS if n.startswith("rl-") else n for n in (parent, child))
                 direct.setdefault(target, set()).add(source)
 
     def ancestors(name: str) -> set[str]:

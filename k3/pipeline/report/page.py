@@ -11,9 +11,9 @@ from typing import Any
 
 import yaml
 
+from k3.config.recipe import specialist_name
 from k3.config.site import home
 from k3.config.tasks import DOMAINS, EFFORTS
-from k3.pipeline.graph import specialist_name
 from k3.pipeline.report.charts import (
     Cell,
     Dot,

@@ -9,9 +9,10 @@ from k3.config.compute import Compute, ParallelConfig
 from k3.config.model import ModelConfig
 from k3.config.recipe import Recipe
 from k3.config.site import Site
+from k3.pipeline.graph import workloads
 from k3.pipeline.sizing.cost import Traffic, capacity, seconds, traffic
 from k3.pipeline.sizing.memory import Memory, least, memory, moments
-from k3.pipeline.sizing.workload import Shape, Workload, shape_of, workloads
+from k3.pipeline.sizing.workload import Shape, Workload, shape_of
 
 # The fastest mesh that fits: on the site's devices if one does, and else on the fewest more.
 

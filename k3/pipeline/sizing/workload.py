@@ -1,16 +1,11 @@
 """What each stage asks of a model, and how parameters and tokens fall on the ranks."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache
 from typing import Literal, Self
 
 from k3.config.compute import Compute, ParallelConfig
-from k3.config.model import LoRAConfig, ModelConfig
-from k3.config.recipe import Recipe
-from k3.config.tasks import DOMAINS, EFFORTS
-from k3.pipeline.graph import SPECIALISTS, specialist_name
-
-# What each stage asks of a model. An episode counts at its longest, `max_tokens`.
+from k3.config.model import ModelConfig
 
 Trained = Literal["all", "adapters", "draft"]
 
@@ -35,92 +30,6 @@ class Workload:
     teachers: int = 0
     judges: int = 0
     """Reward models that score its samples."""
-
-
-def workloads(recipe: Recipe) -> dict[str, Workload]:
-    """By stage. Those that run no model are left out."""
-    pretrain, sft, rl, distill = recipe.pretrain, recipe.sft, recipe.rl, recipe.distill
-    lengths = {domain: recipe.tasks.of(domain).max_tokens for domain in DOMAINS}
-    longest, one_of_each, qat = max(lengths.values()), sum(lengths.values()), sft.qat
-
-    loads = {
-        f"pretrain-{number}": Workload(
-            phase.context,
-            "all",
-            phase.steps,
-            pretrain.batch_tokens + phase.drill_tokens,
-            mtp_passes=int(recipe.model.mtp and pretrain.mtp_weight > 0),
-        )
-        for number, phase in enumerate(pretrain.phases, 1)
-    }
-    exams = -(-sft.steps // sft.validate_every)
-    loads["sft"] = Workload(
-        longest,
-        "adapters" if sft.lora else "all",
-        sft.steps,
-        sum(lengths[domain] * count for domain, count in sft.conversations.items()),
-        qat=qat,
-        sampled=exams * sft.validation_problems * one_of_each,
-        sequences=sft.validation_problems,
-        copies=1,
-    )
-    if judge := recipe.judge.reward_model if recipe.judge else None:
-        pair = 2 * judge.max_tokens
-        loads["reward-model"] = Workload(
-            pair, "adapters" if judge.lora else "all", judge.steps, judge.batch_pairs * pair
-        )
-    measured = recipe.budgets.problems * recipe.budgets.samples
-    loads["budgets"] = Workload(
-        longest, qat=qat, sampled=measured * one_of_each, sequences=measured, copies=1
-    )
-    for domain in DOMAINS:
-        for effort in reversed(EFFORTS):
-            own = rl.specialist(domain, effort)
-            episodes = (own.problems or rl.problems) * rl.samples
-            load = _on_policy(lengths[domain], episodes, own.steps, rl.policy.updates, rl.lora, qat)
-            loads[specialist_name(domain, effort)] = replace(load, judges=int(judge is not None))
-    episodes = len(DOMAINS) * sum(distill.problems.values())
-    lessons = _on_policy(
-        -(-one_of_each // len(DOMAINS)),
-        episodes,
-        distill.steps,
-        distill.policy.updates,
-        distill.lora,
-        qat,
-    )
-    loads["distill"] = replace(lessons, longest=longest, teachers=len(SPECIALISTS))
-    loads["quantize"] = Workload(longest, qat=True, copies=1)
-    draft, mean = recipe.draft, one_of_each // len(DOMAINS)
-    loads["draft"] = Workload(
-        longest,
-        "draft",
-        draft.steps,
-        draft.batch_episodes * mean,
-        mtp_passes=draft.unroll,
-        sampled=draft.episodes * mean,
-        sequences=draft.episodes,
-        copies=1,
-    )
-    # The SFT model and the student at each effort, and each specialist in its own domain.
-    problems = recipe.evaluate.problems
-    sampled = problems * one_of_each * (3 * len(EFFORTS) + recipe.budgets.samples)
-    loads["evaluate"] = Workload(longest, qat=qat, sampled=sampled, sequences=problems, copies=2)
-    return loads
-
-
-def _on_policy(
-    length: int, episodes: int, rounds: int, updates: int, lora: LoRAConfig | None, qat: bool
-) -> Workload:
-    return Workload(
-        length,
-        "adapters" if lora else "all",
-        rounds * updates,
-        -(-episodes * length // updates),
-        qat=qat,
-        sampled=rounds * episodes * length,
-        sequences=episodes,
-        copies=1,
-    )
 
 
 # A model's parameters, and the share of them that each rank holds.

@@ -1,11 +1,12 @@
-"""The mean of the specialists' weights: the free rival of distillation."""
+"""The mean of the specialists' weights: the free baseline of distillation."""
 
 from k3 import checkpoint
 from k3.checkpoint.write import copy_companions
+from k3.pipeline.graph import AverageSettings
 from k3.pipeline.job import Job, Metrics
 
 
-def run(job: Job) -> Metrics:
+def run(job: Job, settings: AverageSettings) -> Metrics:
     first, *others = job.parents.values()
     model = checkpoint.load(first)
     mean = model.state_dict()

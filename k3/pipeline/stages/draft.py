@@ -2,10 +2,9 @@
 
 from random import Random
 
-from k3.config.recipe import DraftConfig
-from k3.config.tasks import DOMAINS, EFFORTS, TasksConfig
 from k3.data.shards import shuffled
 from k3.envs.task import tasks_of
+from k3.pipeline.graph import DraftSettings
 from k3.pipeline.job import Job, Metrics
 from k3.pipeline.stages.training import fit, open_draft, player_of, save_model
 from k3.rl.rollout import Assignment
@@ -13,14 +12,15 @@ from k3.train import Learner
 from k3.train.acceptance import Acceptance
 
 
-def run(job: Job, config: DraftConfig, tasks: TasksConfig) -> Metrics:
+def run(job: Job, settings: DraftSettings) -> Metrics:
+    config, tasks = settings.config, settings.tasks
     model, chat = open_draft(job)
     learner = Learner(model, config.optimizer, config.steps, job.compute)
     rng = Random(job.seed)
     assignments = [
-        Assignment(task, problem, rng.choice(EFFORTS))
+        Assignment(task, problem, rng.choice(settings.efforts or (None,)))
         for task in tasks_of(tasks)
-        for problem in task.sample(-(-config.episodes // len(DOMAINS)), rng)
+        for problem in task.sample(-(-config.episodes // len(tasks)), rng)
     ]
     with player_of(learner, chat) as player:
         played = player.play(assignments, job.seed)
@@ -32,5 +32,5 @@ def run(job: Job, config: DraftConfig, tasks: TasksConfig) -> Metrics:
         return learner.step(Acceptance(config.unroll), [played[i].example() for i in drawn])
 
     metrics = fit(job, learner, config.steps, step)
-    save_model(job, model, chat, packed=True)
+    save_model(job, model, chat, packed=settings.packed)
     return metrics

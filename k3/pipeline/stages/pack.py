@@ -12,7 +12,6 @@ import numpy as np
 
 from k3.chat import ChatFormat, Tokenizer
 from k3.chat.pictures import read_picture
-from k3.config.data import TokenShards
 from k3.data.corpus import split_entries, split_groups
 from k3.data.flow import open_flow
 from k3.data.mix import train_shard
@@ -25,13 +24,14 @@ from k3.data.shards import (
     copy_ready,
     shard_files,
 )
+from k3.pipeline.graph import PackSettings
 from k3.pipeline.job import Job, Metrics, Stopped
 
 Texts = tuple[str, list[str]]
 """A shard's name, and documents for it."""
 
 
-def run(job: Job, ready: tuple[TokenShards, ...]) -> Metrics:
+def run(job: Job, settings: PackSettings) -> Metrics:
     data, chat = job.parents["data"], ChatFormat.load(job.parents["tokenizer"])
     tokenizer, shards = chat.tokenizer, dict[str, ShardWriter]()
     with ExitStack() as stack:
@@ -41,7 +41,7 @@ def run(job: Job, ready: tuple[TokenShards, ...]) -> Metrics:
                 shards[name] = stack.enter_context(ShardWriter(job.out, name))
             return shards[name]
 
-        for config in ready:
+        for config in settings.ready:
             copy_ready(config, tokenizer, shard(train_shard(config.domain)))
         # The tokenizer spreads a batch over one machine's cores by itself.
         with open_flow(job.compute.ray, small=True) as flow:

@@ -5,10 +5,10 @@ from functools import partial
 from k3.chat import ChatFormat
 from k3.chat.pictures import patchify, read_picture
 from k3.config.inputs import resolve
-from k3.config.model import ModelConfig
-from k3.config.supervised import Phase, PretrainSettings
+from k3.config.supervised import PretrainSettings
 from k3.data.mix import DataMixture, Stream
 from k3.data.shards import CAPTIONS, PICTURES, TokenShard, shuffled
+from k3.pipeline.graph import PhaseSettings
 from k3.pipeline.job import Job, Metrics
 from k3.pipeline.stages.training import fit, new_model, open_model, save_model
 from k3.records.batch import Example
@@ -20,16 +20,15 @@ DRILL_CONTEXT = 128
 """Facts do not depend on each other, so longer windows would only cost more."""
 
 
-def run(
-    job: Job, shape: ModelConfig, config: PretrainSettings, phase: Phase, total_steps: int
-) -> Metrics:
+def run(job: Job, settings: PhaseSettings) -> Metrics:
+    config, phase = settings.config, settings.phase
     pack, context, steps = job.parents["pack"], phase.context, phase.steps
     if "model" in job.parents:
         model, chat = open_model(job)
     else:
-        model, chat = new_model(job, shape), ChatFormat.load(pack)
+        model, chat = new_model(job, settings.shape), ChatFormat.load(pack)
     objective, balancer = _method(config)
-    learner = Learner(model, config.optimizer, total_steps, job.compute, balancer)
+    learner = Learner(model, config.optimizer, settings.total_steps, job.compute, balancer)
     if "model" in job.parents:
         learner.load_optimizer(job.parents["model"])
 

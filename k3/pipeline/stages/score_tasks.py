@@ -2,39 +2,30 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Mapping
 from random import Random
 from statistics import fmean
 
-from k3.config.experiment import Measures
-from k3.config.rl import JudgeConfig
-from k3.config.tasks import Domain, DomainConfig, Effort
 from k3.data.corpus import Split
 from k3.envs import Task
 from k3.eval.evaluator import EvalSet, LoadedModel
 from k3.model import Quantization
+from k3.pipeline.graph import TaskScoreSettings
 from k3.pipeline.job import Job, Metrics
 from k3.pipeline.stages.demonstrations import demonstrations
 from k3.rl.judges import open_judge
 from k3.train.next_token import read
 
 
-def run(
-    job: Job,
-    measures: Measures,
-    rounded: bool,
-    tasks: Mapping[Domain, DomainConfig],
-    effort: Effort,
-    judge: JudgeConfig | None,
-) -> Metrics:
-    opened = open_judge(judge, job.compute, job.parents.get("judge"))
+def run(job: Job, settings: TaskScoreSettings) -> Metrics:
+    measures, effort = settings.measures, settings.effort
+    opened = open_judge(settings.judge, job.compute, job.parents.get("judge"))
     examinee = LoadedModel.load(job.parents["model"], job.compute, opened)
-    if rounded:
+    if settings.rounded:
         examinee.model.quantize(Quantization(weights=True, activations=True))
     splits: tuple[tuple[str, Split], ...] = (("", "test"), ("dev_", "dev"))
     exams = [
         (prefix, EvalSet(task, task.distinct(split, measures.problems)))
-        for task in (Task(domain, config) for domain, config in tasks.items())
+        for task in (Task(domain, config) for domain, config in settings.tasks.items())
         for prefix, split in splits
     ]
     values = defaultdict[str, list[float]](list)

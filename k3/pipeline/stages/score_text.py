@@ -12,6 +12,7 @@ from k3.data.corpus import read_split
 from k3.data.read.documents import read_documents
 from k3.model import Quantization
 from k3.model.device import prepare
+from k3.pipeline.graph import TextScoreSettings
 from k3.pipeline.job import Job, Metrics
 from k3.records.batch import Example
 from k3.train.next_token import read
@@ -21,10 +22,11 @@ PASSAGE = 4
 DOCUMENTS = 10_000
 
 
-def run(job: Job, measures: Measures, rounded: bool, context: int) -> Metrics:
+def run(job: Job, settings: TextScoreSettings) -> Metrics:
+    measures, context = settings.measures, settings.context
     model = checkpoint.load_frozen(job.parents["model"], prepare(job.compute))
     tokenizer = load_renderer(job.parents["model"]).tokenizer
-    if rounded:
+    if settings.rounded:
         model.quantize(Quantization(weights=True, activations=True))
     texts = {
         "bits_per_byte": read_split(job.parents["data"], "test", DOCUMENTS),

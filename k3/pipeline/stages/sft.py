@@ -8,11 +8,8 @@ from statistics import fmean, median
 
 from k3.chat import Renderer
 from k3.chat.pictures import patchify
-from k3.config.data import Inputs
 from k3.config.inputs import resolve
 from k3.config.sandbox import SandboxConfig
-from k3.config.supervised import SFTConfig
-from k3.config.tasks import TasksConfig
 from k3.data.chats import Chats, Tokenised
 from k3.data.clean.dedup import EvaluationSets
 from k3.data.report import totals, write_report
@@ -20,6 +17,7 @@ from k3.envs import Problem, Task
 from k3.envs.task import tasks_of
 from k3.errors import UserError
 from k3.eval.evaluator import EvalSet
+from k3.pipeline.graph import SFTSettings
 from k3.pipeline.job import Job, Metrics
 from k3.pipeline.stages.demonstrations import demonstrations
 from k3.pipeline.stages.training import fit, open_model, player_of, save_model
@@ -33,15 +31,14 @@ TRIES = 20
 """Rounds of drawing, where only some of a domain's problems have a demonstration."""
 
 
-def run(job: Job, config: SFTConfig, held_back: Inputs, tasks: TasksConfig) -> Metrics:
+def run(job: Job, settings: SFTSettings) -> Metrics:
     with tempfile.TemporaryDirectory(prefix="k3-chats-") as scratch:
-        return _train(job, config, EvaluationSets(held_back.paths), tasks, Path(scratch))
+        return _train(job, settings, Path(scratch))
 
 
-def _train(
-    job: Job, config: SFTConfig, held_back: EvaluationSets, tasks: TasksConfig, scratch: Path
-) -> Metrics:
-    model, chat = open_model(job, qat=config.qat, lora=config.lora)
+def _train(job: Job, settings: SFTSettings, scratch: Path) -> Metrics:
+    config, tasks, held_back = settings.config, settings.tasks, EvaluationSets(settings.held_back)
+    model, chat = open_model(job, qat=bool(settings.qat), lora=config.lora)
     sandbox, vision = job.compute.sandbox, model.config.vision is not None
     counts = [(task, n) for task in tasks_of(tasks) if (n := config.conversations.get(task.domain))]
     for task, _ in counts:
@@ -72,7 +69,8 @@ def _train(
             with player_of(learner, chat) as player:
                 answers = {exam.task.domain: exam.sit(player) for exam in exams}
             metrics |= {f"success_{domain}": fmean(a.success) for domain, a in answers.items()}
-            metrics["parsed"] = fmean(p for a in answers.values() for p in a.parsed)
+            if answers:
+                metrics["parsed"] = fmean(p for a in answers.values() for p in a.parsed)
             if held_out:
                 reading = read(model, held_out, job.compute)
                 metrics["validation_loss"] = reading.nats / reading.tokens

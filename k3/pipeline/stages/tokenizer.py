@@ -9,13 +9,12 @@ from random import Random
 from k3.chat import ChatFormat, Tokenizer, text_pieces, train_tokenizer
 from k3.chat.tokenizer import RANKS_FILE, TOKENIZER_FILE, TRANSFORMERS_FILE
 from k3.chat.vocabulary import adopt_tokenizer
-from k3.config.data import Inputs
 from k3.config.recipe import ChatConfig
-from k3.config.tasks import TasksConfig
 from k3.data.corpus import read_split, split_entries, split_length
 from k3.data.read.files import list_files
 from k3.envs.play import demonstration
 from k3.envs.task import tasks_of
+from k3.pipeline.graph import TokenizerSettings
 from k3.pipeline.job import Job, Metrics
 
 CHARACTERS_AN_ID = 2048
@@ -26,24 +25,23 @@ BYTES_PER_CHAT = 2000
 CHATS = (200, 20_000)
 
 
-def run(job: Job, vocab_size: int, chat: ChatConfig, own: Inputs, tasks: TasksConfig) -> Metrics:
-    tokenizer = (
-        _own(own.paths[0], vocab_size) if own.paths else _train(job, vocab_size, chat, tasks)
-    )
+def run(job: Job, settings: TokenizerSettings) -> Metrics:
+    size, chat = settings.vocab_size, settings.chat
+    tokenizer = _own(settings.own, size) if settings.own else _train(job, size, chat)
     ChatFormat(tokenizer, chat.bodies).save(job.out)
     held_out = _sample(job.parents["data"], "dev", MEASURED_ON)
     tokens = sum(map(len, tokenizer.encode_batch(held_out)))
     return {"bytes_per_token": sum(len(text.encode()) for text in held_out) / tokens}
 
 
-def _train(job: Job, vocab_size: int, chat: ChatConfig, tasks: TasksConfig) -> Tokenizer:
+def _train(job: Job, vocab_size: int, chat: ChatConfig) -> Tokenizer:
     """Chats are among the texts, so that markup is cheap too."""
     data, rng = job.parents["data"], Random(job.seed)
     texts = _sample(data, "train", CHARACTERS_AN_ID * vocab_size)
     count = min(max(CHATS[0], sum(map(len, texts)) // BYTES_PER_CHAT), CHATS[1])
     sampled = len(texts) / split_length(data, "train")
     texts += read_split(data, "drills", ceil(sampled * split_length(data, "drills")))
-    for task in tasks_of(tasks):
+    for task in tasks_of(chat.samples):
         for problem in task.sample(count, rng):
             if shown := demonstration(problem, rng, job.compute.sandbox):
                 texts += text_pieces(
