@@ -73,7 +73,7 @@ class ChatFormat(Renderer):
     def picture(self, picture: Picture) -> list[int]:
         return self._tokenise([Span(picture_pieces(picture))]).tokens
 
-    def parser(self, thinking: bool = True) -> ReplyParser:
+    def parser(self, thinking: bool = True, tools: Sequence[Tool] = ()) -> ReplyParser:
         return ReplyParser(self.tokenizer, thinking)
 
     def save(self, folder: Path | str) -> None:

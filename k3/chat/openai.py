@@ -36,6 +36,14 @@ def read_json(text: str) -> Any:
         raise ValueError("nested too deeply") from None
 
 
+def read_json_at(text: str, start: int) -> tuple[Any, int]:
+    """The value that starts there and where it ends, or None and `start`."""
+    try:
+        return _DECODER.raw_decode(text, start)
+    except (ValueError, RecursionError):
+        return None, start
+
+
 def read_arguments(text: str) -> dict[str, Any] | str:
     """The object that `text` spells, or else the text as it is."""
     try:

@@ -63,7 +63,7 @@ class ReplyParser:
         self._attributes: dict[str, str] = {}
         self._value = ""
 
-    def feed(self, tokens: Iterable[int]) -> Delta:
+    def feed(self, tokens: Iterable[int], final: bool = False) -> Delta:
         first_reserved, token_bytes = self._tokenizer.first_reserved, self._tokenizer.token_bytes
         text: list[bytes] = []
         for token in tokens:

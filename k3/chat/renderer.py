@@ -27,6 +27,14 @@ class Reply:
     well_formed: bool
     thinking_tokens: int
 
+    def says(self, message: Message) -> bool:
+        """Whether it is well formed and is `message`, but for ids and the space around texts."""
+        gists = [
+            (m.text.strip(), m.thinking.strip(), [(c.name, c.arguments) for c in m.tool_calls])
+            for m in (self.message, message)
+        ]
+        return self.well_formed and gists[0] == gists[1]
+
 
 @dataclass(frozen=True)
 class Delta:
@@ -62,7 +70,8 @@ class TokenizerLike(Protocol):
 class StreamParser(Protocol):
     """Reads the tokens that follow the prompt for a reply, as they arrive. It never raises."""
 
-    def feed(self, tokens: Iterable[int]) -> Delta: ...
+    def feed(self, tokens: Iterable[int], final: bool = False) -> Delta:
+        """`final` says that no more will come, so that nothing is held back any longer."""
 
     def reply(self) -> Reply:
         """The sum of the deltas so far: a character or a call that was cut short is left out."""
@@ -106,13 +115,16 @@ class Renderer(Protocol):
         `tools` are those that the conversation opened with.
         """
 
-    def parser(self, thinking: bool = True) -> StreamParser: ...
+    def parser(self, thinking: bool = True, tools: Sequence[Tool] = ()) -> StreamParser:
+        """Some forms need the declared `tools` to tell a call from text, or 1 from "1"."""
 
     def save(self, folder: Path | str) -> None: ...
 
-    def parse(self, tokens: Iterable[int], thinking: bool = True) -> Reply:
-        parser = self.parser(thinking)
-        parser.feed(tokens)
+    def parse(
+        self, tokens: Iterable[int], thinking: bool = True, tools: Sequence[Tool] = ()
+    ) -> Reply:
+        parser = self.parser(thinking, tools)
+        parser.feed(tokens, final=True)
         return parser.reply()
 
     def encode(self, text: str) -> list[int]:

@@ -48,6 +48,11 @@ class Message:
     tools: tuple[Tool, ...] = ()
 
     @property
+    def images(self) -> list[Picture]:
+        parts = () if isinstance(self.content, str) else self.content
+        return [part for part in parts if isinstance(part, Picture)]
+
+    @property
     def text(self) -> str:
         if isinstance(self.content, str):
             return self.content
