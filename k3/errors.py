@@ -1,7 +1,6 @@
-"""The exceptions that tell a user's mistake from a fault that may pass."""
+"""The exceptions that tell a user's mistake from a fault that may pass, and how they are shown."""
 
-
-# The one exception that means "the user can fix this".
+import logging
 
 
 class UserError(Exception):
@@ -12,8 +11,22 @@ class Diverged(UserError):
     """Training met a loss or a gradient that is not finite."""
 
 
-# The one exception that means "nobody is at fault: try again".
-
-
 class InfrastructureError(Exception):
     """A sandbox, a judge or a server failed. It is retried or masked, and is never a reward."""
+
+
+def visible(text: str) -> str:
+    """With control characters spelt out, so that no file's name or record steers the terminal."""
+    return "".join(c if c.isprintable() or c in "\n\t" else repr(c)[1:-1] for c in text)
+
+
+class _VisibleWarnings(logging.Handler):
+    """Each of k3's log records passes here first, and goes on to the program's own handlers."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        record.msg, record.args = visible(record.getMessage()), ()
+        if logging.lastResort and not logging.getLogger().handlers:
+            logging.lastResort.handle(record)
+
+
+logging.getLogger("k3").addHandler(_VisibleWarnings())

@@ -3,10 +3,13 @@
 import sys
 from argparse import ArgumentParser, Namespace
 from itertools import islice
+from typing import get_args
 
 from k3.cli.options import add_json, print_json
+from k3.config.data import ColumnRole, Columns
+from k3.config.load import suggest
 from k3.data.read.files import MAX_BROKEN
-from k3.errors import UserError
+from k3.errors import UserError, visible
 
 CHECKED = 5000
 """Records that are read, though fewer are shown. A large corpus is not read to its end."""
@@ -17,9 +20,20 @@ def configure_data(parser: ArgumentParser) -> None:
     parser.add_argument("action", choices=["preview"])
     parser.add_argument("file", metavar="FILE", help="a file, a folder, a glob or an fsspec URL")
     parser.add_argument(
-        "--as", dest="kind", choices=["text", "chat", "tasks"], help="default: by the records' keys"
+        "--as",
+        dest="kind",
+        choices=["text", "chat", "tasks", "prompts"],
+        help="default: by the records' keys",
     )
     parser.add_argument("--field", help="the key or column that holds the text")
+    parser.add_argument(
+        "--column",
+        dest="columns",
+        action="append",
+        default=[],
+        metavar="NAME=ROLE",
+        help="give a key or column a role, as a recipe's `columns` does; repeatable",
+    )
     parser.add_argument(
         "--limit", type=int, metavar="N", help="records to show (default: 5, or all with --json)"
     )
@@ -35,20 +49,24 @@ def configure_data(parser: ArgumentParser) -> None:
 
 def execute_data(args: Namespace) -> None:
     from k3.data.preview import detect_kind, previews
-    from k3.data.read.records import whole
+    from k3.data.read.records import Reading, whole
 
     if args.limit is not None and args.limit < 0:
         raise UserError(f"--limit must be 0 or more, not {args.limit}")
     if not 0 <= args.max_broken <= 1:
         raise UserError(f"--max-broken is a share from 0 to 1, not {args.max_broken}")
-    kind = args.kind or ("text" if args.field else detect_kind(args.file))
+    reading = Reading(_columns(args.columns))
+    kind = args.kind or ("text" if args.field else detect_kind(args.file, reading))
+    if args.field and kind == "text":
+        reading.columns[args.field] = "text"
     limit = args.limit if args.limit is not None else sys.maxsize if args.json else 5
     shown, count = [], 0
-    records = previews(args.file, kind, args.field)
+    records = previews(args.file, kind, reading)
     checked = islice(records, max(limit, CHECKED))
-    for count, preview in enumerate(whole(checked, args.file, args.max_broken), 1):
-        if count <= limit:
-            shown.append(preview)
+    with reading.reported(args.file):
+        for count, preview in enumerate(whole(checked, args.file, args.max_broken), 1):
+            if count <= limit:
+                shown.append(preview)
     if args.json:
         print_json([preview.document() for preview in shown])
         return
@@ -69,8 +87,19 @@ def execute_data(args: Namespace) -> None:
     console.print(Text(f"{more}{count:,} records, read as {kind}; {len(shown):,} shown{legend}"))
 
 
+def _columns(assignments: list[str]) -> Columns:
+    roles: dict[str, ColumnRole] = {role: role for role in get_args(ColumnRole)}
+    columns = {}
+    for assignment in assignments:
+        name, _, role = assignment.rpartition("=")
+        if not name:
+            raise UserError(f"--column {assignment}: expected NAME=ROLE, such as Frage=prompt")
+        if role not in roles:
+            raise UserError(f"--column {assignment}: `{role}` is no role; {suggest(role, roles)}")
+        columns[name] = roles[role]
+    return columns
+
+
 def _visible(text: str, longest: int = 4000) -> str:
-    """A record must not be able to steer the terminal."""
-    if len(text) > longest:
-        text = f"{text[:longest]}… ({len(text) - longest:,} more characters)"
-    return "".join(c if c.isprintable() or c in "\n\t" else repr(c)[1:-1] for c in text)
+    more = f"… ({len(text) - longest:,} more characters)" * (len(text) > longest)
+    return visible(text[:longest]) + more

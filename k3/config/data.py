@@ -10,6 +10,13 @@ from k3.config.section import Section
 
 TextDomain = Literal["general", "web", "code", "math", "knowledge"]
 TEXT_DOMAINS: tuple[TextDomain, ...] = get_args(TextDomain)
+ColumnRole = Literal[
+    "text", "messages", "system", "history", "prompt", "context", "completion", "reasoning",
+    "chosen", "rejected", "label", "tools", "effort", "answer", "solution", "choices",
+    "documents", "tests", "code", "entry_point", "ignore",
+]  # fmt: skip
+Columns = dict[str, ColumnRole]
+"""The role of each column or key that k3 would not know by its name."""
 PERMISSIVE = (
     *("MIT", "MIT-0", "Apache-2.0", "BSD-2-Clause", "BSD-3-Clause", "0BSD", "ISC", "Zlib"),
     *("BSL-1.0", "PSF-2.0", "Python-2.0", "Unlicense", "CC0-1.0"),
@@ -37,6 +44,8 @@ class Source(Section):
     """Chooses the heuristic rules (`general` has none), and the rate in a phase."""
     field: str | None = Field(None, min_length=1)
     """The key or column that holds the text; null looks for `text`, `content` and the like."""
+    columns: Columns = {}
+    """Column names, each with its role: several as `text` are joined, and `ignore` is not read."""
     languages: tuple[str, ...] = ()
     """ISO 639-1 codes of the languages to keep; empty keeps all."""
     licences: tuple[str, ...] | None = (*PERMISSIVE, "unknown")
@@ -45,6 +54,11 @@ class Source(Section):
     """Examples on which to train a classifier for this source."""
     scrub: bool = True
     """Whether personal data and secrets are replaced."""
+
+    @property
+    def roles(self) -> Columns:
+        """`columns`, with `field`."""
+        return self.columns | ({self.field: "text"} if self.field else {})
 
 
 class RephraseConfig(Section):

@@ -1,6 +1,5 @@
 """YAML as a tree in which every value remembers where it was written."""
 
-import codecs
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
@@ -9,18 +8,15 @@ from pathlib import Path
 import yaml
 from pydantic import JsonValue
 
+from k3.encoding import DAMAGE, decode
 from k3.errors import UserError
 
 _TAG = "tag:yaml.org,2002:"
 # YAML 1.1 reads `3e-4` as text, `010` as 8 and `1:30` as 90, so numbers are read here instead.
 _INTEGER = re.compile(r"[-+]?\d+(_\d+)*")
 _NUMBER = re.compile(r"[-+]?(\d+(_\d+)*\.?\d*|\.\d+)(?P<exponent>[eE][-+]?\d+)?")
-_BYTE_ORDER_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+LARGEST, VALUES, NESTING = 2**20, 100_000, 64
+"""A document's characters, its values with every alias written out, and its levels."""
 
 
 @dataclass(frozen=True)
@@ -79,20 +75,19 @@ class Node:
 def read(path: Path, layer: int) -> Node:
     origin = Origin(str(path), path.resolve().parent, layer)
     try:
-        raw = path.read_bytes()
+        with path.open("rb") as file:
+            text = decode(file.read(4 * LARGEST + 8), str(path))
     except OSError as error:
         raise origin.error(f"cannot be read: {error.strerror}") from error
-    encoding = next((e for mark, e in _BYTE_ORDER_MARKS if raw.startswith(mark)), "utf-8-sig")
-    try:
-        text = raw.decode(encoding)
-    except UnicodeDecodeError as error:
-        line = raw.count(b"\n", 0, error.start) + 1
-        raise replace(origin, line=line).error("this is not UTF-8; save the file so") from error
+    if DAMAGE in text:
+        line = text.count("\n", 0, text.index(DAMAGE)) + 1
+        raise replace(origin, line=line).error("this is not UTF-8; save the file so")
     return parse(text, replace(origin, line=1))
 
 
 def parse(text: str, origin: Origin) -> Node:
     try:
+        _check_limits(text, origin)
         root = yaml.compose(text, yaml.SafeLoader)
     except yaml.MarkedYAMLError as error:
         cause = ", ".join(filter(None, (error.context, error.problem)))
@@ -105,6 +100,36 @@ def parse(text: str, origin: Origin) -> Node:
     except yaml.YAMLError as error:
         raise origin.error(f"not UTF-8 text: {str(error).splitlines()[0]}") from error
     return Node(None, origin) if root is None else _convert(root, origin.at(root.start_mark), ())
+
+
+def _check_limits(text: str, origin: Origin) -> None:
+    """On the parser's events, before any tree is built: a few aliases can stand for billions."""
+    if len(text) > LARGEST:
+        raise replace(origin, line=None).error("over the limit of 1 MiB for a YAML document")
+    values = 0
+    anchored: dict[str | None, tuple[int, int]] = {}  # Its values, and its levels.
+    opened: list[tuple[str | None, int]] = []  # Its anchor, and the values before it.
+    deepest = [0]  # The level reached within each.
+    for event in yaml.parse(text, yaml.SafeLoader):
+        if isinstance(event, yaml.CollectionStartEvent):
+            opened.append((event.anchor, values))
+            deepest.append(len(opened))
+            values += 1
+        elif isinstance(event, yaml.CollectionEndEvent):
+            (anchor, before), level = opened.pop(), deepest.pop()
+            anchored[anchor] = values - before, level - len(opened)
+            deepest[-1] = max(deepest[-1], level)
+        elif isinstance(event, yaml.AliasEvent):
+            size, levels = anchored.get(event.anchor, (1, 0))
+            values, deepest[-1] = values + size, max(deepest[-1], len(opened) + levels)
+        elif isinstance(event, yaml.ScalarEvent):
+            anchored[event.anchor] = 1 + len(event.value) // 100, 0  # A long text weighs more.
+            values += anchored[event.anchor][0]
+        if deepest[-1] > NESTING:
+            raise origin.at(event.start_mark).error(f"nested over the limit of {NESTING} levels")
+        if values > VALUES:
+            cause = f"over the limit of {VALUES:,} values, counting each alias in full"
+            raise origin.at(event.start_mark).error(cause)
 
 
 def _convert(node: yaml.Node, origin: Origin, outer: tuple[yaml.Node, ...]) -> Node:
@@ -149,6 +174,8 @@ def _mapping(
 def _scalar(node: yaml.ScalarNode) -> str | int | float | bool | None:
     text: str = node.value
     if node.style:
+        return text
+    if len(text) > 100:  # No number that Python would refuse to convert.
         return text
     if _INTEGER.fullmatch(text):
         return int(text)

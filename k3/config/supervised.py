@@ -4,7 +4,7 @@ from typing import Literal, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, model_validator
 
-from k3.config.data import TextDomain
+from k3.config.data import Columns, TextDomain
 from k3.config.inputs import Files, ImportPath
 from k3.config.model import LoRAConfig
 from k3.config.optimizer import LoopConfig, OptimizerConfig, ReplayConfig
@@ -81,6 +81,8 @@ class PretrainConfig(PretrainSettings):
 class ConversationFiles(Section):
     path: Files
     """Conversations in any shape that k3 reads; of a preference pair, the chosen side."""
+    columns: Columns = {}
+    """Column names, each with its role."""
     per_step: PositiveInt
     """Conversations in a step."""
     effort: Effort = "max"

@@ -15,8 +15,8 @@ from k3.chat.pictures import png_bytes, read_picture
 from k3.config.supervised import ConversationFiles
 from k3.data.clean.dedup import EvaluationSets, Words
 from k3.data.read.conversations import KEYS, Conversation, conversation_of
-from k3.data.read.files import Broken
-from k3.data.read.records import file_records, hopeless, parsed, record_files
+from k3.data.read.fields import Broken
+from k3.data.read.records import Reading, file_records, hopeless, parsed, record_files
 from k3.data.report import RecordOrigin, Tally
 from k3.data.shards import ShardWriter, Tokens, TokenShard, shuffled
 from k3.errors import UserError
@@ -46,10 +46,10 @@ class Chats:
         *,
         vision: bool,
     ) -> None:
-        self.config, self.tally = config, Tally()
+        self.config, self.tally = config, Tally(reading=Reading(config.columns))
         self._chat, self._exams, self._vision = chat, exams, vision
         scratch.mkdir(exist_ok=True)
-        with ExitStack() as stack:
+        with self.tally.reading.reported(config.path), ExitStack() as stack:
             writers = [stack.enter_context(ShardWriter(scratch, *s)) for s in _SHARDS.items()]
             draws = np.array(self._tokenise(writers))
         self.tally.require_whole(config.path, config.max_broken)
@@ -81,7 +81,8 @@ class Chats:
         tokens, mask, pictures, shown = writers
         tally, draws = self.tally, list[float]()
         for file in record_files(self.config.path):
-            for record in parsed(file_records(file, KEYS), conversation_of, "not a conversation"):
+            records = file_records(file, tally.reading.keys(KEYS))
+            for record in parsed(records, conversation_of, "not a conversation", tally.reading):
                 tally.records += 1
                 origin = RecordOrigin(file.name, record.place.line)
                 if isinstance(record, Broken):
@@ -102,6 +103,9 @@ class Chats:
     def _render(self, record: Conversation, origin: RecordOrigin) -> Rendered | None:
         config, tally = self.config, self.tally
         text = "\n".join(filter(None, (t for m in record.messages for t in (m.thinking, m.text))))
+        if record.undesirable:
+            tally.drop("read", "labelled as a bad example", origin, text)
+            return None
         if len(text) > CHARACTERS_A_TOKEN * config.max_tokens:
             tally.drop("length", "too long", origin, text, f"{len(text):,} characters")
             return None
@@ -125,7 +129,7 @@ class Chats:
             tally.drop("length", "without assistant tokens", origin, text)
             return None
         if rendered.pictures and not self._vision:
-            raise UserError(f"{record.place}: it shows a picture, and the model has no vision")
+            raise UserError(f"{record.place}: it shows an image, and the model has no vision")
         if place := self._exams.overlapping(Words(text)):
             tally.drop("evaluation", "overlap", origin, text, place)
             return None

@@ -24,7 +24,8 @@ from k3.data.clean.scrub import scrubbed
 from k3.data.corpus import CorpusEntry, write_split
 from k3.data.flow import Flow
 from k3.data.read.documents import Captioned, source_captioned
-from k3.data.read.files import Broken, list_files
+from k3.data.read.fields import Broken
+from k3.data.read.files import list_files
 from k3.data.report import RecordOrigin, Tally
 from k3.data.selection import Passed, Spool
 from k3.data.shards import CAPTIONS, PICTURES, ShardWriter

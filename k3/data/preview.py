@@ -1,7 +1,7 @@
 """Records as the pipeline reads them, in a form to show."""
 
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from itertools import islice
 from statistics import mode
 from typing import Any, Literal
@@ -9,13 +9,26 @@ from typing import Any, Literal
 from k3.chat.markup import render_spans, render_text
 from k3.chat.openai import message_to_openai, tool_to_openai
 from k3.data.read import conversations, problems
-from k3.data.read.documents import TEXT_KEYS, document_files, source_documents
-from k3.data.read.files import Broken, FileRecord, Place
-from k3.data.read.records import file_records, holds_records, parsed, source_records
+from k3.data.read.documents import document_files, source_documents
+from k3.data.read.fields import (
+    ANSWER,
+    CHOICES,
+    CHOSEN,
+    PROMPT,
+    QUESTION,
+    REPLY,
+    TESTS,
+    TEXT,
+    TURNS,
+    Broken,
+    FileRecord,
+    Place,
+)
+from k3.data.read.records import Reading, file_records, holds_records, parsed, source_records
 
-Kind = Literal["text", "chat", "tasks"]
+Kind = Literal["text", "chat", "tasks", "prompts"]
 
-_OF_A_TASK = {*problems.TESTS, *problems.ANSWER} - {"output", "label", "target"}
+_OF_A_TASK = {*TESTS, *ANSWER, *CHOICES, "reward_model"} - {"output", "label", "target"}
 """The last three hold an answer only in a file that is said to hold tasks."""
 
 
@@ -33,33 +46,39 @@ class Preview:
         return {"text": "".join(text for text, _ in self.spans), **self.notes, **self.data}
 
 
-def detect_kind(source: str) -> Kind:
+def detect_kind(source: str, reading: Reading) -> Kind:
     """What most of the first records look like."""
+    if set(reading.columns.values()) - {"ignore"} == {"text"}:
+        return "text"
     tables = [file for file in document_files(source)[0] if holds_records(file)]
-    known = conversations.KEYS | problems.KEYS | set(TEXT_KEYS)
+    known = reading.keys({*conversations.KEYS, *problems.KEYS, *TEXT})
     records = islice(file_records(tables[0], known), 100) if tables else ()
-    kinds = (_kind(set(record.fields)) for record in records if isinstance(record, FileRecord))
+    readable = (r.with_columns(reading.columns) for r in records if isinstance(r, FileRecord))
+    kinds = (_kind(r.fields.keys() - r.columns.keys() | set(r.columns.values())) for r in readable)
     return mode([kind for kind in kinds if kind] or ["text"])
 
 
 def _kind(keys: set[str]) -> Kind | None:
-    if keys & {*conversations.TURNS, *conversations.CHOSEN}:
+    if keys & {*TURNS, *CHOSEN}:
         return "chat"
-    if keys & set(problems.QUESTION) and keys & _OF_A_TASK:
+    if keys & set(QUESTION) and keys & _OF_A_TASK:
         return "tasks"
-    if keys & set(conversations.PROMPT) and keys & set(conversations.REPLY):
+    if keys & set(PROMPT) and keys & set(REPLY):
         return "tasks" if "solution" in keys else "chat"
-    return "text" if keys & set(TEXT_KEYS) else None
+    return "text" if keys & set(TEXT) else "prompts" if keys & set(PROMPT) else None
 
 
-def previews(source: str, kind: Kind, field: str | None = None) -> Iterator[Preview | Broken]:
-    if kind == "chat":
-        return parsed(source_records(source, conversations.KEYS), _chat, "not a conversation")
-    if kind == "tasks":
-        return parsed(source_records(source, problems.KEYS), _task, "not a problem")
+def previews(source: str, kind: Kind, reading: Reading) -> Iterator[Preview | Broken]:
+    if kind != "text":
+        keys, parse, reason = {
+            "chat": (conversations.KEYS, _chat, "not a conversation"),
+            "tasks": (problems.KEYS, _task, "not a problem"),
+            "prompts": (problems.KEYS, _prompt, "not a prompt"),
+        }[kind]
+        return parsed(source_records(source, reading.keys(keys)), parse, reason, reading)
     return (
         found if isinstance(found, Broken) else Preview(found.place, [(found.text, False)])
-        for found in source_documents(source, field)
+        for found in source_documents(source, reading)
         if isinstance(found, Broken) or found.text.strip()
     )
 
@@ -73,7 +92,8 @@ def _chat(record: FileRecord) -> Preview:
         spans.append((text, sampled and turn not in chat.untrained))
     data: dict[str, Any] = {"messages": [message_to_openai(message) for message in chat.messages]}
     data["trained"] = [text for text, trained in spans if trained]
-    notes = {} if data["trained"] else {"warning": "no assistant tokens, so it is not trained on"}
+    cause = "labelled as a bad example" if chat.undesirable else "no assistant tokens"
+    notes = {} if data["trained"] else {"warning": f"{cause}, so it is not trained on"}
     if chat.tools:
         data["tools"] = [tool_to_openai(tool) for tool in chat.tools]
     if chat.rejected:
@@ -85,5 +105,20 @@ def _chat(record: FileRecord) -> Preview:
 def _task(record: FileRecord) -> Preview:
     problem = problems.problem_of(record)
     shown = ("answer", "working", "entry_point", "tests", "solution")
-    notes = {key: value for key, value in asdict(problem).items() if key in shown and value}
+    notes = {key: value for key in shown if (value := getattr(problem, key, ""))}
+    if isinstance(problem, problems.ProblemRecord):
+        problems.documents_of(record)
+        if problem.earlier:
+            notes["earlier"] = "\n".join(f"{m.role}: {m.text}" for m in problem.earlier)
+        if problem.answers[1:]:
+            notes["also_accepted"] = "\n".join(problem.answers[1:])
+        if len(problem.answer) > problems.LONGEST_ANSWER:
+            record.doubts["an answer is too long to compare, and environments set it aside"] = ""
     return Preview(problem.place, [(problem.question, False)], notes)
+
+
+def _prompt(record: FileRecord) -> Preview:
+    row = problems.prompt_of(record)
+    text = "\n".join(f"{message.role}: {message.text}" for message in row.messages)
+    notes = {"columns": ", ".join(sorted(row.columns))} if row.columns else {}
+    return Preview(row.place, [(text, False)], notes, {"prompt": row.prompt})

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple, get_args
 
 from k3.data.clean.scrub import scrubbed
-from k3.data.read.files import Broken
-from k3.data.read.records import check_broken
+from k3.data.read.fields import Broken
+from k3.data.read.records import Reading, check_broken
 
 Step = Literal[
     "read",
@@ -56,6 +56,7 @@ class Tally:
     examples: dict[tuple[Step, str], list[DroppedRecord]] = field(default_factory=dict)
     broken: list[tuple[RecordOrigin, Broken]] = field(default_factory=list)
     facts: dict[str, float] = field(default_factory=dict)
+    reading: Reading = field(default_factory=Reading)
 
     def drop(
         self, step: Step, reason: str, origin: RecordOrigin, text: str = "", note: str = ""
@@ -80,6 +81,7 @@ class Tally:
         self.dropped += other.dropped
         self.changed += other.changed
         self.broken += other.broken
+        self.reading.merge(other.reading)
         for key, examples in other.examples.items():
             self.examples[key] = sorted([*self.examples.get(key, ()), *examples])[:EXAMPLES]
 
@@ -91,8 +93,6 @@ class Tally:
         reasons = (f"{count:,} {reason}" for (_, reason), count in self.dropped.most_common(4))
         return f"{self.records:,} records, of which were dropped: {', '.join(reasons) or 'none'}"
 
-
-# What each step kept and dropped, for programs and for people.
 
 VERSION = 1
 _STYLE = (
@@ -141,7 +141,9 @@ def _source(key: str, tally: Tally) -> dict[str, Any]:
             left -= sum(entry["records"] for entry in dropped)
             steps.append({"step": step, "kept": left, "dropped": dropped, "changed": changed})
     assert left == tally.kept, f"{key}: {left} records were not dropped, but {tally.kept} are kept"
-    return {"source": key, "records": tally.records, "kept": left, "steps": steps, **tally.facts}
+    counts = {"source": key, "records": tally.records, "kept": left, "steps": steps}
+    unused = dict(sorted(tally.reading.unused.items()))
+    return counts | tally.facts | ({"unused_fields": unused} if unused else {})
 
 
 def _dropped(tally: Tally, step: Step) -> list[dict[str, Any]]:
@@ -163,6 +165,8 @@ def _page(sources: list[dict[str, Any]]) -> Iterator[str]:
     for source in sources:
         facts = (f"{k.replace('_', ' ')}: {v:,.9g}" for k, v in source.items() if _number(v))
         yield f"<h2>{escape(source['source'])}</h2><p>{', '.join(facts)}</p>"
+        if unused := source.get("unused_fields"):
+            yield f"<p>fields that were not used: {escape(', '.join(unused))}</p>"
         yield "<table><tr><th>step<th>kept<th>dropped and changed"
         for step in source["steps"]:
             yield f"<tr><td>{step['step']}<td>{step['kept']:,}<td>"

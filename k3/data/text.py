@@ -17,8 +17,9 @@ from k3.data.clean.quality import Classifier
 from k3.data.corpus import CorpusEntry, write_split
 from k3.data.flow import Flow
 from k3.data.read.documents import Document, document_files, file_documents, warn_of_unread
-from k3.data.read.files import Broken, File
-from k3.data.read.records import hopeless
+from k3.data.read.fields import Broken
+from k3.data.read.files import File
+from k3.data.read.records import Reading, hopeless
 from k3.data.report import RecordOrigin, Tally
 from k3.data.selection import Parts, Passed, Spool, select
 from k3.errors import UserError
@@ -35,8 +36,8 @@ class Listed:
     licence: File | None
 
 
-Batch = tuple[int, list[tuple[Listed, int, Document | Broken]]]
-"""A source's number, and records with their file and their number in it."""
+Batch = tuple[int, list[tuple[Listed, int, Document | Broken]], Reading]
+"""A source's number, records with their file and their number in it, and what was not used."""
 
 
 class TextPipeline:
@@ -141,20 +142,20 @@ def _groups(files: list[Listed], size: int) -> Iterator[list[Listed]]:
 
 
 def _read(index: int, source: Source, files: list[Listed]) -> Iterator[Batch]:
-    records, size = [], 0
+    records, size, reading = [], 0, Reading(source.roles)
     for listed in files:
-        for number, record in enumerate(file_documents(listed.file, source.field)):
+        for number, record in enumerate(file_documents(listed.file, reading)):
             records.append((listed, number, record))
             size += _OVERHEAD + (len(record.text) if isinstance(record, Document) else 0)
             if size >= BATCH_CHARACTERS:
-                yield index, records
+                yield index, records, Reading()
                 records, size = [], 0
-    yield index, records
+    yield index, records, reading
 
 
 def _clean(cleaners: Sequence[Cleaner], batch: Batch) -> Passed:
-    source, records = batch
-    passed = Passed(source, Tally(records=len(records)))
+    source, records, reading = batch
+    passed = Passed(source, Tally(records=len(records), reading=reading))
     for listed, number, record in records:
         origin = RecordOrigin(listed.file.name, record.place.line)
         if isinstance(record, Broken):

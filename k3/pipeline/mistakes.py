@@ -7,7 +7,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from k3.errors import InfrastructureError, UserError
+from k3.errors import InfrastructureError, UserError, visible
 from k3.pipeline.job import Stopped
 from k3.records.storage import StoreFault
 
@@ -39,5 +39,5 @@ def exit_on_mistake() -> Iterator[None]:
             message, status = str(error), 2
         else:
             raise
-        print(f"k3: {message}", file=sys.stderr)
+        print(f"k3: {visible(message)}", file=sys.stderr)
         raise SystemExit(status) from None

@@ -13,12 +13,17 @@ from k3.config.supervised import ConversationFiles
 from k3.data.chats import Chats
 from k3.data.clean.dedup import EvaluationSets
 from k3.data.read.conversations import read_conversations
-from k3.data.read.problems import read_problems
+from k3.data.read.problems import KEYS, problem_of
+from k3.data.read.records import read_records
 from k3.errors import UserError
 from k3.records.message import Message, Picture, ToolCall
 
 ASK, REPLY = {"role": "user", "content": "Q"}, {"role": "assistant", "content": "A"}
 PLAIN = (Message("user", "Q"), Message("assistant", "A"))
+
+
+def read_problems(source, max_broken=0):
+    return read_records(source, problem_of, KEYS, max_broken)
 
 
 def calling(name, arguments):
@@ -69,7 +74,7 @@ def test_calls_parts_and_reasoning_are_read_in_every_form(save):
         {"conversations": [parts, *turns, tagged]},
     ]
     expected = (
-        Message("user", ("Q",)),
+        Message("user", "Q"),
         Message("assistant", tool_calls=(ToolCall("f", {"City": 1}),)),
         Message("tool", '{"ok": 1}'),
         Message("assistant", "A", "hm"),

@@ -13,10 +13,9 @@ import pytest
 
 from k3.data.read import documents
 from k3.data.read import files as limits
-from k3.data.read import files as streams
-from k3.data.read import records as json_records
 from k3.data.read.documents import document_files, read_documents, source_documents
-from k3.data.read.files import Broken, list_files
+from k3.data.read.fields import Broken
+from k3.data.read.files import list_files
 from k3.errors import UserError
 
 TEXTS = ["Café “one”, and; more\n\n\n\nsecond line", "two"]
@@ -151,7 +150,7 @@ def test_damage_that_would_lose_records_uncounted_is_an_error(save, name, conten
 
 def test_a_record_over_the_limit_is_set_aside(save, monkeypatch):
     monkeypatch.setattr(limits, "RECORD_SIZE", 50_000)
-    monkeypatch.setattr(streams, "CHUNK", 1000)
+    monkeypatch.setattr(limits, "CHUNK", 1000)
     path = save("a.jsonl", [{"text": "a"}, {"text": "x" * 10**6}, {"text": "z"}])
     assert outcomes(path) == [(1, "a"), (2, limits.TOO_LARGE), (3, "z")]
 
@@ -166,9 +165,7 @@ def test_a_decompression_bomb_is_refused_near_its_start(save, monkeypatch):
 @pytest.mark.parametrize("seed", range(12))
 def test_records_and_lines_do_not_depend_on_where_the_buffer_ends(save, monkeypatch, seed):
     rng = Random(seed)
-    monkeypatch.setattr(streams, "CHUNK", rng.randint(8, 90))
-    monkeypatch.setattr(streams, "_SAMPLE", 16)
-    monkeypatch.setattr(json_records, "_LOOKAHEAD", 64)
+    monkeypatch.setattr(limits, "CHUNK", rng.randint(8, 90))
     wanted = [
         "a" + "".join(rng.choices('é"\\\n{}[], 😀x', k=rng.randrange(200))) for _ in range(30)
     ]
@@ -259,7 +256,7 @@ def test_a_book_is_one_record(shared):
 
 def test_reading_and_asking_need_neither_ray_nor_torch():
     code = (
-        "import sys, k3.language, k3.data.preview, k3.pipeline.keys;"
+        "import sys, k3.infer.client, k3.data.preview, k3.pipeline.keys;"
         "assert not {'ray', 'torch', 'transformers'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", code], check=True)

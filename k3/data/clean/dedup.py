@@ -17,8 +17,8 @@ from xxhash import xxh3_64_intdigest
 from k3.chat.pictures import MAX_FRAMES
 from k3.config.section import needs_extra
 from k3.data.read import conversations, problems
-from k3.data.read.documents import TEXT_KEYS, document_files, file_documents
-from k3.data.read.files import Broken, FileRecord
+from k3.data.read.documents import document_files, file_documents
+from k3.data.read.fields import TESTS, TEXT, Broken, FileRecord
 from k3.data.read.records import file_records, holds_records, whole
 from k3.records.message import Picture
 
@@ -198,9 +198,9 @@ def repaired(text: str) -> str:
 SPAN, SHORTEST = 13, 8
 """Words in a row. A shorter field must match whole, and one below `SHORTEST` is too common."""
 
-_KEYS = problems.KEYS | conversations.KEYS | set(TEXT_KEYS)
+_KEYS = problems.KEYS | conversations.KEYS | set(TEXT)
 # Tests are runs of small numbers, and the rest is shared by a set's records and by much else.
-_NOT_CONTENT = frozenset({*problems.TESTS, "system", "tools", "functions"})
+_NOT_CONTENT = frozenset({*TESTS, "system", "tools", "functions"})
 
 
 class EvaluationSets:

@@ -1,51 +1,45 @@
-"""Conversations and preference pairs, in whichever shape a file holds them."""
+"""Conversations, preference pairs and prompts, in whichever shape a file holds them."""
 
-import json
+import re
 import reprlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
 from k3.chat.markup import text_pieces
 from k3.chat.openai import messages_from_openai, tools_from_openai
+from k3.config.data import Columns
 from k3.config.tasks import EFFORTS, Effort
-from k3.data.read.files import (
-    MAX_BROKEN,
+from k3.data.read.fields import (
+    CHOSEN,
+    CONTEXT,
+    EFFORT,
+    LABEL,
+    PROMPT,
+    REASONING,
+    REJECTED,
+    REPLY,
+    SYSTEM,
+    TOOLS,
+    TURNS,
     FileRecord,
     Place,
-    first_of,
-    plain_key,
+    as_text,
     plain_keys,
+    truth,
     unpacked,
 )
+from k3.data.read.files import MAX_BROKEN
 from k3.data.read.records import read_records
+from k3.data.read.turns import Turn, is_message, read_tools, read_turns, transcript
 from k3.errors import UserError
 from k3.records.message import Message, Tool
 
-TURNS = ("messages", "conversations", "conversation", "dialogue", "dialog", "chat")
-PROMPT = ("instruction", "prompt", "question", "query", "problem", "input")
-REPLY = ("output", "completion", "response", "answer", "solution")
-CHOSEN = ("chosen", "preferred_output", "chosen_response")
-REJECTED = ("rejected", "non_preferred_output", "rejected_response")
 KEYS = frozenset({*TURNS, *PROMPT, *REPLY, *CHOSEN, *REJECTED, "system", "tools"})
 
-_ROLES = {
-    "human": "user",
-    "gpt": "assistant",
-    "chatgpt": "assistant",
-    "bot": "assistant",
-    "model": "assistant",
-    "ai": "assistant",
-    "observation": "tool",
-    "ipython": "tool",
-    "function_response": "tool",
-    "tool_response": "tool",
-}
-_CONTENT = ("content", "value", "text")
-_CALLS = ("function_call", "tool_call")
-_PARTS = {"input_text": "text", "output_text": "text"}
-
-Entry = dict[str, Any]
+_EFFORTS = {"minimal": "low", "medium": "high", "xhigh": "max"}
+_PRINTED_MESSAGES = re.compile(r"\s*\[\s*\{'(role|content|from|value)':")
 
 
 @dataclass(frozen=True)
@@ -58,171 +52,207 @@ class Conversation:
     """Of a preference pair: the prompt and the rejected reply."""
     effort: Effort | None = None
     untrained: frozenset[int] = frozenset()
-    """The assistant's turns, counted from 0, that have `weight: 0`."""
+    """The assistant's turns, counted from 0, that are context or are marked as bad."""
+    prompt: tuple[Message, ...] = ()
+    """Of a preference pair: the messages with which both sides start."""
+    undesirable: bool = False
+    """The record is labelled as a bad example, as in KTO's files."""
 
 
-def read_conversations(source: str | Path, max_broken: float = MAX_BROKEN) -> list[Conversation]:
-    return read_records(source, conversation_of, KEYS, max_broken)
+def read_conversations(
+    source: str | Path, max_broken: float = MAX_BROKEN, columns: Columns | None = None
+) -> list[Conversation]:
+    return read_records(source, conversation_of, KEYS, max_broken, columns)
+
+
+def read_pairs(source: str | Path, columns: Columns | None = None) -> list[Conversation]:
+    def pair_of(record: FileRecord) -> Conversation:
+        if not (conversation := conversation_of(record)).rejected:
+            raise UserError("a preference pair needs `chosen` and `rejected`")
+        return conversation
+
+    return read_records(source, pair_of, KEYS, columns=columns)
 
 
 def conversation_of(record: FileRecord) -> Conversation:
-    if isinstance(request := record.nested("input"), dict) and "messages" in plain_keys(request):
-        record = FileRecord(record.place, record.fields | {"input": None} | plain_keys(request))
-    if record.get("images", "image", "videos", "video", "audios"):
-        raise UserError("a picture must be an `image_url` part of its message, with a data: URL")
-    start, rejected = _start(record), []
-    if record.get(*CHOSEN) is not None or record.get(*REJECTED) is not None:
-        entries, rejected = (_side(record, start, keys) for keys in (CHOSEN, REJECTED))
-    elif record.get(*TURNS) is not None and start and start[-1]["role"] == "assistant":
-        entries = start
-    else:
-        entries = start + _turns(record.get(*REPLY), "assistant")
-        if record.get(*TURNS) is None and not (start and record.fields.keys() & set(REPLY)):
-            raise record.lacks("`messages`, `conversations`, or prompt with a reply")
-    if not entries:
-        raise UserError("messages: there are none")
-    system = record.text("system", "system_prompt")
-    lead = [{"role": "system", "content": system}] * bool(system)
-    entries, rejected = (
-        e if not e or e[0]["role"] == "system" else lead + e for e in (entries, rejected)
-    )
-    replies = [entry for entry in entries if entry["role"] == "assistant"]
-    conversation = Conversation(
+    record = _unwrapped(record)
+    if record.key("images", "image", "videos", "video", "audios"):
+        raise UserError("an image must be an `image_url` part of its message, with a data: URL")
+    turns, rejected, shared = _pair(record) if record.key(*CHOSEN, *REJECTED) else _single(record)
+    label = None if rejected else truth(record.value(record.key(*LABEL) or ""))
+    if label is not None and not truth(record.get(*LABEL)):
+        record.doubts["labelled as a bad example, and not trained on"] = f"`{record.key(*LABEL)}`"
+    trained = [
+        turn["trained"] and index >= shared and label is not False
+        for index, turn in enumerate(turns)
+        if turn["role"] == "assistant"
+    ]
+    messages = checked_messages(turns, record)
+    return Conversation(
         record.place,
-        tuple(messages_from_openai(entries)),
-        _tools(record),
-        tuple(messages_from_openai(rejected, "rejected")),
+        messages,
+        tools_of(record),
+        checked_messages(rejected, record, "rejected"),
         _effort(record),
-        frozenset(index for index, reply in enumerate(replies) if reply.get("weight") in (0, "0")),
+        frozenset(index for index, flag in enumerate(trained) if not flag),
+        messages[:shared] if rejected else (),
+        undesirable=label is False,
     )
-    for messages in (conversation.messages, conversation.rejected):
-        text_pieces(messages)  # Refuses what cannot be rendered, such as a result without a call.
-    return conversation
 
 
-def _start(record: FileRecord) -> list[Entry]:
-    """The whole conversation, or else all that comes before its last reply."""
-    if record.get(*TURNS) is not None:
-        if not isinstance(turns := record.nested(*TURNS), list):
-            raise UserError(f"messages: expected a list, got {reprlib.repr(turns)}")
-        return _entries(turns)
-    prompt = record.get(*PROMPT)
-    if isinstance(prompt, str) and prompt is not record.get("input"):
-        prompt = "\n\n".join(filter(str.strip, (prompt, record.text("input", "context"))))
+def checked_messages(
+    turns: list[Turn], record: FileRecord, name: str = "messages"
+) -> tuple[Message, ...]:
+    messages = tuple(messages_from_openai(turns, name))
+    text_pieces(messages)  # Refuses what cannot be rendered, such as a result without a call.
+    record.holds(text for message in messages for text in (message.text, message.thinking))
+    return messages
+
+
+def tools_of(record: FileRecord) -> tuple[Tool, ...]:
+    return tuple(tools_from_openai(read_tools(record.get(*TOOLS))))
+
+
+def prompt_turns(record: FileRecord, names: tuple[str, ...]) -> list[Turn]:
+    """All that comes before a reply: `history`, and the prompt under one of `names`."""
     history = record.nested("history") or []
-    if not isinstance(history, list) or any(
-        not isinstance(p, list) or len(p) != 2 for p in history
-    ):
-        raise UserError("history: expected a list of [question, answer] pairs")
-    earlier = [e for q, a in history for e in _turns(q, "user") + _turns(a, "assistant")]
-    return earlier + _turns(prompt, "user")
+    if isinstance(history, list) and all(isinstance(p, list) and len(p) == 2 for p in history):
+        roles = ("user", "assistant")
+        history = [{"role": roles[i], "content": pair[i]} for pair in history for i in (0, 1)]
+    elif not (isinstance(history, list) and all(map(is_message, history))):
+        raise UserError("history: expected messages, or a list of [question, answer] pairs")
+    key, prompt = record.key(*names), record.get(*names)
+    if not (asked := _messages_in(prompt, record)) and isinstance(prompt, str):
+        asked = transcript(prompt)
+        # Only a transcript that stops where the reply begins is one; another is the user's text.
+        asked = asked[:-1] if asked and not asked[-1]["content"] else []
+    if key and not asked:
+        text = prompt if isinstance(prompt, list) else statement(record, key, as_text(prompt, key))
+        asked = [{"role": "user", "content": text}]
+    return read_turns(history + asked, record)
 
 
-def _side(record: FileRecord, start: list[Entry], keys: tuple[str, ...]) -> list[Entry]:
-    turns = _turns(record.get(*keys), "assistant")
-    if not turns:
-        raise record.lacks(f"`{keys[0]}`")
-    # Some files repeat the prompt in both sides.
-    entries = turns if turns[0]["role"] in ("system", "user") else start + turns
-    if not any(entry["role"] == "user" for entry in entries):
-        raise record.lacks("`prompt` for the pair")
-    return entries
+def statement(record: FileRecord, key: str, asked: str) -> str:
+    """The whole of what is asked. An instruction leads, and a question follows its context."""
+    instruction = asked if key == "instruction" else record.optional("instruction")
+    question = record.optional("question", "problem", "query") if key == "instruction" else asked
+    more = "" if key == "input" else record.optional("input")
+    parts = (instruction, record.optional(*CONTEXT), question, more)
+    # A `prompt` may hold the other columns already, as a filled-in template does.
+    new = (p for p in parts if p is asked or not (key == "prompt" and p.strip() in asked))
+    return "\n\n".join(dict.fromkeys(filter(str.strip, new)))
 
 
-def _turns(value: Any, role: str) -> list[Entry]:
-    """Text is one turn of `role`. It may also be a message, or a list of them."""
-    turns = unpacked(value)
-    turns = turns if isinstance(turns, list) else [turns]
-    if turns and all(
-        isinstance(t, dict) and plain_keys(t).keys() & {"role", "from"} for t in turns
-    ):
-        return _entries(turns)
-    if value is None:
+def with_system(turns: list[Turn], record: FileRecord) -> list[Turn]:
+    if not turns or turns[0]["role"] == "system" or not (system := record.optional(*SYSTEM)):
+        return turns
+    return [{"role": "system", "content": system.removeprefix("SYSTEM: ")}, *turns]
+
+
+def whole_turns(record: FileRecord) -> list[Turn]:
+    """Those of a field that holds the conversation itself; none if there is no such field."""
+    if (written := record.nested(*TURNS)) is None:
         return []
-    return [{"role": role, "content": str(value) if isinstance(value, int | float) else value}]
+    turns = transcript(written) if isinstance(written, str) else written
+    if not (turns and isinstance(turns, list)):
+        raise UserError(f"messages: expected a list, got {reprlib.repr(written)}")
+    return read_turns(turns, record)
 
 
-def _entries(turns: list[Any]) -> list[Entry]:
-    """In OpenAI's form. ShareGPT's calls are turns of their own, and join the assistant's."""
-    entries: list[Entry] = []
-    for index, turn in enumerate(turns):
-        if not isinstance(turn, dict):
-            raise UserError(f"messages[{index}]: expected an object, got {reprlib.repr(turn)}")
-        entry = plain_keys(turn)
-        role = first_of(entry, ("role", "from", "speaker"))
-        role = plain_key(role.lower()) if isinstance(role, str) else role
-        role, content = _ROLES.get(str(role), role), first_of(entry, _CONTENT)
-        if role == "user" and all(entry.get(key) is None for key in _CONTENT):
-            raise UserError(f"messages[{index}]: a user's turn has no `content`")
-        if role not in _CALLS:
-            entries.append(_entry(entry, role, content))
-            continue
-        if not entries or entries[-1]["role"] != "assistant":
-            entries.append({"role": "assistant", "tool_calls": []})
-        entries[-1]["tool_calls"] += _functions(content, f"messages[{index}].value")
-    return entries
+def _unwrapped(record: FileRecord) -> FileRecord:
+    """OpenAI's preference files keep a request under `input`."""
+    request = unpacked(record.fields.get("input"))
+    if not isinstance(request, dict) or "messages" not in plain_keys(request):
+        return record
+    record.used.add("input")
+    return replace(record, fields=record.fields | {"input": None} | plain_keys(request))
 
 
-def _entry(entry: Entry, role: object, content: Any) -> Entry:
-    if isinstance(content, list) and role != "tool":
-        content = [_part(part) for part in content]
-    elif isinstance(content, int | float) or (role == "tool" and _is_data(content)):
-        content = json.dumps(content, ensure_ascii=False, default=str)
-    calls = entry.get("tool_calls") or entry.get("function_call")
-    entry |= {"role": role, "content": content, "tool_calls": _functions(calls, "tool_calls")}
-    entry["reasoning_content"] = first_of(entry, ("reasoning_content", "reasoning", "thinking"))
-    if role == "assistant" and isinstance(content, str) and not entry["reasoning_content"]:
-        thought, closed, rest = content.lstrip().partition("</think>")
-        if closed and thought.startswith("<think>"):
-            entry["reasoning_content"] = thought.removeprefix("<think>").strip()
-            entry["content"] = rest.lstrip()
-    return entry | {"function_call": None}
+def _single(record: FileRecord) -> tuple[list[Turn], list[Turn], int]:
+    """Its turns, no rejected ones, and how many are only context."""
+    start, context = whole_turns(record), 0
+    if not start and not record.key(*PROMPT):
+        start = read_turns(transcript(record.optional("text")), record)
+    if start and (start[-1]["role"] == "assistant" or not record.key(*REPLY)):
+        turns = with_system(start, record)
+    else:
+        # LLaMA-Factory trains on the replies in `history`; those within a prompt are context.
+        is_history = not start and record.key("history")
+        start = with_system(start or prompt_turns(record, PROMPT), record)
+        if not start or not (record.fields.keys() & set(REPLY) or record.key(*REPLY)):
+            raise record.lacks("`messages`, `conversations`, or prompt with a reply")
+        turns = with_system(_continued(start, record, REPLY), record)
+        context = 0 if is_history else _shared(turns, start)
+    last = turns[-1]
+    if last["role"] == "assistant" and not last["reasoning_content"]:
+        thought = record.optional(*REASONING).strip()
+        last["reasoning_content"] = thought.removeprefix("<think>").removesuffix("</think>").strip()
+    return turns, [], context
 
 
-def _is_data(result: Any) -> bool:
-    """A tool's result that was stored as JSON, not as text or as content parts."""
-    if isinstance(result, list):
-        kinds = ("text", "image_url", "image")
-        return not (result and all(isinstance(p, dict) and p.get("type") in kinds for p in result))
-    return isinstance(result, dict)
+def _pair(record: FileRecord) -> tuple[list[Turn], list[Turn], int]:
+    """The chosen turns, the rejected ones, and how many they share."""
+    start = whole_turns(record) or prompt_turns(record, PROMPT)
+    sides = []
+    for names in (CHOSEN, REJECTED):
+        if not record.key(*names):
+            raise record.lacks(f"`{names[0]}`")
+        sides.append(with_system(_continued(start, record, names), record))
+        if not any(turn["role"] == "user" for turn in sides[-1]):
+            raise record.lacks("`prompt` for the pair")
+    chosen, rejected = sides
+    return chosen, rejected, _shared(chosen[:-1], rejected[:-1])
 
 
-def _part(part: Any) -> Any:
-    if not isinstance(part, dict):
-        return {"type": "text", "text": part}
-    part = plain_keys(part)
-    kind = plain_key(str(part.get("type", "text")).lower())
-    return part | {"type": _PARTS.get(kind, kind)}
+def _continued(start: list[Turn], record: FileRecord, names: tuple[str, ...]) -> list[Turn]:
+    """`start` and the reply under `names`, which may repeat all that came before it."""
+    if (reply := record.get(*names)) is None:
+        return start
+    turns = read_turns(_messages_in(reply, record), record)
+    if not turns and not start and isinstance(reply, str):
+        turns = read_turns(transcript(reply), record)
+    if turns and turns[0]["role"] not in ("system", "user"):
+        return start + turns
+    # A text that spells another conversation is what was asked for, such as a dialogue in JSON.
+    is_text = isinstance(reply, str) and names is REPLY and _asked(turns) != _asked(start)
+    if turns and not is_text:
+        return turns
+    if isinstance(reply, list) and len(reply) > 1 and all(isinstance(r, str) for r in reply):
+        raise UserError(f"{record.key(*names)}: expected one reply, got a list of {len(reply)}")
+    return start + read_turns([{"role": "assistant", "content": reply}], record)
 
 
-def _functions(value: Any, key: str) -> list[Any]:
-    """Calls or declarations. Only the wrapping is respelt: arguments and schemas are the user's."""
-    value = unpacked(value) or []
-    if not isinstance(value, list | dict):
-        raise UserError(f"{key}: expected JSON, got {reprlib.repr(value)}")
-    functions = []
-    for entry in value if isinstance(value, list) else [value]:
-        if isinstance(entry := unpacked(entry), dict):
-            entry = _respelt(entry)
-            if isinstance(entry.get("function"), dict):
-                entry["function"] = _respelt(entry["function"])
-        functions.append(entry)
-    return functions
+def _messages_in(value: Any, record: FileRecord) -> list[Any]:
+    """The messages that a value is or spells. Other text, JSON too, is only text."""
+    found = unpacked(value)
+    if isinstance(found, str) and _PRINTED_MESSAGES.match(found):
+        raise UserError(f"{reprlib.repr(found)} is a printed Python list that cannot be read back")
+    if isinstance(found, dict) and (record.separator or not isinstance(value, str)):
+        found = [found]
+    if not isinstance(found, list) or not found:
+        return []
+    if len(found) == 1 and isinstance(found[0], list):  # BFCL's one round.
+        return found[0] if all(map(is_message, found[0])) else []
+    # In a real list, one with an unknown role is a mistake to name, and not content.
+    real = isinstance(value, list) and any(isinstance(m, dict) and "role" in m for m in found)
+    return found if real or all(map(is_message, found)) else []
 
 
-def _respelt(entry: Entry) -> Entry:
-    known = ("id", "type", "function", "name", "description", "parameters", "arguments")
-    entry = {plain_key(k) if plain_key(k) in known else k: v for k, v in entry.items()}
-    return entry | {"parameters": unpacked(entry["parameters"])} if "parameters" in entry else entry
+def _asked(turns: list[Turn]) -> Any:
+    return next((turn["content"] for turn in reversed(turns) if turn["role"] == "user"), None)
 
 
-def _tools(record: FileRecord) -> tuple[Tool, ...]:
-    return tuple(tools_from_openai(_functions(record.get("tools", "functions"), "tools")))
+def _shared(one: list[Turn], other: list[Turn]) -> int:
+    def same(pair: tuple[Turn, Turn]) -> bool:
+        keys = ("role", "content", "reasoning_content", "tool_calls")
+        return all((pair[0].get(key) or None) == (pair[1].get(key) or None) for key in keys)
+
+    return len(list(takewhile(same, zip(one, other, strict=False))))
 
 
 def _effort(record: FileRecord) -> Effort | None:
-    written = record.text("reasoning_effort", "thinking_effort", "effort").strip().lower()
-    effort = next((effort for effort in EFFORTS if effort == written), None)
-    if written and not effort:
+    written = record.optional(*EFFORT).strip().lower()
+    effort = next((effort for effort in EFFORTS if effort == _EFFORTS.get(written, written)), None)
+    if not effort and written not in ("", "none"):
         raise UserError(f"reasoning_effort: expected one of {', '.join(EFFORTS)}, got {written!r}")
     return effort

@@ -1,8 +1,9 @@
 """What pretraining reads: documents in text, code, pages and archives, and captioned images."""
 
-import codecs
 import logging
 import posixpath
+import re
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
@@ -10,30 +11,33 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 import numpy as np
+from charset_normalizer.utils import any_specified_encoding, iana_name
 from numpy.typing import NDArray
 from PIL import Image
 
 from k3.chat.pictures import MAX_FRAMES, MAX_PIXELS, png_bytes, read_picture
 from k3.config.section import MissingExtra, needs_extra
 from k3.data.read import files as limits
-from k3.data.read.files import (
-    DAMAGE,
-    Broken,
-    File,
-    FileRecord,
-    Place,
-    list_files,
-    open_bytes,
-    plain_key,
-    text_chunks,
-)
-from k3.data.read.records import file_records, holds_records, parsed, whole
+from k3.data.read.fields import TEXT, Broken, FileRecord, Place
+from k3.data.read.files import File, list_files, open_bytes, text_chunks
+from k3.data.read.records import Reading, file_records, holds_records, parsed, whole
+from k3.encoding import DAMAGE, decode
 from k3.errors import UserError
 from k3.records.message import Picture
 
-# Pages: their encoding, their main text, and the archives that crawlers keep them in.
-
 _MARKUP = ("text/html", "application/xhtml+xml")
+OPEN_TAGS = 1024
+"""The time to parse a page grows with its size times its depth."""
+_TAG = re.compile(
+    r"<!--.*?(?:-->|\Z)|<(script|style)\b.*?(?:</\1|\Z)|<(/?)([a-z][^\s/<>]*+)[^<>]*+>",
+    re.DOTALL | re.IGNORECASE,
+)
+_CLOSE_THEMSELVES = frozenset(
+    """
+    area base br col embed hr img input link meta param source track wbr a p li dd dt option tr td
+    th tbody thead tfoot path circle ellipse line polygon polyline rect stop use
+    """.split()  # noqa: SIM905
+)
 
 
 def html_text(markup: str) -> str:
@@ -88,21 +92,26 @@ def _payload(record: Any, place: Place) -> tuple[Place, str, bool] | Broken:
 
 
 def _decoded(raw: bytes, charset: str | None) -> str:
-    """Valid UTF-8 is believed over any declaration, as those are often wrong."""
-    if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return raw.decode("utf-16", "replace")
-    try:
-        return raw.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        with needs_extra("data", "reading HTML"):
-            from resiliparse.parse.encoding import bytes_to_str, detect_encoding
-
-        return bytes_to_str(raw, charset or detect_encoding(raw, from_html_meta=True) or "cp1252")
+    declared = iana_name(charset, strict=False) if charset else any_specified_encoding(raw)
+    # Browsers read Latin-1 as Windows-1252, and so pages are written.
+    return decode(raw, declared=None if declared == "latin_1" else declared).replace(
+        DAMAGE, "\ufffd"
+    )
 
 
-# The documents in text, code, pages, web archives and record files.
+def _too_deep(markup: str) -> bool:
+    if markup.count("<") <= OPEN_TAGS:
+        return False
+    unclosed, depth = Counter[str](), 0
+    for _, closing, name in _TAG.findall(markup):
+        if (name := name.lower()) and name not in _CLOSE_THEMSELVES:
+            step = -min(1, unclosed[name]) if closing else 1
+            unclosed[name] += step
+            if (depth := depth + step) > OPEN_TAGS:
+                return True
+    return False
 
-TEXT_KEYS = ("text", "content", "body", "document", "markdown", "code", "html")
+
 LICENCE_KEYS = ("license", "licence", "licenses", "detected_licenses", "max_stars_repo_licenses")
 PART = 2**23
 """A text file of more characters is several records, which end at line breaks."""
@@ -148,11 +157,11 @@ def document_files(source: str | Path) -> tuple[list[File], list[File]]:
     return list(filter(readable, files)), [file for file in files if not readable(file)]
 
 
-def file_documents(file: File, field: str | None = None) -> Iterator[Document | Broken]:
+def file_documents(file: File, reading: Reading | None = None) -> Iterator[Document | Broken]:
     """Damage costs a file of one document that document; in a file of many it is an error."""
     if holds_records(file):
-        keys = (plain_key(field),) if field else TEXT_KEYS
-        yield from parsed(file_records(file, keys), partial(_document, keys), "no text")
+        keys = reading.keys(TEXT) if reading else TEXT
+        yield from parsed(file_records(file, keys), _document, "no text", reading)
     elif file.suffix in WARC:
         for found in warc_pages(file):
             yield found if isinstance(found, Broken) else _text(*found)
@@ -169,18 +178,22 @@ def file_documents(file: File, field: str | None = None) -> Iterator[Document | 
             yield Broken(Place(file.url, 1), "not readable", cause)
 
 
-def source_documents(source: str | Path, field: str | None = None) -> Iterator[Document | Broken]:
+def source_documents(
+    source: str | Path, reading: Reading | None = None
+) -> Iterator[Document | Broken]:
     files, unread = document_files(source)
     warn_of_unread(source, unread)
     for file in files:
-        for document in file_documents(file, field):
+        for document in file_documents(file, reading):
             yield document if isinstance(document, Broken) else document.extracted()
 
 
 def read_documents(source: str | Path, max_broken: float = limits.MAX_BROKEN) -> list[Document]:
     """All that are not blank."""
-    documents = whole(source_documents(source), source, max_broken)
-    return [document for document in documents if document.text.strip()]
+    reading = Reading()
+    documents = whole(source_documents(source, reading), source, max_broken)
+    with reading.reported(source):
+        return [document for document in documents if document.text.strip()]
 
 
 def warn_of_unread(source: str | Path, unread: list[File]) -> None:
@@ -191,19 +204,23 @@ def warn_of_unread(source: str | Path, unread: list[File]) -> None:
         )
 
 
-def _document(keys: tuple[str, ...], record: FileRecord) -> Document:
-    if not record.fields.keys() & set(keys):
-        raise record.lacks(" or ".join(f"`{key}`" for key in keys[:2]))
-    text, licence = record.text(*keys), record.get(*LICENCE_KEYS) or ""
+def _document(record: FileRecord) -> Document | Broken:
+    named = [key for key, role in record.columns.items() if role == "text"]
+    if not any(key.partition(".")[0] in record.fields for key in named or TEXT):
+        raise record.lacks(" or ".join(f"`{key}`" for key in (named or TEXT)[:2]))
+    key = record.key(*TEXT)
+    text = record.text(*TEXT) if key in (named or TEXT) else ""
+    licence = record.get(*LICENCE_KEYS) or ""
     licence = " AND ".join(map(str, licence)) if isinstance(licence, list) else str(licence)
-    document = _text(record.place, text, bool(text) and record.get("html") is text)
-    return replace(document, licence=licence) if licence else document
+    return _text(record.place, text, bool(text) and key == "html", licence)
 
 
-def _text(place: Place, text: str, html: bool) -> Document:
+def _text(place: Place, text: str, html: bool, licence: str = "") -> Document | Broken:
+    if html and _too_deep(text):
+        return Broken(place, f"HTML with over {OPEN_TAGS:,} tags open at once")
     if "\r" in text:
         text = text.replace("\r\n", "\n").replace("\r", "\n")
-    return Document(place, text, html=html)
+    return Document(place, text, licence, html)
 
 
 def _page(file: File) -> Iterator[Document | Broken]:
@@ -213,8 +230,8 @@ def _page(file: File) -> Iterator[Document | Broken]:
 
 def _parts(file: File) -> Iterator[Document | Broken]:
     def part(text: str) -> Document | Broken:
-        if not text.isascii() and (damage := DAMAGE.search(text)):
-            at = line + text.count("\n", 0, damage.start())
+        if DAMAGE in text:
+            at = line + text.count("\n", 0, text.index(DAMAGE))
             return Broken(Place(file.url, at), "damaged text")
         return Document(Place(file.url, line), text)
 
@@ -227,8 +244,6 @@ def _parts(file: File) -> Iterator[Document | Broken]:
             line, rest = line + rest.count("\n", 0, end), rest[end:]
     yield part(rest)
 
-
-# Pictures and videos with captions.
 
 STILLS = (".png", ".jpg", ".jpeg", ".gif", ".webp", ".bmp", ".tif", ".tiff")
 # The container is named and never probed: some formats are lists of other files and addresses.

@@ -1,29 +1,79 @@
-"""RL problems from a file: a question with an answer, or with tests."""
+"""What RL reads from a file: prompts, and questions with an answer or with tests."""
 
 import re
-from dataclasses import dataclass
+import reprlib
+import string
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
-from k3.data.read.files import MAX_BROKEN, FileRecord, Place
+from k3.chat.openai import message_to_openai
+from k3.config.data import Columns
+from k3.data.read.conversations import (
+    checked_messages,
+    prompt_turns,
+    tools_of,
+    whole_turns,
+    with_system,
+)
+from k3.data.read.fields import (
+    ANSWER,
+    CHOICES,
+    CONTEXT,
+    PROGRAM,
+    QUESTION,
+    TESTS,
+    TURNS,
+    WORKING,
+    FileRecord,
+    Place,
+    as_text,
+    first_of,
+    plain_keys,
+    unpacked,
+)
 from k3.data.read.records import read_records
 from k3.errors import UserError
+from k3.records.message import Message, Tool
 
-QUESTION = ("question", "problem", "prompt", "instruction", "query", "text", "input")
-ANSWER = ("final_answer", "expected_answer", "answer", "ground_truth", "target", "label", "output")
-WORKING = ("solution", "rationale", "explanation")
-TESTS = ("test", "tests", "test_list", "test_code", "unit_tests")
-PROGRAM = ("canonical_solution", "code", "solution")
-KEYS = frozenset({*QUESTION, *ANSWER, *WORKING, *TESTS, *PROGRAM, "entry_point"})
+KEYS = frozenset({*QUESTION, *ANSWER, *WORKING, *CHOICES, *TESTS, *PROGRAM, *TURNS, "entry_point"})
+VERSION = 1
+"""Of the files that `k3 env synthesize` writes."""
+LONGEST_ANSWER = 200
+"""Characters that a verifier compares."""
+
+_BOX = re.compile(r"\\(?:boxed|fbox)(?![a-zA-Z])\s*")
+_LETTERED = re.compile(r"\(?([A-Z])[.):]\s*(.*)", re.DOTALL)
+_DECIMAL_COMMA = re.compile(r"-?\d+(\.\d{3})*,\d+")
+_THOUSANDS = re.compile(r"-?[1-9]\d{0,2},\d{3}")
+
+
+@dataclass(frozen=True)
+class PromptRecord:
+    place: Place
+    prompt: str | list[dict[str, Any]]
+    """As a reward function is given it: text stays text, and messages are in OpenAI's form."""
+    messages: tuple[Message, ...]
+    tools: tuple[Tool, ...]
+    columns: dict[str, Any]
+    """The other fields, under their names as the file writes them."""
 
 
 @dataclass(frozen=True)
 class ProblemRecord:
     place: Place
     question: str
-    answer: str
-    """The final answer alone, as the file writes it."""
+    """With its context and its choices."""
+    answers: tuple[str, ...]
+    """Each is a whole final answer that is accepted."""
     working: str = ""
     """A worked solution, if the file has one."""
+    earlier: tuple[Message, ...] = ()
+    """A system prompt and turns that come before the question."""
+
+    @property
+    def answer(self) -> str:
+        return self.answers[0]
 
 
 @dataclass(frozen=True)
@@ -42,42 +92,207 @@ class Exercise:
     """The single assertions, in MBPP's form, whose question does not name the function."""
 
 
-def read_problems(
-    source: str | Path, max_broken: float = MAX_BROKEN
-) -> list[ProblemRecord | Exercise]:
-    return read_records(source, problem_of, KEYS, max_broken)
+def read_prompts(source: str | Path, columns: Columns | None = None) -> list[PromptRecord]:
+    """Every row has every column, as in a `datasets` table."""
+    rows = read_records(source, prompt_of, KEYS, columns=columns)
+    absent = dict.fromkeys(name for row in rows for name in row.columns)
+    return [replace(row, columns=absent | row.columns) for row in rows]
+
+
+def prompt_of(record: FileRecord) -> PromptRecord:
+    names = ("prompt", *QUESTION)
+    written, asking = record.value(key := record.key(*names) or ""), record
+    if key == "prompt":
+        # In TRL's form `prompt` is all that the model sees: another column may be the reward's.
+        others = ("instruction", "input", *CONTEXT)
+        hidden = [
+            name for name in others if name not in record.columns and record.key(name) == name
+        ]
+        asking = record.with_columns({**dict.fromkeys(hidden, "ignore"), **record.columns})
+        for name in hidden:
+            record.doubts[f"`{name}` is not shown to the model; its role could be `context`"] = ""
+    messages = _asking(asking, names)
+    is_text = isinstance(written, str) and written.strip() in messages[-1].text
+    prompt = messages[-1].text if is_text else [message_to_openai(m) for m in messages]
+    # The rewards are given every column, so none is unused.
+    record.used.update(record.fields)
+    columns = {
+        record.spelled.get(name, name): value
+        for name, value in record.fields.items()
+        if name != "prompt" and record.columns.get(name) != "ignore"
+    }
+    return PromptRecord(record.place, prompt, messages, tools_of(record), columns)
 
 
 def problem_of(record: FileRecord) -> ProblemRecord | Exercise:
-    question = record.text(*QUESTION)
-    if not question.strip():
+    if isinstance(inner := record.fields.get("question"), dict):  # ARC's own files.
+        record.used.add("question")
+        inner = plain_keys(inner)
+        record = replace(record, fields=record.fields | inner | {"question": inner.get("stem")})
+    *earlier, asked = _asking(record, QUESTION)
+    if not isinstance(asked.content, str) and not all(isinstance(p, str) for p in asked.content):
+        raise UserError("a question with an image belongs in a domain's `prompts`")
+    if record.key(*TESTS):
+        return _exercise(record, "\n\n".join(message.text for message in (*earlier, asked)))
+    answers, working = _gold(record)
+    question = asked.text.strip()
+    if choices := _choices(record):
+        letter = _chosen_letter(choices, answers[0], record)
+        lines = {name: f"{name}. {text}" for name, text in choices.items()}
+        question = "\n".join([question, *lines.values(), "Answer with the letter."])
+        answers = [letter, lines[letter]]
+    elif _DECIMAL_COMMA.fullmatch(gold := answers[0]) and (
+        record.separator == ";" or not _THOUSANDS.fullmatch(gold)
+    ):
+        doubt = "an answer's comma is not read as a decimal mark; if it is one, write a point"
+        record.doubts[doubt] = repr(gold)
+    return ProblemRecord(record.place, question, tuple(answers), working.strip(), tuple(earlier))
+
+
+def documents_of(record: FileRecord) -> list[dict[str, str]]:
+    """Those in which a question's answer can be looked up, each with `title` and `text`."""
+    if (version := record.text("k3_version")) not in ("", str(VERSION)):
+        raise UserError(f"k3_version: this k3 reads {VERSION}, not {version}")
+    documents = []
+    for entry in _as_list(record.nested("documents")):
+        document = entry if isinstance(entry, dict) else {"text": entry}
+        if not isinstance(document.get("text"), str):
+            raise UserError("documents: expected texts, or objects with `title` and `text`")
+        documents.append({"title": str(document.get("title") or ""), "text": document["text"]})
+    return documents
+
+
+def boxes(text: str) -> list[str]:
+    """What each `\\boxed` and `\\fbox` holds, in order."""
+    found = []
+    for piece in _BOX.split(text)[1:]:
+        if not piece.startswith("{"):
+            found.append(re.split(r"[\s$]|\\[\])]", piece, maxsplit=1)[0].rstrip(".,"))
+            continue
+        depth = 0
+        for brace in re.finditer(r"\\.|[{}]", piece):
+            if not (depth := depth + {"{": 1, "}": -1}.get(brace[0], 0)):
+                found.append(piece[1 : brace.start()].strip())
+                break
+    return list(filter(None, found))
+
+
+def _asking(record: FileRecord, names: tuple[str, ...]) -> tuple[Message, ...]:
+    """The messages up to the last request."""
+    turns = prompt_turns(record, names) if record.key(*names) else whole_turns(record)
+    if turns and turns[-1]["role"] == "assistant":
+        record.doubts["a prompt's last message is a reply, and is left out"] = ""
+        turns = turns[:-1]
+    messages = checked_messages(with_system(turns, record), record)
+    if not messages or (isinstance(messages[-1].content, str) and not messages[-1].text.strip()):
         raise record.lacks("`question` or `prompt`")
-    if record.get(*TESTS):
-        return _exercise(record, question)
-    if record.get("instruction") == question and record.text("input"):
-        question += "\n\n" + record.text("input")
-    working = record.text(*WORKING)
-    written = record.text(*ANSWER)
+    return messages
+
+
+def _gold(record: FileRecord) -> tuple[list[str], str]:
+    """The accepted answers, and the worked solution."""
+    working, listed = record.optional(*WORKING), _listed_answers(record)
+    written = listed[0] if listed else ""
     worked, mark, answer = (written or working).rpartition("####")
     if mark and "\n" not in answer.strip():
         working = re.sub(r"<<[^<>\n]*>>", "", worked)  # GSM8K's notes for a calculator.
-    elif boxed := _boxed(written or working):
-        answer, working = boxed, working or written
+    elif boxed := list(dict.fromkeys(boxes((written or working).rpartition("</think>")[2]))):
+        answer, working = ", ".join(boxed), working or written
+        if len(boxed) > 1:
+            record.doubts["several boxes are read as the parts of one answer"] = repr(answer[:80])
     else:
         answer, working = (written, working) if written else (working, "")
     if not answer.strip():
         raise record.lacks("`answer` or `tests`")
-    return ProblemRecord(record.place, question.strip(), answer.strip(), working.strip())
+    return [answer.strip(), *listed[1:]], working
 
 
-def _boxed(text: str) -> str:
-    _, mark, rest = text.rpartition("\\boxed{")
-    depth = 1
-    for brace in re.finditer(r"\\.|[{}]", rest if mark else ""):
-        depth += {"{": 1, "}": -1}.get(brace[0], 0)
-        if not depth:
-            return rest[: brace.start()]
-    return ""
+def _listed_answers(record: FileRecord) -> list[str]:
+    key, given = record.key(*ANSWER) or "", record.get(*ANSWER)
+    # As text, `[0, 1]` is an interval. Only quoted items make it a list.
+    if isinstance(given, str) and (key == "answers" or re.match(r"""[\[{]\s*['"]""", given)):
+        given = unpacked(given) if key == "answers" or record.separator else given
+    if isinstance(given, dict):  # SQuAD's, TriviaQA's and verl's.
+        given = plain_keys(given)
+        main = first_of(given, ("text", "value", "answer", "target", "ground_truth"))
+        if main is None:
+            raise UserError(f"{key}: expected `text` or `value` in {reprlib.repr(given)}")
+        given = [*_as_list(main), *_as_list(given.get("aliases"))]
+    items = [item.get("text", item) if isinstance(item, dict) else item for item in _as_list(given)]
+    texts = list(dict.fromkeys(filter(None, (as_text(item, key).strip() for item in items))))
+    # Were the roots of an equation alternatives, half of the answer would earn all of the reward.
+    numbers = key != "answers" and all(isinstance(item, int | float) for item in items)
+    if len(items) > 1 and (key == "final_answer" or numbers):
+        whole = ", ".join(as_text(item).strip() for item in items)
+        record.doubts[f"a list in `{key}` is read as the parts of one answer"] = repr(whole[:80])
+        return [whole]
+    return texts
+
+
+def _as_list(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [] if value is None else [value]
+
+
+def _choices(record: FileRecord) -> dict[str, str]:
+    """By letter. Empty if the question is open."""
+    given = record.nested(*CHOICES) or _choice_columns(record)
+    if not given:
+        return {}
+    if isinstance(given, dict):
+        by_key = plain_keys(given)
+        given = by_key["text"] if "text" in by_key else [by_key[key] for key in sorted(by_key)]
+    if not isinstance(given, list) or not 2 <= len(given) <= 26:
+        raise UserError("choices: expected a list of 2 to 26 texts")
+    items = (
+        plain_keys(item).get("text", item) if isinstance(item, dict) else item for item in given
+    )
+    texts, letters = [as_text(item, "choices") for item in items], string.ascii_uppercase
+    lettered = [_LETTERED.fullmatch(text) for text in texts]
+    if all(found and found[1] == letter for found, letter in zip(lettered, letters, strict=False)):
+        texts = [found[2] for found in lettered if found]
+    return dict(zip(letters, texts, strict=False))
+
+
+def _choice_columns(record: FileRecord) -> list[str]:
+    """A, B, C, or `option_a`, `choice_1` and the like."""
+    for stem in ("", "option_", "option", "choice_", "choice"):
+        for marks in ("abcdefghij", "123456789")[: 1 + bool(stem)]:
+            if all(record.key(stem + mark) for mark in marks[:2]):
+                texts = [record.text(stem + mark) for mark in marks]
+                while not texts[-1]:
+                    texts.pop()
+                return texts
+    return []
+
+
+def _chosen_letter(choices: dict[str, str], written: str, record: FileRecord) -> str:
+    letters = list(choices)
+    readings = {letter for letter, text in choices.items() if text.strip() == written}
+    named = _LETTERED.fullmatch(written)
+    if (bare := written.strip("().").upper()) in choices:
+        readings = {bare}
+    elif named and not readings and choices.get(named[1]) == named[2]:
+        readings = {named[1]}
+    elif written in (labels := _own_labels(record)[: len(letters)]):
+        readings = {letters[labels.index(written)]}
+    elif written.isdecimal() and len(written) < 3 and int(written) < len(letters):
+        # In JSON a number is an index, as in MMLU. A table's cell may be either.
+        is_index = isinstance(record.get(*ANSWER), int)
+        readings = {letters[int(written)]} | (set() if is_index else readings)
+    if len(readings) != 1:
+        raise UserError(f"answer: {written[:80]!r} does not name one choice; give its letter")
+    return readings.pop()
+
+
+def _own_labels(record: FileRecord) -> list[str]:
+    """What the file itself calls its choices, which may be 1, 2, 3."""
+    given = record.nested(*CHOICES)
+    if isinstance(given, dict):
+        given = plain_keys(given)
+        return list(map(str, _as_list(given.get("label")) if "text" in given else sorted(given)))
+    if given is None and record.key(*(f"{s}1" for s in ("option_", "option", "choice_", "choice"))):
+        return list("123456789")
+    return [str(item.get("label")) for item in _as_list(given) if isinstance(item, dict)]
 
 
 def _exercise(record: FileRecord, question: str) -> Exercise:

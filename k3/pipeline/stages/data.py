@@ -33,6 +33,9 @@ def run(job: Job, config: CorpusConfig) -> Metrics:
     with open_flow(job.compute.ray, small=small) as flow:
         tallies, metrics = pipeline.run(flow, job.out, job.seed, progress)
         metrics |= totals(tallies)
+        for key, source in config.named_sources.items():
+            for warning in tallies[key].reading.warnings(source.path):
+                job.warn(warning)
         found = clean_pictures(flow, config, exams, job.out, tallies)
         metrics["pictures"] = write_pictures(job.out, chain(_made(config, job.seed), found))
         if config.rephrase:
