@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING
 from k3 import auto_classes
 
 if TYPE_CHECKING:
-    from k3.model import K3
+    from k3.model import CausalLM
 
 auto_classes.install()
 
 
-def load(folder: str | Path) -> "K3":
-    """The model in an artifact or an official-format checkpoint, in eval mode."""
+def load(folder: str | Path) -> "CausalLM":
+    """The model in an artifact, in a checkpoint or under a Hub name, in eval mode."""
     from k3 import checkpoint  # Imported late, so that `import k3` does not import torch.
 
-    return checkpoint.load(Path(folder))
+    return checkpoint.load(folder)

@@ -10,23 +10,22 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from k3.checkpoint import shards
+from k3.checkpoint import hub, shards
 from k3.checkpoint.description import CONFIG, Description, read_description
 from k3.checkpoint.shards import TensorLocation
 from k3.config.model import ModelConfig
 from k3.errors import UserError
-from k3.model import K3, Quantization
+from k3.model import K3, CausalLM, Quantization
 from k3.model.initialize import allocate
 from k3.model.moe import pack_experts
 from k3.model.mx import pack_mxfp4, unpack_mxfp4
 from k3.model.parallel.shard import own_experts
 from k3.model.size import measure
 
-# Which official tensor holds which of the model's weights.
-
 FUSION = "mtp.fuse.weight"
 FUSION_FILE = "draft/fusion.safetensors"
 """In a subfolder: other tools know no fusion, and may read every safetensors file at the top."""
+UNPACKED_BYTES = 8 * 2**30
 
 
 class Part(NamedTuple):
@@ -98,28 +97,30 @@ def recode(stream: Stream, *, packed: bool) -> Stream:
             yield part, tensor
 
 
-# From a folder to a model.
-
-UNPACKED_BYTES = 8 * 2**30
-
-
 def load(
     folder: str | Path, device: str | torch.device = "cpu", *, keep_packed: bool = False
-) -> K3:
-    """The model in eval mode and fp32.
+) -> CausalLM:
+    """The model in a folder or under a Hub name, in eval mode and fp32.
 
-    With `keep_packed` the routed experts are frozen and held as MXFP4; those that are not stored
+    With `keep_packed` K3's routed experts are frozen and held as MXFP4; those that are not stored
     so are packed one by one as they are read.
     """
-    model = meta_model(Path(folder), keep_packed=keep_packed)
+    folder = hub.locate(folder)
+    if hub.is_published(folder):
+        from k3.checkpoint import published  # Late, since `transformers` takes seconds to import.
+
+        if keep_packed:
+            raise UserError(f"{folder}: keep_packed works only on K3")
+        return published.load(folder, device)
+    model = meta_model(folder, keep_packed=keep_packed)
     allocate(model, device)
-    fill(model, Path(folder))
+    fill(model, folder)
     return model
 
 
-def load_frozen(folder: Path, device: torch.device) -> K3:
+def load_frozen(folder: Path, device: torch.device) -> CausalLM:
     """For inference."""
-    return load(folder, device, keep_packed=stays_packed(folder))
+    return load(folder, device, keep_packed=not hub.is_published(folder) and stays_packed(folder))
 
 
 def stays_packed(folder: Path) -> bool:
@@ -197,7 +198,9 @@ def _check(name: str, stored: TensorLocation, part: Part, wanted: Tensor) -> Non
             f"{stored.path}: {name} has the shape {list(stored.shape)}; "
             f"{CONFIG} implies {list(shape)}"
         )
-    if stored.dtype.is_floating_point != wanted.is_floating_point():
+    if stored.dtype != wanted.dtype and not (
+        stored.dtype.is_floating_point and wanted.is_floating_point()
+    ):
         kind = "floating-point numbers" if wanted.is_floating_point() else "uint8"
         raise UserError(f"{stored.path}: {name} holds {stored.dtype}, not {kind}")
 

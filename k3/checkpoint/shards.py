@@ -5,7 +5,8 @@ import math
 import os
 import re
 from collections import ChainMap
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -22,6 +23,7 @@ from k3.model.parallel.mesh import RankGroup
 SINGLE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 DTYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16, "U8": torch.uint8}
+DTYPES |= {"I64": torch.int64, "I32": torch.int32, "BOOL": torch.bool}
 LARGEST_HEADER = 100_000_000
 HEADER_BYTES_PER_TENSOR = 128
 
@@ -167,11 +169,17 @@ def write_file(tensors: dict[str, Tensor], path: Path) -> None:
     # The library leaves a file that only its owner can read, whatever the umask.
     path.touch()
     mode = path.stat().st_mode
-    try:
+    with naming_os_errors(path):
         save_file({n: t.cpu().contiguous() for n, t in tensors.items()}, path, {"format": "pt"})
+    path.chmod(mode)
+
+
+@contextmanager
+def naming_os_errors(path: Path) -> Iterator[None]:
+    """A full disk is known by its number, which the library gives only as text."""
+    try:
+        yield
     except SafetensorError as error:
-        # A full disk is known by its number, which the library gives only as text.
         if number := re.search(r"os error (\d+)", str(error)):
             raise OSError(int(number[1]), os.strerror(int(number[1])), str(path)) from None
         raise
-    path.chmod(mode)

@@ -7,7 +7,7 @@ from pathlib import Path
 from torch import Tensor
 
 from k3.chat.tokenizer import RESERVED_IDS, Reserved
-from k3.checkpoint import shards
+from k3.checkpoint import hub, shards
 from k3.checkpoint.description import (
     CONFIG,
     PREPROCESSOR,
@@ -18,39 +18,68 @@ from k3.checkpoint.description import (
 from k3.checkpoint.read import FUSION, FUSION_FILE, Stream, parts, read_weights, recode
 from k3.checkpoint.schema import Settings, Usage
 from k3.errors import UserError
-from k3.model import K3
+from k3.model import K3, CausalLM
+from k3.model.lora import merged_state
 from k3.model.parallel.mesh import RankGroup
-from k3.model.parallel.shard import holders, mesh_of, meta_model_of, own_experts
+from k3.model.parallel.shard import holders, meta_model_of, own_experts
 
 COMPANIONS = (
     *("tokenizer*.json", "tiktoken.model", "tokenization_*.py", "encoding_*.py"),
     *("special_tokens_map.json", "added_tokens.json", "chat*.json", "chat_template*"),
     *("generation_config.json", "*processor_config.json", "*process*.py", "media_utils.py"),
     *("README*", "LICENSE*", "NOTICE*"),
+    *("vocab.*", "merges.txt", "*.model", "*.tiktoken", "LICENCE*"),
 )
 
 
-def save(model: K3, folder: str | Path, *, packed: bool = False, shard_bytes: float = 5e9) -> None:
-    """Loses nothing, unless `packed` stores the routed experts as MXFP4.
+def save(
+    model: CausalLM, folder: str | Path, *, packed: bool = False, shard_bytes: float = 5e9
+) -> None:
+    """Loses nothing, unless `packed` stores as MXFP4 what QAT rounds. Adapters are written merged.
 
     Ranks that share a model call this together, and each writes files of its own.
     """
-    state = {n: t for n, t in model.state_dict().items() if holders(model, n).rank == 0}
-    if any("lora_" in name for name in state):
-        raise ValueError("the official layout has no place for adapters: call merge_lora first")
+    if not isinstance(model, K3):
+        from k3.checkpoint import published  # Late, since `transformers` takes seconds to import.
+
+        return published.save(model, Path(folder), packed=packed, shard_bytes=shard_bytes)
+    state = {n: t for n, t in merged_state(model).items() if holders(model, n).rank == 0}
     description, first = describe(meta_model_of(model), packed=packed), own_experts(model).start
     stream = recode(((part.moved(first), part.of(state)) for part in parts(state)), packed=packed)
-    _write(description, stream, Path(folder), shard_bytes, mesh_of(model).world)
+    _write(description, stream, Path(folder), shard_bytes, model.mesh.world)
 
 
 def convert(source: str | Path, destination: str | Path, *, shard_bytes: float = 5e9) -> None:
     """Checks and copies a checkpoint, holding one shard at a time. Every value stays as it is."""
-    source, destination = Path(source), Path(destination)
-    if destination.exists() and (not destination.is_dir() or any(destination.iterdir())):
-        raise UserError(f"{destination}: exists, and is not an empty folder")
-    description = read_description(source)
-    _write(description, read_weights(source, description), destination, shard_bytes, RankGroup())
+    source, destination = hub.locate(source), _empty(destination)
+    if hub.is_published(source):
+        from k3.checkpoint import published
+
+        published.copy(source, destination, shard_bytes)
+    else:
+        description = read_description(source)
+        _write(
+            description, read_weights(source, description), destination, shard_bytes, RankGroup()
+        )
     copy_companions(source, destination)
+
+
+def export(source: str | Path, destination: str | Path) -> None:
+    """`convert`, but a published model comes out as plain `transformers` computes it."""
+    source = hub.locate(source)
+    if not hub.is_published(source):
+        return convert(source, destination)
+    from k3.checkpoint import published
+
+    published.export(source, destination := _empty(destination))
+    copy_companions(source, destination)
+
+
+def _empty(folder: str | Path) -> Path:
+    folder = Path(folder)
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise UserError(f"{folder}: exists, and is not an empty folder")
+    return folder
 
 
 def copy_companions(source: Path, destination: Path) -> None:

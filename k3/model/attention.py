@@ -10,6 +10,9 @@ from k3.kernels.matmul import batched
 from k3.kernels.short_conv import short_conv
 from k3.model.basic import Linear, RMSNorm, positions, project, rotate, turns
 from k3.model.cache import Window
+from k3.model.prefixes import SharedPrefixes
+
+LATENT_EPS = 1e-6
 
 
 class ShortConv(nn.Module):
@@ -50,7 +53,9 @@ class KDA(nn.Module):
     def gate(self) -> DecayGate:
         return DecayGate(self.A_log, self.dt_bias, self.config.gate_bound)
 
-    def forward(self, x: Tensor, cu_seqlens: Tensor, window: Window | None = None) -> Tensor:
+    def forward(
+        self, x: Tensor, cu_seqlens: Tensor, window: Window | SharedPrefixes | None = None
+    ) -> Tensor:
         """x: [tokens, width] -> [tokens, width]."""
         c = self.config
         opening = self.g_proj if c.full_rank_gate else self.g_a_proj
@@ -58,8 +63,11 @@ class KDA(nn.Module):
             x, self.q_proj, self.k_proj, self.v_proj, self.f_a_proj, self.b_proj, opening
         )
         inputs = (q, k, v, self.f_b_proj(z).view(-1, c.heads, c.head_dim), beta.float().sigmoid())
-        o = self.recur(inputs, cu_seqlens, window)
-        if window and window.tentative:
+        if isinstance(window, SharedPrefixes):
+            o = window.keep(self.recur(tuple(map(window.expand, inputs)), window.cu_seqlens, None))
+        else:
+            o = self.recur(inputs, cu_seqlens, window)
+        if isinstance(window, Window) and window.tentative:
 
             def replay(again: Window, kept: Tensor) -> None:
                 self.recur(tuple(value[kept] for value in inputs), again.cu_seqlens, again)
@@ -83,11 +91,6 @@ class KDA(nn.Module):
         return kda(q, k, v, z, beta, self.gate, cu_seqlens, carry)
 
 
-# Gated multi-head latent attention, without any position encoding.
-
-LATENT_EPS = 1e-6
-
-
 class Unrolled:
     """Keys and values of a draft that runs on its own outputs, from every position at once.
 
@@ -109,7 +112,16 @@ class Unrolled:
         return (logits.softmax(0)[..., None] * values).sum(0), logits.logsumexp(0), largest
 
 
+def _places(cu_seqlens: Tensor, past: Window | Unrolled | SharedPrefixes | None) -> Tensor:
+    if isinstance(past, SharedPrefixes):
+        return past.keep(positions(past.cu_seqlens, 0))
+    first = past.past if isinstance(past, Window) else len(past.steps) if past else 0
+    return positions(cu_seqlens, first)
+
+
 class MLA(nn.Module):
+    """Gated multi-head latent attention, which in K3 has no position encoding."""
+
     def __init__(self, width: int, config: MLAConfig) -> None:
         super().__init__()
         self.config = config
@@ -128,7 +140,7 @@ class MLA(nn.Module):
         self.o_proj = Linear(heads * config.value_dim, width)
 
     def forward(
-        self, x: Tensor, cu_seqlens: Tensor, past: Window | Unrolled | None = None
+        self, x: Tensor, cu_seqlens: Tensor, past: Window | Unrolled | SharedPrefixes | None = None
     ) -> tuple[Tensor, Tensor | None]:
         """x: [tokens, width] -> the output, and without a cache each head's largest logit."""
         c = self.config
@@ -142,8 +154,7 @@ class MLA(nn.Module):
         latent, shared_key = kv.split_with_sizes([c.kv_rank, c.shared_key_dim], -1)
         latent = self.kv_a_layernorm(latent)
         if c.rope_base:
-            first = past.past if isinstance(past, Window) else len(past.steps) if past else 0
-            by = turns(positions(cu_seqlens, first), c.shared_key_dim, c.rope_base)
+            by = turns(_places(cu_seqlens, past), c.shared_key_dim, c.rope_base)
             q = torch.cat([q[..., : c.key_dim], rotate(q[..., c.key_dim :], by[:, None])], -1)
             shared_key = rotate(shared_key, by)
 
@@ -153,8 +164,12 @@ class MLA(nn.Module):
             kv = self.kv_b_proj(latent).view(-1, c.heads, c.key_dim + c.value_dim)
             k, v = kv.split_with_sizes([c.key_dim, c.value_dim], -1)
             k = torch.cat([k, shared_key[:, None].expand(-1, c.heads, -1)], -1)
-            inputs = (q, k, v, cu_seqlens)
-            o, _, largest = past.attend(self, *inputs) if past else self.attend(*inputs)
+            if isinstance(past, SharedPrefixes):
+                k, v = past.expand(k), past.expand(v)
+                o, _, largest = attention(q, k, v, cu_seqlens, past.cu_seqlens)
+            else:
+                inputs = (q, k, v, cu_seqlens)
+                o, _, largest = past.attend(self, *inputs) if past else self.attend(*inputs)
         o = o.flatten(1)
         return self.o_proj(o * gate[0].sigmoid() if gate else o), largest
 

@@ -10,8 +10,6 @@ from k3.kernels.matmul import linear, linears
 from k3.kernels.rms_norm import rms_norm
 from k3.kernels.situ_glu import situ_glu
 
-# Projections, norms and the gated MLP.
-
 Caps = tuple[float, float] | None
 
 
@@ -36,6 +34,12 @@ def project(x: Tensor, *projections: nn.Module) -> Sequence[Tensor]:
     """Each projection of x. Plain ones share a call, and add up x's gradient in place."""
     weights = [p.weight for p in projections if type(p) is Linear]
     return linears(x, weights) if len(weights) == len(projections) else [p(x) for p in projections]
+
+
+def take_parts(new: nn.Module, old: nn.Module) -> None:
+    """Gives a module that replaces another that one's parts, with any adapters and packing."""
+    for name, part in (*old.named_children(), *old.named_parameters(recurse=False)):
+        setattr(new, name, part)
 
 
 class RMSNorm(nn.Module):

@@ -9,7 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from k3.config.compute import ParallelConfig
+from k3.config.model import LoRAConfig
+from k3.errors import UserError
 from k3.kernels.head import ChunkLoss, head_log_probs, head_loss
+from k3.model.balance import Balancer, SignalTotals
 from k3.model.layer import Signals, Taps
 from k3.model.moe import Quantization
 from k3.model.parallel.mesh import Mesh
@@ -17,6 +20,15 @@ from k3.records.batch import Batch
 
 Blocks = Callable[[Tensor], tuple[Tensor, ...]]
 """Views a parameter as stacks [blocks, rows, columns] of the matrices that Muon orthogonalises."""
+
+
+def whole(x: Tensor) -> tuple[Tensor, ...]:
+    return (x if x.dim() == 3 else x.flatten(1)[None],)
+
+
+def by_head(heads: int, *rows: int) -> Blocks:
+    """`rows` cuts each head's block further."""
+    return lambda x: x.view(heads, -1, x.shape[1]).split(list(rows) or len(x), 1)
 
 
 @dataclass(frozen=True)
@@ -32,6 +44,11 @@ class Output:
         """[tokens, MoE layers, top_k], as `Batch.experts` takes them. Only K3 reports any."""
         chosen = [routing.experts for routing in self.signals.routings.values()]
         return (torch.stack(chosen, 1) if chosen else self.hidden[:, :0, None]).short()
+
+    def map(self, function: Callable[[Tensor], Tensor]) -> "Output":
+        """The same change to the rows of `hidden` and of each tap."""
+        low, middle, final = map(function, self.taps)
+        return Output(function(self.hidden), (low, middle, final), self.signals)
 
 
 class CausalLM(nn.Module, ABC):
@@ -88,3 +105,31 @@ class CausalLM(nn.Module, ABC):
         """Inference with weights that stand still."""
         with torch.no_grad(), self.held():
             yield
+
+    @abstractmethod
+    def add_adapters(self, config: LoRAConfig, seed: int) -> None:
+        """The model's part of `add_lora`."""
+
+    @abstractmethod
+    def merge_adapters(self) -> None:
+        """The model's part of `merge_lora`."""
+
+    @abstractmethod
+    def muon_blocks(self, per_head: bool) -> dict[str, Blocks]:
+        """The parameters that are Muon's, by name. AdamW takes the others."""
+
+    @abstractmethod
+    def flops_per_token(self, context: int) -> float:
+        """Of the text model's forward and backward pass, on sequences of this length."""
+
+    def changing_state(self) -> dict[str, Tensor]:
+        """All that training may change, and so a training checkpoint holds."""
+        return {name: weight for name, weight in self.named_parameters() if weight.requires_grad}
+
+    def balance_with(self, balancer: Balancer | None) -> None:
+        if balancer:
+            raise UserError("only K3's routers can be balanced; for this model leave `balance` out")
+
+    def after_step(self, totals: SignalTotals, qk_clip: float) -> dict[str, float]:
+        """Follows each update of the weights, on all ranks together. Returns metrics."""
+        return {}

@@ -1,23 +1,40 @@
 """The whole model. Its parameters have the official checkpoint's names."""
 
+import functools
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from itertools import islice
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from k3.config.model import ModelConfig
+from k3.config.model import LoRAConfig, ModelConfig
 from k3.errors import UserError
 from k3.kernels.matmul import holding
+from k3.model import balance, lora
+from k3.model.attention import KDA, MLA
+from k3.model.balance import Balancer, QuantileBalancer, SignalTotals, SignBalancer
 from k3.model.basic import Linear, RMSNorm
 from k3.model.cache import Window
-from k3.model.causal import CausalLM, Output
+from k3.model.causal import Blocks, CausalLM, Output, by_head, whole
 from k3.model.layer import MTP, Depth, Layer, Signals, mix_parameters
-from k3.model.moe import Experts, Quantization, StackedLinear
+from k3.model.moe import Experts, Quantization, Router, StackedLinear
+from k3.model.prefixes import SharedPrefixes
 from k3.model.vision import Projector, VisionTower
 from k3.records.batch import Batch, Images, offsets
+
+_NOT_MATRICES = ("embed_tokens.", "lm_head.", "conv1d.", "res_proj.", "pos_emb")
+
+
+def is_matrix(name: str, weight: Tensor) -> bool:
+    return weight.dim() > 1 and not any(part in name for part in _NOT_MATRICES)
+
+
+def is_routed(name: str) -> bool:
+    """Whether a tensor of the model's state has a row for each routed expert."""
+    return ".experts." in name
 
 
 class Passage(NamedTuple):
@@ -36,6 +53,7 @@ class K3(CausalLM):
         """Leaves the weights unset: initialise them or load them."""
         super().__init__(config.width, config.vocab_size)
         self.config, self.takes_images = config, config.vision is not None
+        self.balancer: Balancer | None = None
         table = torch.empty(config.vocab_size, config.width)
         self.embed_tokens = nn.Embedding(config.vocab_size, config.width, _weight=table)
         self.layers = nn.ModuleList(Layer(config, index) for index in range(config.layers))
@@ -57,20 +75,30 @@ class K3(CausalLM):
 
     def forward(self, batch: Batch, window: Window | None = None) -> Output:
         layers = range(self.config.layers)
-        return self.finish(self.advance(self.start(batch), layers, batch, window))
+        shared = SharedPrefixes.of(batch, self.config.placeholder if batch.images else None)
+        if shared is None or window:
+            return self.finish(self.advance(self.start(batch), layers, batch, window))
+        experts = None if batch.experts is None else shared.keep(batch.experts)
+        owned = Batch(shared.keep(batch.tokens), shared.cu_owned, batch.images, experts=experts)
+        output = self.finish(self.advance(self.start(owned), layers, owned, shared))
+        return output.map(shared.expand)
 
     def start(self, batch: Batch) -> Passage:
         return Passage(Depth((), self._embed(batch)), (), Signals())
 
     def advance(
-        self, passage: Passage, layers: range, batch: Batch, window: Window | None = None
+        self,
+        passage: Passage,
+        layers: range,
+        batch: Batch,
+        past: Window | SharedPrefixes | None = None,
     ) -> Passage:
         depth, taps, signals = passage
         for index, layer in zip(layers, islice(self.layers, layers.start, None), strict=False):
             replay = None
             if batch.experts is not None and layer.sparse:
                 replay = batch.experts[:, index - self.config.dense_layers]
-            depth, emitted = layer(depth, batch.cu_seqlens, window, replay)
+            depth, emitted = layer(depth, batch.cu_seqlens, past, replay)
             signals |= emitted
             taps += (depth.running,) * self._tapped.count(index)
         return Passage(depth, taps, signals)
@@ -149,3 +177,94 @@ class K3(CausalLM):
         finally:
             for stack in stacks:
                 stack.held = None
+
+    def add_adapters(self, config: LoRAConfig, seed: int) -> None:
+        lora.adapt_modules(self, config, seed)
+
+    def merge_adapters(self) -> None:
+        lora.merge_modules(self)
+
+    def muon_blocks(self, per_head: bool) -> dict[str, Blocks]:
+        heads = {}
+        for name, module in self.named_modules() if per_head else ():
+            if isinstance(module, KDA):
+                for part in "qkv":
+                    heads[f"{name}.{part}_proj.weight"] = by_head(module.config.heads)
+            elif isinstance(module, MLA):
+                c = module.config
+                heads[f"{name}.{'q_b' if c.q_rank else 'q'}_proj.weight"] = by_head(c.heads)
+                heads[f"{name}.kv_b_proj.weight"] = by_head(c.heads, c.key_dim, c.value_dim)
+            elif name.endswith("wqkv") and self.config.vision:
+                heads[f"{name}.weight"] = by_head(3 * self.config.vision.heads)
+        return {n: heads.get(n, whole) for n, p in self.named_parameters() if is_matrix(n, p)}
+
+    def flops_per_token(self, context: int) -> float:
+        return self.size.flops_per_token(context)
+
+    @functools.cached_property
+    def size(self) -> "Size":
+        return measure(self.config)
+
+    def changing_state(self) -> dict[str, Tensor]:
+        """Frozen experts never change. Other frozen weights may, by QK-clip."""
+        weights: dict[str, Tensor] = self.state_dict(keep_vars=True)
+        return {n: w for n, w in weights.items() if w.requires_grad or not is_routed(n)}
+
+    def balance_with(self, balancer: Balancer | None) -> None:
+        """Without a balancer the routers' biases stay frozen."""
+        self.balancer = balancer
+        for module in self.modules():
+            if isinstance(module, Router):
+                module.balancing = isinstance(balancer, QuantileBalancer)
+
+    def after_step(self, totals: SignalTotals, qk_clip: float) -> dict[str, float]:
+        """QK-clip, and the balancing of the routers."""
+        tops = []
+        for mla, largest in totals.largest_logits.items():
+            tops.append(("largest_logit", top := float(largest.max())))
+            if top > qk_clip and any(p.requires_grad for p in mla.parameters()):
+                balance.qk_clip(mla, largest, qk_clip)
+        if self.balancer:
+            seen = totals.loads if isinstance(self.balancer, SignBalancer) else totals.histograms
+            for router, counts in seen.items():
+                self.balancer.update(router, counts)
+        if totals.loads:
+            loads = torch.stack(list(totals.loads.values())).float()
+            tops.append(("busiest_expert", float((loads.amax(1) / loads.mean(1)).max())))
+        # Of pairs with one name, a dictionary keeps the last: the largest.
+        return dict(sorted(top for stage in self.mesh.pipeline.gather(tops) for top in stage))
+
+
+@dataclass(frozen=True)
+class Size:
+    """How large a model is, without allocating it."""
+
+    config: ModelConfig
+    total: int
+    """The text model, without the MTP layer."""
+    active: int
+    """Those of `total` that a token uses: the head counts, the embedding table does not."""
+    mtp: int
+    vision: int
+
+    def flops_per_token(self, context: int) -> float:
+        """Of the text model's forward and backward pass, on sequences of this length."""
+        c = self.config
+        mla_layers = sum(map(c.uses_mla, range(c.layers)))
+        mla = c.mla.heads * (c.mla.key_dim + c.mla.shared_key_dim + c.mla.value_dim) * context / 2
+        kda = 0 if c.attention else c.kda.heads * 3 * c.kda.head_dim**2
+        return 6 * (self.active + mla_layers * mla + (c.layers - mla_layers) * kda)
+
+
+def measure(config: ModelConfig) -> Size:
+    def count(*modules: nn.Module | None) -> int:
+        return sum(t.numel() for m in modules if m for t in m.state_dict().values())
+
+    with torch.device("meta"):
+        model = K3(config)
+    mtp = count(model.mtp)
+    vision = count(model.vision_tower, model.mm_projector) if config.vision else 0
+    total = count(model) - mtp - vision
+    routed = count(*(m for m in model.layers.modules() if isinstance(m, Experts)))
+    idle = routed - routed * config.moe.chosen // config.moe.experts
+    return Size(config, total, total - idle - count(model.embed_tokens), mtp, vision)

@@ -12,6 +12,7 @@ from k3.model.attention import KDA, MLA, Unrolled
 from k3.model.basic import MLP, Linear, RMSNorm
 from k3.model.cache import Window
 from k3.model.moe import LatentMoE, Router, Routing
+from k3.model.prefixes import SharedPrefixes
 
 
 @dataclass(frozen=True)
@@ -65,6 +66,7 @@ class Layer(nn.Module):
             self.self_attn = resolve(config.attention, "model.attention", nn.Module)(config)
         else:
             self.self_attn = KDA(width, config.kda, eps)
+        self.has_plug_in = type(self.self_attn) not in (KDA, MLA)
         self.mlp_res_norm, self.mlp_res_proj = mix_parameters(config, mixes)
         self.post_attention_layernorm = RMSNorm(width, eps)
         self.sparse = index >= config.dense_layers
@@ -79,12 +81,16 @@ class Layer(nn.Module):
         self,
         depth: Depth,
         cu_seqlens: Tensor,
-        past: Window | Unrolled | None = None,
+        past: Window | Unrolled | SharedPrefixes | None = None,
         replay: Tensor | None = None,
     ) -> tuple[Depth, Signals]:
         signals = Signals()
         x = depth.mix(self.self_attention_res_norm, self.self_attention_res_proj)
-        y = self.self_attn(self.input_layernorm(x), cu_seqlens, past)
+        x = self.input_layernorm(x)
+        if isinstance(past, SharedPrefixes) and self.has_plug_in:
+            y = past.keep(self.self_attn(past.expand(x), past.cu_seqlens, None))
+        else:
+            y = self.self_attn(x, cu_seqlens, past)
         if isinstance(self.self_attn, MLA):
             y, largest = y
             if largest is not None:

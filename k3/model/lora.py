@@ -15,7 +15,7 @@ from k3.errors import UserError
 from k3.kernels.matmul import linear
 from k3.kernels.mx import round_mxfp4
 from k3.model.basic import Linear
-from k3.model.k3 import K3
+from k3.model.causal import CausalLM
 from k3.model.moe import PackedStack, StackedLinear, pack_experts, pieces, piecewise_linear
 from k3.seeds import derive
 
@@ -103,10 +103,26 @@ class AdaptedPackedStack(nn.Module):
         return _holding(StackedLinear(0, 0, 0), weight)
 
 
-def add_lora(model: K3, config: LoRAConfig, seed: int) -> None:
-    """Freezes the model and gives adapters to the targets, in every layer and in the MTP layer."""
+def add_lora(model: CausalLM, config: LoRAConfig, seed: int) -> None:
+    """Freezes the model and gives adapters to the targets, in every layer and in an MTP layer."""
     if any(_adapted(model)):
         raise ValueError("the model has adapters already")
+    model.add_adapters(config, seed)
+
+
+@torch.no_grad()
+def merge_lora(model: CausalLM) -> None:
+    """Adds the adapters to their weights and thaws the model.
+
+    Packed experts stay packed, and so frozen, wherever that loses nothing: under QAT, or if they
+    had no adapters.
+    """
+    model.merge_adapters()
+    model.requires_grad_(True)
+
+
+def adapt_modules(model: CausalLM, config: LoRAConfig, seed: int) -> None:
+    """For a model that is made of k3's own modules."""
     if config.quantize_base:
         pack_experts(model)
     model.requires_grad_(False)
@@ -129,22 +145,32 @@ def add_lora(model: K3, config: LoRAConfig, seed: int) -> None:
     model.quantize(model.precision)
 
 
-@torch.no_grad()
-def merge_lora(model: K3) -> None:
-    """Adds the adapters to their weights and thaws the model.
-
-    Packed experts stay packed, and so frozen, wherever that loses nothing: under QAT, or if they
-    had no adapters.
-    """
+def merge_modules(model: CausalLM) -> None:
     for name in list(_adapted(model)):
         module = model.get_submodule(name)
         assert isinstance(module, AdaptedLinear | AdaptedStack | AdaptedPackedStack)
         model.set_submodule(name, module.merged())
-    model.requires_grad_(True)
     model.quantize(model.precision)
 
 
-def _adapted(model: K3) -> Iterator[str]:
+@torch.no_grad()
+def merged_state(model: CausalLM) -> dict[str, Tensor]:
+    """The state that `merge_modules` would leave. The model stays as it is."""
+    state = {}
+    for name, tensor in model.state_dict().items():
+        owner = name.rpartition(".")[0].removesuffix(".base")
+        module = model.get_submodule(owner)
+        if isinstance(module, AdaptedLinear | AdaptedStack):
+            state[name] = tensor + module.adapter.update()
+        elif isinstance(module, AdaptedPackedStack):
+            if f"{owner}.weight" not in state:
+                state[f"{owner}.weight"] = module.matrices(slice(None))
+        elif not isinstance(module, Adapter):
+            state[name] = tensor
+    return state
+
+
+def _adapted(model: CausalLM) -> Iterator[str]:
     for name, module in model.named_modules():
         if isinstance(module, Adapter):
             yield name.rpartition(".")[0]

@@ -3,54 +3,15 @@
 import functools
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import torch
-from torch import nn
 
 from k3.config.compute import Compute, Precision
-from k3.config.model import ModelConfig
 from k3.kernels.matmul import linear
-from k3.model.k3 import K3
-from k3.model.moe import Experts
+from k3.model.causal import CausalLM
+from k3.model.k3 import Size, measure
 
-# How large a model is, without allocating it.
-
-
-@dataclass(frozen=True)
-class Size:
-    config: ModelConfig
-    total: int
-    """The text model, without the MTP layer."""
-    active: int
-    """Those of `total` that a token uses: the head counts, the embedding table does not."""
-    mtp: int
-    vision: int
-
-    def flops_per_token(self, context: int) -> float:
-        """Of the text model's forward and backward pass, on sequences of this length."""
-        c = self.config
-        mla_layers = sum(map(c.uses_mla, range(c.layers)))
-        mla = c.mla.heads * (c.mla.key_dim + c.mla.shared_key_dim + c.mla.value_dim) * context / 2
-        kda = 0 if c.attention else c.kda.heads * 3 * c.kda.head_dim**2
-        return 6 * (self.active + mla_layers * mla + (c.layers - mla_layers) * kda)
-
-
-def measure(config: ModelConfig) -> Size:
-    def count(*modules: nn.Module | None) -> int:
-        return sum(t.numel() for m in modules if m for t in m.state_dict().values())
-
-    with torch.device("meta"):
-        model = K3(config)
-    mtp = count(model.mtp)
-    vision = count(model.vision_tower, model.mm_projector) if config.vision else 0
-    total = count(model) - mtp - vision
-    routed = count(*(m for m in model.layers.modules() if isinstance(m, Experts)))
-    idle = routed - routed * config.moe.chosen // config.moe.experts
-    return Size(config, total, total - idle - count(model.embed_tokens), mtp, vision)
-
-
-# How much of a device's arithmetic a training step uses.
+__all__ = ["Meter", "Size", "measure", "peak_flops", "product_rate"]
 
 PEAK_BF16 = {
     "GB200": 2500e12,
@@ -98,8 +59,8 @@ def product_rate(device: torch.device, precision: Precision, rounds: int = 2) ->
 class Meter:
     """Counts the products of the text model alone, so the share that it reports is a floor."""
 
-    def __init__(self, model: K3, compute: Compute, devices: int = 1) -> None:
-        self.size = measure(model.config)
+    def __init__(self, model: CausalLM, compute: Compute, devices: int = 1) -> None:
+        self.flops_per_token = model.flops_per_token
         self.peak = devices * peak_flops(torch.device(compute.device), compute.precision)
         trains = [p.requires_grad for p in model.layers.parameters()]
         # A frozen weight needs no gradient, and a frozen model no backward pass.
@@ -111,7 +72,7 @@ class Meter:
         """The FLOPs of these sequences; a forward pass is one of training's three passes."""
         tokens = sum(lengths)
         context = sum(length**2 for length in lengths) // max(1, tokens)
-        flops = tokens * self.size.flops_per_token(context) * passes / 3
+        flops = tokens * self.flops_per_token(context) * passes / 3
         self.flops += flops
         return flops
 

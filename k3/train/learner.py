@@ -7,33 +7,30 @@ from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from pathlib import Path
 
-import torch
 from torch import Tensor
 
 from k3.checkpoint import state
 from k3.config.compute import Compute
 from k3.config.optimizer import OptimizerConfig
 from k3.errors import Diverged
-from k3.model import K3
+from k3.model import K3, CausalLM
+from k3.model.balance import Balancer
 from k3.model.device import autocast
-from k3.model.moe import Router
+from k3.model.k3 import is_routed
 from k3.model.parallel.shard import (
     Shard,
     WholeModel,
     holders,
-    is_routed,
-    mesh_of,
     meta_model_of,
     own_experts,
     save_memory,
 )
 from k3.model.size import Meter
 from k3.records.batch import Example
-from k3.train.balance import QuantileBalancer, SignBalancer, qk_clip
 from k3.train.muon import ShardedMuon, learning_rate
 from k3.train.passes import Loss as Loss
 from k3.train.passes import Objective as Objective
-from k3.train.passes import StepTotals, run_passes
+from k3.train.passes import run_passes
 
 
 class Learner:
@@ -41,49 +38,59 @@ class Learner:
 
     def __init__(
         self,
-        model: K3,
+        model: CausalLM,
         config: OptimizerConfig,
         steps: int,
         compute: Compute,
-        balancer: QuantileBalancer | SignBalancer | None = None,
+        balancer: Balancer | None = None,
     ) -> None:
         """`steps` is the schedule's length. Without a balancer the routers' biases stay frozen."""
         self.model, self.config, self.steps, self.compute = model, config, steps, compute
-        self.balancer, self.mesh = balancer, mesh_of(model)
+        self.balancer, self.mesh = balancer, model.mesh
         self.optimizer = ShardedMuon(model, config)
         self.meter = Meter(meta_model_of(model), compute, self.mesh.world.size)
         self.done = 0
         self._replica: WholeModel | None = None
-        save_memory(model, compute.parallel)
-        for module in model.modules():
-            if isinstance(module, Router):
-                module.balancing = isinstance(balancer, QuantileBalancer)
+        if isinstance(model, K3):
+            save_memory(model, compute.parallel)
+        model.balance_with(balancer)
 
-    def step(self, objective: Objective, examples: Sequence[Example]) -> dict[str, float]:
+    def step(
+        self, objective: Objective, examples: Sequence[Example], *, share_prefixes: bool = False
+    ) -> dict[str, float]:
         """Without any weighted token the schedule moves on and the weights do not."""
         started, lr = time.perf_counter(), learning_rate(self.config, self.done, self.steps)
         self.done += 1
         optimizer, metrics = self.optimizer, {"lr": lr}
         try:
-            tally = run_passes(
-                self.model, objective, examples, self.compute, optimizer.after_backward
+            totals = run_passes(
+                self.model,
+                objective,
+                examples,
+                self.compute,
+                optimizer.after_backward,
+                share_prefixes=share_prefixes,
             )
-            if not (count := float(tally.sums.pop("count", 0))):
+            if not (count := float(totals.sums.pop("count", 0))):
                 return metrics
-            metrics |= {name: float(value) / count for name, value in tally.sums.items()}
+            metrics |= {name: float(value) / count for name, value in totals.sums.items()}
             metrics["grad_norm"] = optimizer.gather_gradients(count)
             self._require_finite(gradient=metrics["grad_norm"], loss=metrics["loss"])
             with nullcontext() if self.model.device.type == "cpu" else autocast(self.compute):
                 optimizer.step(lr)
         finally:
             optimizer.zero_grad()
-        metrics |= self._after_update(tally)
+        metrics |= self.model.after_step(totals, self.config.qk_clip)
         lengths = [len(example.tokens) - 1 for example in examples]
         return metrics | self.meter.read(lengths, time.perf_counter() - started)
 
     def check_weights(self) -> None:
         """Before they are saved. A spoilt expert that no token chose shows in no loss."""
-        own = [name for name, weight in self._changing().items() if not weight.isfinite().all()]
+        own = [
+            name
+            for name, weight in self.model.changing_state().items()
+            if not weight.isfinite().all()
+        ]
         if spoilt := [name for names in self.mesh.world.gather(own) for name in names]:
             raise Diverged(f"step {self.done}: {spoilt[0]} is not finite, so it was not saved")
 
@@ -95,23 +102,7 @@ class Learner:
                     "lower this stage's optimizer.lr"
                 )
 
-    def _after_update(self, tally: StepTotals) -> dict[str, float]:
-        tops = []
-        for mla, largest in tally.largest_logits.items():
-            tops.append(("largest_logit", top := float(largest.max())))
-            if top > self.config.qk_clip and any(p.requires_grad for p in mla.parameters()):
-                qk_clip(mla, largest, self.config.qk_clip)
-        if self.balancer:
-            seen = tally.loads if isinstance(self.balancer, SignBalancer) else tally.histograms
-            for router, counts in seen.items():
-                self.balancer.update(router, counts)
-        if tally.loads:
-            loads = torch.stack(list(tally.loads.values())).float()
-            tops.append(("busiest_expert", float((loads.amax(1) / loads.mean(1)).max())))
-        # Of pairs with one name, a dictionary keeps the last: the largest.
-        return dict(sorted(top for stage in self.mesh.pipeline.gather(tops) for top in stage))
-
-    def replica(self) -> K3:
+    def replica(self) -> CausalLM:
         """The whole model as it is now, to sample from: one object, and no copy if it can be."""
         if not isinstance(self.model, Shard) or not self.compute.samples_from_a_copy:
             return self.model
@@ -142,17 +133,12 @@ class Learner:
     def restore(self, folder: Path) -> None:
         """For a learner of the same model, on any number of ranks."""
         self.load_optimizer(folder)
-        weights = self._changing()
+        weights = self.model.changing_state()
         for name, _, values in self._reader(folder, "weights"):
             weights[name].detach().copy_(values)
 
-    def _changing(self) -> dict[str, Tensor]:
-        """Frozen experts never change. Other frozen weights may, by QK-clip."""
-        weights: dict[str, Tensor] = self.model.state_dict(keep_vars=True)
-        return {n: w for n, w in weights.items() if w.requires_grad or not is_routed(n)}
-
     def _own_weights(self) -> Iterator[tuple[str, str, int, Tensor]]:
-        for name, weight in self._changing().items():
+        for name, weight in self.model.changing_state().items():
             group = holders(self.model, name)
             if weight.requires_grad:
                 rows = self.optimizer.rows.get(name)
@@ -166,10 +152,13 @@ class Learner:
     def _reader(self, folder: Path, kind: state.Kind) -> state.StateReader:
         rows = self.optimizer.rows
         if kind == "weights":
-            rows = {name: range(len(weight)) for name, weight in self._changing().items()}
+            rows = {
+                name: range(len(weight)) for name, weight in self.model.changing_state().items()
+            }
         return state.StateReader(folder, kind, {n: self._in_model(n, r) for n, r in rows.items()})
 
     def _in_model(self, name: str, rows: range) -> range:
         """Rows of this rank's tensor, as rows of the whole model's."""
-        first = own_experts(self.model).start if is_routed(name) else 0
+        model = self.model
+        first = own_experts(model).start if isinstance(model, Shard) and is_routed(name) else 0
         return range(first + rows.start, first + rows.stop)

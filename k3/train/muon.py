@@ -3,7 +3,7 @@
 import json
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -17,68 +17,32 @@ from k3.config.optimizer import OptimizerConfig
 from k3.config.section import needs_extra
 from k3.errors import UserError
 from k3.kernels.newton_schulz import orthogonalize
-from k3.model import K3
-from k3.model.attention import KDA, MLA
+from k3.model import CausalLM
+from k3.model.k3 import is_routed
 from k3.model.layer import Depth, Layer, Signals
 from k3.model.parallel.mesh import RankGroup
-from k3.model.parallel.shard import Shard, holders, is_routed, mesh_of
+from k3.model.parallel.shard import Shard, holders
 
 if TYPE_CHECKING:
     from k3.model.parallel.zero import Zero
 
-# Muon for matrices, head by head where they have heads; AdamW for all the rest.
-
 ADAM_BETAS = (0.9, 0.95)
 STACK_ELEMENTS = 2**26
 """Blocks of one shape are orthogonalised together, up to this many elements at once."""
-
-_NOT_MATRICES = ("embed_tokens.", "lm_head.", "conv1d.", "res_proj.", "pos_emb")
-
-Blocks = Callable[[Tensor], tuple[Tensor, ...]]
-"""Views a parameter as stacks [blocks, rows, columns] of the matrices to orthogonalise."""
-
-
-def is_matrix(name: str, weight: Tensor) -> bool:
-    return weight.dim() > 1 and not any(part in name for part in _NOT_MATRICES)
-
-
-def _whole(x: Tensor) -> tuple[Tensor, ...]:
-    return (x if x.dim() == 3 else x.flatten(1)[None],)
-
-
-def _by_head(heads: int, *rows: int) -> Blocks:
-    return lambda x: x.view(heads, -1, x.shape[1]).split(list(rows) or len(x), 1)
-
-
-def _head_blocks(model: K3) -> dict[str, Blocks]:
-    blocks = {}
-    for name, module in model.named_modules():
-        if isinstance(module, KDA):
-            for part in "qkv":
-                blocks[f"{name}.{part}_proj.weight"] = _by_head(module.config.heads)
-        elif isinstance(module, MLA):
-            c = module.config
-            blocks[f"{name}.{'q_b' if c.q_rank else 'q'}_proj.weight"] = _by_head(c.heads)
-            blocks[f"{name}.kv_b_proj.weight"] = _by_head(c.heads, c.key_dim, c.value_dim)
-        elif name.endswith("wqkv") and model.config.vision:
-            blocks[f"{name}.weight"] = _by_head(3 * model.config.vision.heads)
-    return blocks
 
 
 class Muon:
     """A parameter without a gradient is left alone: it neither moves nor decays."""
 
     def __init__(
-        self, model: K3, config: OptimizerConfig, pieces: Mapping[str, Tensor] | None = None
+        self, model: CausalLM, config: OptimizerConfig, pieces: Mapping[str, Tensor] | None = None
     ) -> None:
         """`pieces`: the rows to update of each weight, by its name. By default, all that train."""
         self.config = config
         trained = {n: p for n, p in model.named_parameters() if p.requires_grad}
         self.parameters: Mapping[str, Tensor] = trained if pieces is None else pieces
-        heads = _head_blocks(model) if config.per_head else {}
-        self.blocks = {
-            n: heads.get(n, _whole) for n, p in self.parameters.items() if is_matrix(n, p)
-        }
+        blocks = model.muon_blocks(config.per_head) if config.name == "muon" else {}
+        self.blocks = {name: blocks[name] for name in self.parameters if name in blocks}
         self.targets = {n: view(self.parameters[n].detach()) for n, view in self.blocks.items()}
         self.momentum = {name: torch.zeros_like(self.parameters[name]) for name in self.blocks}
         self.others = {n: p for n, p in self.parameters.items() if n not in self.blocks}
@@ -123,6 +87,8 @@ class Muon:
 
     @property
     def has_moved(self) -> bool:
+        if self.config.name == "adamw":
+            return bool(self.adamw.state)
         return any(momentum.any() for momentum in self.momentum.values())
 
     def state(self) -> Iterator[tuple[str, str, Tensor]]:
@@ -152,17 +118,17 @@ def _apply(pending: list[tuple[Tensor, Tensor]], lr: float) -> None:
     torch._foreach_sub_(weights, parts, alpha=lr * scale)
 
 
-# Another optimiser in Muon's place. AdamW keeps the embedding, the head and the vectors.
-
-
 class Foreign:
-    """Has `Muon`'s interface."""
+    """A user's optimiser in Muon's place. AdamW keeps the embedding, the head and the vectors."""
 
-    def __init__(self, model: K3, config: OptimizerConfig, pieces: Mapping[str, Tensor]) -> None:
+    def __init__(
+        self, model: CausalLM, config: OptimizerConfig, pieces: Mapping[str, Tensor]
+    ) -> None:
         assert config.plug_in
         self.path, self.parameters, self.has_moved = config.plug_in, pieces, False
-        self.alone = mesh_of(model).world.size == 1
-        self.matrices = {n: p for n, p in pieces.items() if is_matrix(n, p)}
+        self.alone = model.mesh.world.size == 1
+        matrices = model.muon_blocks(per_head=False)
+        self.matrices = {n: p for n, p in pieces.items() if n in matrices}
         self.rest = Muon(model, config, {n: p for n, p in pieces.items() if n not in self.matrices})
         kind = resolve(self.path, "optimizer.plug_in", torch.optim.Optimizer)
         # A rank may own no matrix, and PyTorch refuses an empty list but not an empty group.
@@ -216,11 +182,8 @@ class Foreign:
             self.has_moved = True
 
 
-# A linear warm-up, then a cosine.
-
-
 def learning_rate(config: OptimizerConfig, step: int, steps: int) -> float:
-    """`step` counts from 0."""
+    """A linear warm-up, then a cosine. `step` counts from 0."""
     warmup = math.ceil(config.warmup * steps)
     if step < warmup:
         return config.lr * (step + 1) / warmup
@@ -228,14 +191,11 @@ def learning_rate(config: OptimizerConfig, step: int, steps: int) -> float:
     return config.lr * (config.final_lr + (1 - config.final_lr) * cosine)
 
 
-# Muon for a model on any number of ranks, each of which updates its own rows of the weights.
-
-
 class ShardedMuon:
     """Weights that several ranks hold go through ZeRO; the others are this rank's alone."""
 
-    def __init__(self, model: K3, config: OptimizerConfig) -> None:
-        self.model, self.config, self.mesh = model, config, mesh_of(model)
+    def __init__(self, model: CausalLM, config: OptimizerConfig) -> None:
+        self.model, self.config, self.mesh = model, config, model.mesh
         held: dict[RankGroup, dict[str, nn.Parameter]] = defaultdict(dict)
         for name, weight in model.named_parameters():
             if weight.requires_grad:
@@ -243,7 +203,13 @@ class ShardedMuon:
         self.alone = {n: w for g, ws in held.items() if g.size == 1 for n, w in ws.items()}
         # In one order on all ranks, since a rank waits for the others of each group in turn.
         groups = sorted((group for group in held if group.size > 1), key=lambda g: -g.size)
-        self.zeros = [_zero(held[group], group, self.mesh.config.zero) for group in groups]
+        # A matrix is updated as a whole, but a stack of experts may be cut between two of them.
+        uncut = {
+            name
+            for name in model.muon_blocks(per_head=False)
+            if not (is_routed(name) and model.get_parameter(name).dim() == 3)
+        }
+        self.zeros = [_zero(held[group], group, self.mesh.config.zero, uncut) for group in groups]
 
         pieces: dict[str, Tensor] = dict(self.alone)
         self.rows = {name: range(len(weight)) for name, weight in self.alone.items()}
@@ -276,10 +242,10 @@ class ShardedMuon:
 
     def _reduce(self, prefix: str, stage: int | None = None) -> None:
         model = self.model
-        assert isinstance(model, Shard)
         for zero in self._eager:
             names = [n for n in zero.weights if n.startswith(prefix) and n not in self._reduced]
-            names = [name for name in names if stage in (None, model.stage_of(name))]
+            if isinstance(model, Shard):
+                names = [name for name in names if stage in (None, model.stage_of(name))]
             self._reduced.update(names)
             zero.reduce(names)
 
@@ -327,8 +293,9 @@ class ShardedMuon:
         return any(self.mesh.world.gather(self.muon.has_moved))
 
 
-def _zero(weights: dict[str, nn.Parameter], group: RankGroup, stage: int) -> "Zero":
+def _zero(
+    weights: dict[str, nn.Parameter], group: RankGroup, stage: int, uncut: set[str]
+) -> "Zero":
     with needs_extra("cluster", "training on several ranks"):
         from k3.model.parallel.zero import Zero
-    uncut = [n for n, weight in weights.items() if is_matrix(n, weight) and not is_routed(n)]
     return Zero(weights, group, stage, uncut)

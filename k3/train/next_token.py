@@ -8,24 +8,20 @@ from torch import Tensor
 
 from k3.config.compute import Compute
 from k3.errors import UserError
-from k3.kernels.head import head_loss, log_probs
-from k3.model import K3
+from k3.kernels.head import log_probs
+from k3.model import K3, CausalLM
 from k3.model.layer import Layer
-from k3.model.parallel.shard import mesh_of
 from k3.records.batch import Batch, Example
 from k3.train.learner import Loss
 from k3.train.passes import Objective, run_passes
 
-# Cross-entropy, for pretraining and SFT.
 
-
-def cross_entropy(model: K3, hidden: Tensor, targets: Tensor, weights: Tensor) -> Tensor:
+def cross_entropy(model: CausalLM, hidden: Tensor, targets: Tensor, weights: Tensor) -> Tensor:
     """The weighted sum. Tokens of weight 0 never reach the head."""
     used = weights.nonzero()[:, 0]
     targets, weights = targets[used], weights[used]
-    return head_loss(
+    return model.head_loss(
         hidden.index_select(0, used),
-        model.lm_head.weight,
         lambda logits, rows: -(log_probs(logits, targets[rows]) * weights[rows]).sum(),
     )
 
@@ -35,10 +31,10 @@ class NextToken:
     mtp_weight: float = 0.0
     """Weight of the MTP layer's loss on the token after the next."""
 
-    def __call__(self, model: K3, batch: Batch) -> Loss:
+    def __call__(self, model: CausalLM, batch: Batch) -> Loss:
         output = model(batch)
         main = cross_entropy(model, output.hidden, batch.targets, batch.weights)
-        if model.mtp is None or not self.mtp_weight:
+        if not isinstance(model, K3) or model.mtp is None or not self.mtp_weight:
             return Loss(main, batch.weights.sum(), output.signals)
         hidden, _, signals = model.mtp.predict(
             model.mtp.features(output.taps), model.embed_tokens(batch.targets), batch.cu_seqlens
@@ -54,43 +50,45 @@ class NextToken:
         )
 
 
-# A model's loss and its experts' loads on text that it does not train on.
-
-
 @dataclass(frozen=True)
 class Reading:
+    """A model's loss and its experts' loads on text that it does not train on."""
+
     nats: float
     tokens: float
     loads: Tensor
-    """[MoE layers, experts]"""
+    """[MoE layers, experts]; empty but for K3."""
 
 
-def read(model: K3, examples: Sequence[Example], compute: Compute) -> Reading:
+def read(model: CausalLM, examples: Sequence[Example], compute: Compute) -> Reading:
     """Ranks that share the model call this together, with the same examples."""
     with model.frozen():
-        tally = run_passes(model, NextToken(), examples, compute)
+        totals = run_passes(model, NextToken(), examples, compute)
+    nats, tokens = float(totals.sums["loss"]), float(totals.sums["count"])
+    if not isinstance(model, K3):
+        return Reading(nats, tokens, torch.zeros(0, 0))
     config = model.config
     loads = torch.zeros(config.layers - config.dense_layers, config.moe.experts)
     for own, layer in zip(loads, list(model.layers)[config.dense_layers :], strict=True):
         if isinstance(layer, Layer):
-            own += tally.loads[layer.block_sparse_moe.gate].cpu()
-    mesh_of(model).pipeline.sum(loads)
-    return Reading(float(tally.sums["loss"]), float(tally.sums["count"]), loads)
-
-
-# The auxiliary balance loss, which K3 does without. Only a baseline uses it.
+            own += totals.loads[layer.block_sparse_moe.gate].cpu()
+    model.mesh.pipeline.sum(loads)
+    return Reading(nats, tokens, loads)
 
 
 @dataclass(frozen=True)
 class WithBalanceLoss:
     """Adds Σ_layers Σ_j f_j · P_j over the micro-batch: an expert's load over the mean load, times
-    its mean share of a token's scores. Each layer's term is 1 when the loads are even."""
+    its mean share of a token's scores. Each layer's term is 1 when the loads are even.
+
+    K3 does without this auxiliary loss; only a baseline uses it.
+    """
 
     objective: Objective
     weight: float
 
-    def __call__(self, model: K3, batch: Batch) -> Loss:
-        if mesh_of(model).pipeline.size > 1:
+    def __call__(self, model: CausalLM, batch: Batch) -> Loss:
+        if model.mesh.pipeline.size > 1:
             raise UserError("pretrain.balance: `loss` does not run on a pipeline of several ranks")
         loss, term = self.objective(model, batch), torch.zeros((), device=model.device)
         for routing in loss.signals.routings.values():

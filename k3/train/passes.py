@@ -2,20 +2,19 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
 
 from k3.config.compute import Compute
-from k3.model import K3
-from k3.model.attention import MLA
+from k3.model import K3, CausalLM
+from k3.model.balance import SignalTotals
 from k3.model.device import autocast
 from k3.model.layer import Signals
-from k3.model.moe import Router
 from k3.model.parallel.mesh import RankGroup
 from k3.model.parallel.pipeline import Pipeline
-from k3.model.parallel.shard import Shard, mesh_of, rank_micro_batches
+from k3.model.parallel.shard import Shard, rank_micro_batches
 from k3.records.batch import Batch, Example
 
 
@@ -30,33 +29,20 @@ class Loss:
     """Further sums to report as means."""
 
 
-Objective = Callable[[K3, Batch], Loss]
+Objective = Callable[[CausalLM, Batch], Loss]
 """It calls the model once, before it uses any of its parts, and its total depends on the output."""
 
 
-class StepTotals:
-    """What a step's micro-batches and ranks add up to, for the layers that this rank holds."""
+class StepTotals(SignalTotals):
+    """What a step's micro-batches and ranks add up to."""
 
     def __init__(self) -> None:
+        super().__init__()
         self.sums: dict[str, Tensor] = defaultdict(lambda: torch.tensor(0.0))
-        self.loads: dict[Router, Tensor] = defaultdict(lambda: torch.tensor(0))
-        self.histograms: dict[Router, Tensor] = defaultdict(lambda: torch.tensor(0))
-        self.largest_logits: dict[MLA, Tensor] = {}
 
     def add(self, loss: Loss) -> None:
         for name, value in {"loss": loss.total, "count": loss.count, **loss.sums}.items():
             self.sums[name] = self.sums[name] + value.detach()
-
-    def observe(self, signals: Signals, counts: bool) -> None:
-        """Signals that do not count still give this rank the entries that the others have."""
-        for router, routing in signals.routings.items():
-            self.loads[router] = self.loads[router].add(routing.loads, alpha=int(counts))
-            if (histogram := routing.histogram) is not None:
-                self.histograms[router] = self.histograms[router].add(histogram, alpha=int(counts))
-        for mla, largest in signals.largest_logits.items():
-            if not counts:
-                largest = torch.full_like(largest, -torch.inf)
-            self.largest_logits[mla] = largest.maximum(self.largest_logits.get(mla, largest))
 
     def merge(self, world: RankGroup, replicas: RankGroup) -> None:
         every = world.gather({name: value.cpu() for name, value in self.sums.items()})
@@ -76,26 +62,36 @@ def _reduce(tensors: list[Tensor], reduction: Callable[[Tensor], Tensor]) -> Non
 
 
 def run_passes(
-    model: K3,
+    model: CausalLM,
     objective: Objective,
     examples: Sequence[Example],
     compute: Compute,
     after_backward: Callable[[int], None] = lambda stage: None,
+    *,
+    share_prefixes: bool = False,
 ) -> StepTotals:
-    """All ranks call this with the same examples. Under `no_grad` there is no backward pass."""
-    mesh, tally = mesh_of(model), StepTotals()
-    own = rank_micro_batches(model, examples, compute.micro_batch_tokens)
+    """All ranks call this with the same examples. Under `no_grad` there is no backward pass.
+
+    With `share_prefixes` K3 computes a micro-batch's common prompts once, and so its routers count
+    them once; but not across a pipeline or a context. A `transformers` model always does.
+    """
+    mesh, totals = model.mesh, StepTotals()
+    share = share_prefixes or not isinstance(model, K3)
+    share &= mesh.pipeline.size == mesh.context.size == 1
+    own = rank_micro_batches(model, examples, compute.micro_batch_tokens, by_prompt=share)
 
     def observe(index: int, signals: Signals) -> None:
-        tally.observe(signals, own[index].counts)
+        totals.observe(signals, own[index].counts)
 
     def total(index: int) -> Tensor:
         with autocast(compute):
-            loss = objective(model, own[index].batch.to(model.device))
+            loss = objective(
+                model, replace(own[index].batch, share_prefixes=share).to(model.device)
+            )
         observe(index, loss.signals)
         if not own[index].counts:
             return loss.total * 0
-        tally.add(loss)
+        totals.add(loss)
         return loss.total
 
     if isinstance(model, Shard) and mesh.pipeline.size > 1:
@@ -107,5 +103,5 @@ def run_passes(
                 value.backward()
                 after_backward(0)
     if mesh.world.size > 1:
-        tally.merge(mesh.world, mesh.replicas)
-    return tally
+        totals.merge(mesh.world, mesh.replicas)
+    return totals

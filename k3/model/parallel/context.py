@@ -17,6 +17,7 @@ from k3.errors import UserError
 from k3.kernels.attention import attention
 from k3.kernels.kda import kda_with_state
 from k3.model.attention import KDA, MLA
+from k3.model.basic import take_parts
 from k3.model.cache import Window
 from k3.model.parallel.mesh import RankGroup, stack
 from k3.records.batch import Batch, Images, offsets
@@ -110,7 +111,10 @@ def _pictures(images: Images, placeholders: Tensor, own: slice) -> Images | None
 
 
 class SplitKDA(KDA):
-    group: RankGroup
+    def __init__(self, whole: KDA, group: RankGroup) -> None:
+        super().__init__(0, whole.config, whole.o_norm.eps)
+        take_parts(self, whole)
+        self.group = group
 
     def recur(
         self, inputs: tuple[Tensor, ...], cu_seqlens: Tensor, window: Window | None
@@ -174,7 +178,10 @@ Attended = tuple[Tensor, Tensor, Tensor]
 
 
 class SplitMLA(MLA):
-    group: RankGroup
+    def __init__(self, whole: MLA, group: RankGroup) -> None:
+        super().__init__(0, whole.config)
+        take_parts(self, whole)
+        self.group = group
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Tensor) -> Attended:
         if len(q) == cu_seqlens[-1]:

@@ -9,6 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from k3.model.basic import take_parts
 from k3.model.moe import Experts, PackedStack, StackedLinear
 from k3.model.parallel.mesh import RankGroup, RowCounts, exchange
 
@@ -65,18 +66,14 @@ M = TypeVar("M", bound=nn.Module)
 class SpreadExperts(Experts):
     """Holds this rank's run of the experts, and computes as if it held them all."""
 
-    group: RankGroup
-
-    @staticmethod
-    def of(experts: Experts, group: RankGroup, own: range) -> Experts:
+    def __init__(self, experts: Experts, group: RankGroup, own: range) -> None:
         """For experts on the meta device."""
+        super().__init__(0, 0, 0, experts.caps)
         tensors = {name: t[own.start : own.stop] for name, t in experts.named_buffers()}
         for name, weight in experts.named_parameters():
             tensors[name] = nn.Parameter(weight[own.start : own.stop].clone(), weight.requires_grad)
-        spread = _holding(experts, tensors)
-        spread.__class__ = SpreadExperts
-        vars(spread)["group"] = group
-        return spread
+        take_parts(self, _holding(experts, tensors))
+        self.group, self.rounds_inputs = group, experts.rounds_inputs
 
     def forward(self, x: Tensor, offsets: Tensor) -> Tensor:
         group, device = self.group, x.device

@@ -97,8 +97,8 @@ class Mesh:
     """Ranks that hold the same routed experts."""
     ends: RankGroup
     """The ranks of the pipeline's first and last stage, which both embed tokens."""
-    lane: int
-    """Which of the `data × expert` portions of a step's examples this rank works on."""
+    data_rank: int
+    """Which of the `data × expert` parts of a step's examples this rank works on."""
 
     @staticmethod
     @functools.cache
@@ -106,7 +106,7 @@ class Mesh:
         """All ranks call this together."""
         if config.ranks == 1:
             alone = RankGroup()
-            return Mesh(config, alone, alone, alone, alone, alone, alone, alone, lane=0)
+            return Mesh(config, alone, alone, alone, alone, alone, alone, alone, data_rank=0)
         if not distributed.is_initialized() or distributed.get_world_size() != config.ranks:
             raise RuntimeError(f"this process is not one of {config.ranks} ranks; see ranks.py")
         shape = (config.pipeline, config.data, config.context, config.expert)
@@ -127,7 +127,7 @@ class Mesh:
             replicas=along(grid, 1, 2, 3),
             expert_replicas=along(grid, 1, 2),
             ends=along(grid[sorted({0, config.pipeline - 1})], 0, 1, 2, 3),
-            lane=data * config.expert + expert,
+            data_rank=data * config.expert + expert,
         )
 
 

@@ -10,7 +10,8 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor, distributed
 
-from k3.model.k3 import Output, Passage
+from k3.model.causal import Output
+from k3.model.k3 import Passage
 from k3.model.layer import Depth, Signals
 from k3.model.parallel.shard import Shard
 from k3.records.batch import Batch
@@ -137,7 +138,7 @@ class Pipeline:
         self.group, self.config = model.mesh.pipeline, model.mesh.config
         self.training = torch.is_grad_enabled()
         self.trained_from = model.trained_from if self.training else self.config.stages
-        self.fuses = bool(model.outline.mtp and model.outline.mtp.fuse)
+        self.fuses = bool(model.meta_model.mtp and model.meta_model.mtp.fuse)
         self.visits: dict[tuple[int, int], _Visit] = {}
         self.arriving: dict[Pass, tuple[Tensor, distributed.Work | None]] = {}
 

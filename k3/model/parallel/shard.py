@@ -7,7 +7,7 @@ import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -17,10 +17,12 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from k3.config.compute import ParallelConfig
 from k3.errors import UserError
-from k3.model import K3, Output
+from k3.model import K3, CausalLM, Output
 from k3.model.attention import KDA, MLA
+from k3.model.basic import take_parts
 from k3.model.cache import Window
 from k3.model.initialize import allocate
+from k3.model.k3 import is_routed
 from k3.model.layer import Depth, Layer, Signals
 from k3.model.moe import LatentMoE, Quantization
 from k3.model.parallel.context import SplitKDA, SplitMLA, fragment
@@ -28,7 +30,7 @@ from k3.model.parallel.experts import SpreadExperts
 from k3.model.parallel.mesh import Mesh, RankGroup
 from k3.records.batch import Batch, Example, joined_runs, micro_batches, positions
 
-# The part of a model that one rank holds.
+M = TypeVar("M", bound=CausalLM)
 
 _FIRST_STAGE = ("embed_tokens", "vision_tower", "mm_projector")
 
@@ -40,10 +42,32 @@ class Elsewhere(nn.Module):
 class Shard(K3):
     """The layers of its stages, with its run of each layer's experts, under the usual names."""
 
-    mesh: Mesh
-    outline: K3
+    meta_model: K3
     """The whole model, on the meta device."""
-    _stage: Callable[[Batch], Output] | None = None
+
+    def __init__(self, whole: K3, mesh: Mesh) -> None:
+        """To be built on the meta device, from a model that is there."""
+        super().__init__(whole.config)
+        take_parts(self, copy.deepcopy(whole))
+        # Not registered: its weights are no part of this rank's.
+        vars(self)["meta_model"] = whole
+        self.mesh, self.precision = mesh, whole.precision
+        self._stage: Callable[[Batch], Output] | None = None
+        self.train(whole.training)
+
+        pipeline = mesh.pipeline
+        names = [name for name, _ in self.named_children() if name != "layers"]
+        for name in (*names, *(f"layers.{index}" for index in range(self.config.layers))):
+            tied_here = self.is_tied(name) and pipeline.rank == pipeline.size - 1
+            if self.stage_of(name) % pipeline.size != pipeline.rank and not tied_here:
+                self.set_submodule(name, Elsewhere())
+        for name, module in list(self.named_modules()):
+            if mesh.expert.size > 1 and isinstance(module, LatentMoE):
+                module.experts = SpreadExperts(module.experts, mesh.expert, own_experts(self))
+            elif mesh.context.size > 1 and isinstance(module, KDA):
+                self.set_submodule(name, SplitKDA(module, mesh.context))
+            elif mesh.context.size > 1 and isinstance(module, MLA):
+                self.set_submodule(name, SplitMLA(module, mesh.context))
 
     def forward(self, batch: Batch, window: Window | None = None) -> Output:
         if self._stage:
@@ -62,7 +86,7 @@ class Shard(K3):
 
     def quantize(self, precision: Quantization) -> None:
         super().quantize(precision)
-        self.outline.quantize(precision)
+        self.meta_model.quantize(precision)
 
     def layers_of(self, stage: int) -> range:
         return self.mesh.config.layers_of(stage, self.config.layers)
@@ -82,90 +106,65 @@ class Shard(K3):
     @functools.cached_property
     def trained_from(self) -> int:
         """The first stage with anything to train."""
-        names = (name for name, p in self.outline.named_parameters() if p.requires_grad)
+        names = (name for name, p in self.meta_model.named_parameters() if p.requires_grad)
         return min(map(self.stage_of, names))
 
 
-def is_routed(name: str) -> bool:
-    """Whether a tensor of the model's state has a row for each routed expert."""
-    return ".experts." in name
+def mesh_of(model: CausalLM) -> Mesh:
+    return model.mesh
 
 
-def mesh_of(model: K3) -> Mesh:
-    return model.mesh if isinstance(model, Shard) else Mesh.of(ParallelConfig())
-
-
-def meta_model_of(model: K3) -> K3:
+def meta_model_of(model: M) -> M | K3:
     """The whole model, for its structure alone."""
-    return model.outline if isinstance(model, Shard) else model
+    return model.meta_model if isinstance(model, Shard) else model
 
 
-def holders(model: K3, name: str) -> RankGroup:
+def holders(model: CausalLM, name: str) -> RankGroup:
     """The ranks that hold the same values as this rank does, under this name."""
     if not isinstance(model, Shard):
-        return RankGroup()
+        return model.mesh.replicas
     if is_routed(name):
         return model.mesh.expert_replicas
     return model.mesh.ends if model.is_tied(name) else model.mesh.replicas
 
 
 def own_experts(model: K3) -> range:
-    return mesh_of(model).expert.share(model.config.moe.experts)
+    return model.mesh.expert.share(model.config.moe.experts)
 
 
-def cut(model: K3, mesh: Mesh) -> None:
-    """Leaves this rank's share of a model that is still on the meta device. All of it, if alone."""
+def cut(model: K3, mesh: Mesh) -> K3:
+    """This rank's shard of a model that is still on the meta device. All of it, if alone."""
     if mesh.world.size == 1:
-        return
+        return model
     if objection := mesh.config.objection(model.config.layers, model.config.moe.experts):
         raise UserError(objection)
     if mesh.context.size > 1 and (model.config.attention or model.config.mla.rope_base):
         raise UserError("context parallelism knows neither model.attention nor model.mla.rope_base")
-    vars(model).update(outline=copy.deepcopy(model), mesh=mesh)
-    model.__class__ = Shard
-    assert isinstance(model, Shard)
-
-    pipeline = mesh.pipeline
-    names = [name for name, _ in model.named_children() if name != "layers"]
-    for name in (*names, *(f"layers.{index}" for index in range(model.config.layers))):
-        tied_here = model.is_tied(name) and pipeline.rank == pipeline.size - 1
-        if model.stage_of(name) % pipeline.size != pipeline.rank and not tied_here:
-            model.set_submodule(name, Elsewhere())
-    if mesh.expert.size > 1:
-        for moe in [module for module in model.modules() if isinstance(module, LatentMoE)]:
-            moe.experts = SpreadExperts.of(moe.experts, mesh.expert, own_experts(model))
-    if mesh.context.size > 1:
-        for module in model.modules():
-            if isinstance(module, KDA | MLA):
-                module.__class__ = SplitKDA if isinstance(module, KDA) else SplitMLA
-                vars(module)["group"] = mesh.context
-
-
-# A whole copy of a model that is spread over ranks, to sample from.
+    with torch.device("meta"):
+        return Shard(model, mesh)
 
 
 class WholeModel:
-    def __init__(self, share: Shard) -> None:
-        self.share, self.model = share, copy.deepcopy(share.outline)
-        allocate(self.model, share.device)
+    """A whole copy of a model that is spread over ranks, to sample from."""
+
+    def __init__(self, shard: Shard) -> None:
+        self.shard, self.model = shard, copy.deepcopy(shard.meta_model)
+        allocate(self.model, shard.device)
         self.model.requires_grad_(False)
 
     @torch.no_grad()
     def refresh(self) -> K3:
         """All ranks call this together."""
-        share, mesh = self.share, self.share.mesh
-        held = share.state_dict()
+        shard, mesh = self.shard, self.shard.mesh
+        held = shard.state_dict()
         for name, whole in self.model.state_dict().items():
-            holder = share.stage_of(name) % mesh.pipeline.size
+            holder = shard.stage_of(name) % mesh.pipeline.size
             if holder == mesh.pipeline.rank:
                 own = held[name]
                 whole.copy_(mesh.expert.stack(own).flatten(0, 1) if is_routed(name) else own)
             mesh.pipeline.broadcast(whole, holder)
-        self.model.quantize(share.precision)
+        self.model.quantize(shard.precision)
         return self.model
-
-
-# Deals a step's examples out to the ranks.
 
 
 @dataclass(frozen=True)
@@ -175,31 +174,55 @@ class MicroBatch:
     """False where it is another rank's work too, done only to keep in step with the others."""
 
 
-def rank_micro_batches(model: K3, examples: Sequence[Example], tokens: int) -> list[MicroBatch]:
-    """This rank's micro-batches, out of examples that all ranks have. Each rank gets as many."""
-    mesh = mesh_of(model)
+def rank_micro_batches(
+    model: CausalLM, examples: Sequence[Example], tokens: int, *, by_prompt: bool = False
+) -> list[MicroBatch]:
+    """This rank's micro-batches, out of examples that all ranks have. Each rank gets as many.
+
+    With `by_prompt`, neighbours with one prompt stay together where that leaves no rank idle.
+    """
+    mesh = model.mesh
     if mesh.world.size == 1:
         return [MicroBatch(batch) for batch in micro_batches(examples, tokens)]
     _require_same(model, examples)
     if not examples:
         return []
-    runs = sorted(joined_runs(examples), key=positions, reverse=True)
-    lanes = mesh.config.data * mesh.config.expert
+    ranks, runs = mesh.config.data * mesh.config.expert, joined_runs(examples)
+    if by_prompt:
+        runs = _by_prompt(runs, min(tokens, positions(examples) // ranks))
+    runs.sort(key=positions, reverse=True)
     # A pipeline needs a batch for each of its ranks to be busy.
-    rounds = max(mesh.pipeline.size, -(-positions(examples) // (lanes * tokens)))
-    rounds = min(rounds, -(-len(runs) // lanes))
-    while (groups := _level(runs, rounds * lanes, tokens)) is None:
-        rounds += 1
+    count = max(mesh.pipeline.size, -(-positions(examples) // (ranks * tokens)))
+    count = min(count, -(-len(runs) // ranks))
+    while (groups := _level(runs, count * ranks, tokens)) is None:
+        count += 1
 
     own = []
-    for group in groups[mesh.lane :: lanes]:
+    for group in groups[mesh.data_rank :: ranks]:
         batch, counts = Batch.pack(group or runs[-1]), bool(group)
         if len(batch.tokens) < mesh.context.size:
             counts &= mesh.context.rank == 0
-        elif mesh.context.size > 1:
+        elif mesh.context.size > 1 and isinstance(model, Shard):
             batch = fragment(batch, mesh.context, model.config)
         own.append(MicroBatch(batch, counts))
     return own
+
+
+def _by_prompt(runs: list[list[Example]], tokens: int) -> list[list[Example]]:
+    """Merges neighbours that start alike, up to their first weighted token."""
+
+    def prompt(example: Example) -> list[int]:
+        length = 0 if example.weights is None else int((example.weights != 0).argmax())
+        return list(example.tokens[:length])
+
+    merged = [runs[0]]
+    for run in runs[1:]:
+        last, own = merged[-1], prompt(run[0])
+        if own and own == prompt(last[-1]) and positions(last) + positions(run) <= tokens:
+            last += run
+        else:
+            merged.append(run)
+    return merged
 
 
 def _level(runs: list[list[Example]], count: int, tokens: int) -> list[list[Example]] | None:
@@ -215,21 +238,18 @@ def _level(runs: list[list[Example]], count: int, tokens: int) -> list[list[Exam
     return groups
 
 
-def _require_same(model: K3, examples: Sequence[Example]) -> None:
+def _require_same(model: CausalLM, examples: Sequence[Example]) -> None:
     """Ranks that disagree would train on the wrong examples, or wait for each other for ever."""
     digest = len(examples)
     for example in examples:
         digest = zlib.crc32(np.asarray(example.tokens, np.int64).tobytes(), digest)
-    extremes = mesh_of(model).world.max(torch.tensor([digest, -digest], device=model.device))
+    extremes = model.mesh.world.max(torch.tensor([digest, -digest], device=model.device))
     if extremes.sum():
         raise RuntimeError("the ranks were given different examples for one step")
 
 
-# Trades time for a device's memory: recomputing activations, and moving them to the host.
-
-
 def save_memory(model: K3, config: ParallelConfig) -> None:
-    """For the backbone's layers. The MTP layer keeps keys from call to call as a draft."""
+    """Activation checkpointing and offloading. Not of the MTP layer: a draft keeps its keys."""
     if not config.recompute and not config.offload:
         return
     host = _Host() if config.offload else None

@@ -1,0 +1,316 @@
+"""A published model's folder: what `transformers` writes, and MXFP4 weights where it is packed.
+
+The key `k3` in config.json says what QAT rounds. A packed folder has its weights in `mxfp4/`, where
+`transformers` does not look: it would take the packed matrices for missing, and draw new ones.
+"""
+
+import json
+import logging
+import math
+import shutil
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import torch
+from huggingface_hub.errors import StrictDataclassError
+from torch import Tensor
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    GenerationConfig,
+    PreTrainedConfig,
+    PreTrainedModel,
+)
+from transformers.initialization import no_init_weights
+from transformers.models.auto.configuration_auto import CONFIG_MAPPING
+from transformers.utils.logging import disable_progress_bar
+
+from k3.checkpoint import hub, schema, shards
+from k3.checkpoint.hub import CONFIG
+from k3.checkpoint.schema import Settings
+from k3.config.compute import ParallelConfig
+from k3.config.model import LoRAConfig
+from k3.errors import UserError
+from k3.kernels.mx import round_mxfp4
+from k3.model import CausalLM, Quantization, hf_weights
+from k3.model.hf import TransformersLM
+from k3.model.mx import pack_mxfp4, unpack_mxfp4
+from k3.model.parallel.mesh import RankGroup
+
+PACKED, DRAFT, GENERATION = "mxfp4", "eagle3", "generation_config.json"
+MOST_LAYERS = 1024
+
+disable_progress_bar()
+
+
+def check(
+    folder: Path,
+    parallel: ParallelConfig | None = None,
+    qat: Quantization | None = None,
+    loras: Sequence[LoRAConfig] = (),
+) -> None:
+    """Refuses what config.json alone shows that the model cannot do. No weight is read."""
+    if parallel:
+        hub.require_data_parallel(parallel)
+    matrices = hf_weights.find_matrices(meta_module(folder))
+    hf_weights.check_quantization(matrices, qat or Quantization())
+    for lora in loras:
+        hf_weights.adaptable(matrices, lora)
+
+
+def parameter_counts(folder: Path) -> tuple[int, int]:
+    """All parameters, and those that a token uses."""
+    module = meta_module(folder)
+    return hf_weights.parameter_counts(module, hf_weights.find_matrices(module))
+
+
+def meta_module(folder: Path) -> PreTrainedModel:
+    with torch.device("meta"):
+        return _unfilled(folder)
+
+
+def _unfilled(folder: Path) -> PreTrainedModel:
+    config = _read_config(folder)
+    with no_init_weights():
+        module: PreTrainedModel = AutoModelForCausalLM.from_config(
+            config, dtype=torch.float32, trust_remote_code=hub.trusts_remote_code()
+        )
+    module.tie_weights()
+    return module
+
+
+def _read_config(folder: Path) -> PreTrainedConfig:
+    options, path = hub.read_options(folder), folder / CONFIG
+    kind, brings_code = options.get("model_type"), "auto_map" in options
+    if not (isinstance(kind, str) and kind in CONFIG_MAPPING):
+        if not brings_code:
+            raise UserError(f"{path}: model_type: this `transformers` knows no {kind!r}")
+        if not hub.trusts_remote_code():
+            raise UserError(
+                f"{path}: a model of type {kind} runs code that comes with it; once you have read "
+                f"that code, set base.trust_remote_code, or {hub.TRUST}=1 for other commands"
+            )
+    if quantized := options.get("quantization_config"):
+        method = quantized.get("quant_method") if isinstance(quantized, dict) else quantized
+        raise UserError(
+            f"{path}: quantization_config: the weights are stored as {method}, which k3 cannot "
+            "train; start from the model's fp32, bf16 or fp16 weights"
+        )
+    # Either would make the library read files other than those that are checked here.
+    if "transformers_weights" in options:
+        raise UserError(f"{path}: transformers_weights is not implemented")
+    if (folder / "adapter_config.json").exists():
+        raise UserError(f"{folder}: holds a PEFT adapter; merge it into its model first")
+    for part in (options, options.get("text_config")):
+        for key in ("num_hidden_layers", "n_layer", "n_layers", "num_layers"):
+            layers = part.get(key) if isinstance(part, dict) else None
+            if isinstance(layers, int) and layers > MOST_LAYERS:
+                raise UserError(f"{path}: {key} is {layers}, and k3 takes at most {MOST_LAYERS}")
+    try:
+        config: PreTrainedConfig = AutoConfig.from_pretrained(
+            folder, trust_remote_code=hub.trusts_remote_code()
+        )
+    except (ValueError, TypeError, KeyError, StrictDataclassError) as error:
+        raise UserError(f"{path}: {' '.join(str(error).split())}") from None
+    has_class = type(config) in MODEL_FOR_CAUSAL_LM_MAPPING
+    if config.is_encoder_decoder or not (has_class or (brings_code and hub.trusts_remote_code())):
+        raise UserError(f"{path}: a model of type {kind} is no causal language model")
+    # These may name kernels to fetch from the Hub.
+    config._attn_implementation = config._experts_implementation = None
+    return config
+
+
+def read_precision(folder: Path) -> Quantization:
+    settings = schema.check(Settings, hub.read_options(folder).get("k3", {}), folder / CONFIG)
+    return Quantization(settings.mxfp4_weights, settings.mxfp8_activations)
+
+
+def is_packed(folder: Path) -> bool:
+    return (folder / PACKED).is_dir()
+
+
+def load(folder: Path, device: str | torch.device = "cpu") -> TransformersLM:
+    module = _read_packed(folder) if is_packed(folder) else _read_plain(folder)
+    try:
+        model = TransformersLM(torch.nn.Module.to(module, device))
+    except UserError as error:
+        raise UserError(f"{folder}: {error}") from None
+    model.quantize(read_precision(folder))
+    return model.eval()
+
+
+def _scan(folder: Path) -> dict[str, shards.TensorLocation]:
+    """Checks the files' headers, and that a config cannot claim far more memory than they hold."""
+    needed = sum(weight.numel() for weight in meta_module(folder).parameters())
+    stored = shards.scan(folder / PACKED if is_packed(folder) else folder)
+    held = sum(math.prod(tensor.shape) for tensor in stored.values())
+    if needed > 4 * held:
+        raise UserError(f"{folder}: {CONFIG} implies {needed} weights, and the files hold {held}")
+    return stored
+
+
+def _read_plain(folder: Path) -> PreTrainedModel:
+    _scan(folder)
+    module: PreTrainedModel
+    module, report = AutoModelForCausalLM.from_pretrained(
+        folder,
+        config=_read_config(folder),
+        dtype=torch.float32,
+        use_safetensors=True,
+        trust_remote_code=hub.trusts_remote_code(),
+        ignore_mismatched_sizes=True,
+        output_loading_info=True,
+    )
+    faults = [f"missing {name}" for name in sorted(report["missing_keys"])]
+    faults += [f"misshapen {name}" for name, *_ in sorted(report["mismatched_keys"])]
+    _refuse(folder, faults)
+    return module
+
+
+def _refuse(folder: Path, faults: list[str]) -> None:
+    if faults:
+        more = f" and {len(faults) - 5} more" if len(faults) > 5 else ""
+        raise UserError(
+            f"{folder}: the tensors do not match {CONFIG}: {', '.join(faults[:5])}{more}"
+        )
+
+
+@torch.no_grad()
+def _read_packed(folder: Path) -> PreTrainedModel:
+    stored, module = _scan(folder), _unfilled(folder)
+    packed = {m.name: m for m in hf_weights.quantizable(hf_weights.find_matrices(module))}
+    state = _untied(module.state_dict())
+    names = {
+        name: [f"{name}_packed", f"{name}_scale"] if name in packed else [name] for name in state
+    }
+    _refuse(folder, [f"missing {n}" for own in names.values() for n in own if n not in stored])
+    for name, target in state.items():
+        parts = [stored[own].read() for own in names[name]]
+        values = packed[name].upright(unpack_mxfp4(*parts)) if name in packed else parts[0]
+        _refuse(folder, [f"misshapen {name}"] * (values.shape != target.shape))
+        target.copy_(values)
+    if (folder / GENERATION).is_file():
+        module.generation_config = GenerationConfig.from_pretrained(folder)
+    return module
+
+
+def _untied(state: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Each tensor once, under the first of its names in the alphabet."""
+    names = {state[name].data_ptr(): name for name in sorted(state, reverse=True)}
+    return {name: state[name] for name in sorted(names.values())}
+
+
+def save(
+    model: CausalLM,
+    folder: Path,
+    *,
+    packed: bool = False,
+    rounded: bool = False,
+    shard_bytes: float = 5e9,
+) -> None:
+    """The first rank writes. With `rounded`, the weights are those that QAT computes with, as
+    another tool needs them; without it, those that training goes on from."""
+    assert isinstance(model, TransformersLM)
+    precision = Quantization(model.precision.weights or packed, model.precision.activations)
+    hf_weights.check_quantization(model.matrices, precision)
+    if model.mesh.world.rank == 0:
+        _clear(folder)
+        if packed:
+            (folder / PACKED).mkdir()
+            shards.write(_packed_state(model), folder / PACKED, shard_bytes, RankGroup())
+            model.module.config.save_pretrained(folder)
+        else:
+            _save_pretrained(model.module, model.plain_state(rounded=rounded), folder, shard_bytes)
+        model.module.generation_config.to_json_file(folder / GENERATION)
+        _record(folder, Quantization() if rounded else precision)
+    model.mesh.world.wait()
+
+
+def _clear(folder: Path) -> None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        shutil.rmtree(folder / PACKED, ignore_errors=True)
+        for stale in (folder / CONFIG, folder / shards.INDEX, *folder.glob("model*.safetensors")):
+            stale.unlink(missing_ok=True)
+    except OSError as error:
+        raise UserError(f"{folder}: cannot be written: {error.strerror}") from None
+
+
+def _packed_state(model: TransformersLM) -> Iterator[tuple[str, Tensor]]:
+    packed = {matrix.name: matrix for matrix in model.rounded_matrices}
+    for name, tensor in _untied(model.plain_state()).items():
+        if name in packed:
+            codes, scale = pack_mxfp4(packed[name].upright(tensor).contiguous())
+            yield from ((f"{name}_packed", codes), (f"{name}_scale", scale))
+        else:
+            yield name, tensor
+
+
+def _save_pretrained(
+    module: PreTrainedModel, state: dict[str, Tensor], folder: Path, shard_bytes: float
+) -> None:
+    # The library refuses to write generation settings that it gladly reads, such as a temperature
+    # without sampling.
+    generation, module.generation_config = module.generation_config, GenerationConfig()
+    try:
+        with shards.naming_os_errors(folder):
+            module.save_pretrained(folder, state_dict=state, max_shard_size=int(shard_bytes))
+    finally:
+        module.generation_config = generation
+    for path in folder.glob("*.safetensors"):
+        shutil.copymode(folder / CONFIG, path)
+
+
+def _record(folder: Path, precision: Quantization) -> None:
+    options = hub.read_options(folder)
+    options.pop("k3", None)
+    if precision != Quantization():
+        settings = Settings(
+            mxfp4_weights=precision.weights, mxfp8_activations=precision.activations
+        )
+        options["k3"] = settings.model_dump(exclude={"draft_fusion"})
+    (folder / CONFIG).write_text(json.dumps(options, indent=2, sort_keys=True) + "\n")
+
+
+def copy(source: Path, destination: Path, shard_bytes: float) -> None:
+    """The weights with their types and bits, the draft and the config."""
+    stored = _scan(source)
+    _clear(destination)
+    weights = destination / PACKED if is_packed(source) else destination
+    weights.mkdir(exist_ok=True)
+    tensors = ((name, tensor.read()) for name, tensor in stored.items())
+    shards.write(tensors, weights, shard_bytes, RankGroup())
+    _copy_draft(source, destination)
+    if hub.trusts_remote_code():
+        for path in source.glob("*.py"):
+            shutil.copyfile(path, destination / path.name)
+    shutil.copyfile(source / CONFIG, destination / CONFIG)
+
+
+def export(source: Path, destination: Path) -> None:
+    """A folder that plain `transformers` computes as k3 does: what QAT rounds comes out rounded."""
+    precision = read_precision(source)
+    if precision.activations:
+        logging.getLogger(__name__).warning(
+            "%s: was trained with MXFP8 activations, which `transformers` does not round, "
+            "so the export's replies may differ",
+            source,
+        )
+    if not precision.weights:
+        copy(source, destination, 5e9)
+        return _record(destination, Quantization())
+    module = _read_packed(source) if is_packed(source) else _read_plain(source)
+    with torch.no_grad():
+        for matrix in hf_weights.quantizable(hf_weights.find_matrices(module)):
+            weight = matrix.upright(matrix.original)
+            weight.copy_(round_mxfp4(weight))
+    _clear(destination)
+    _save_pretrained(module, module.state_dict(), destination, 5e9)
+    _copy_draft(source, destination)
+    _record(destination, Quantization())
+
+
+def _copy_draft(source: Path, destination: Path) -> None:
+    if (source / DRAFT).is_dir():
+        shutil.copytree(source / DRAFT, destination / DRAFT, copy_function=shutil.copyfile)
