@@ -3,7 +3,6 @@
 Nothing here imports torch. The token, the cache and offline mode are `huggingface_hub`'s own.
 """
 
-import json
 import os
 import re
 from collections.abc import Iterator
@@ -12,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from k3.checkpoint import schema
 from k3.config.compute import ParallelConfig
 from k3.errors import UserError
 
@@ -114,20 +114,12 @@ def read_options(folder: Path) -> dict[str, Any]:
     path = folder / CONFIG
     if not folder.is_dir():
         raise UserError(f"{folder}: not a folder; a checkpoint is the folder that holds {CONFIG}")
-    try:
-        options = json.loads(path.read_bytes())
-    except OSError as error:
-        raise UserError(f"{path}: {error.strerror}") from None
-    except (ValueError, RecursionError) as error:
-        raise UserError(f"{path}: not valid JSON: {error}") from None
-    if not isinstance(options, dict):
-        raise UserError(f"{path}: not a JSON object")
-    return options
+    return schema.parse(schema.read_bytes(path), path)
 
 
 def is_published(folder: Path) -> bool:
     """Whether `transformers` computes this folder's model, and not k3's own K3."""
-    return read_options(folder).get("model_type") not in K3_TYPES
+    return read_options(folder).get("model_type") not in (*K3_TYPES, None)
 
 
 def require_data_parallel(parallel: ParallelConfig) -> None:
