@@ -1,36 +1,46 @@
 PYTHON ?= python3
 RECIPE ?= nano
 BIN := .venv/bin
-INSTALLED := .venv/.installed
+RUNTIME := .venv/.runtime
+DEVELOPMENT := .venv/.installed
 VLLM := $(shell sed -n 's/^VERSION = "\(.*\)"/\1/p' k3/config/compute.py)
 VLLM_SOURCE := .venv/vllm-$(VLLM).zip
+PIP := $(BIN)/pip --disable-pip-version-check
+PYTEST := $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
 # The tests start hundreds of processes, and each would compile its modules again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test lint
+.PHONY: run test test-real lint
 
-run: $(INSTALLED)
+run: $(RUNTIME)
 	$(BIN)/k3 run $(RECIPE)
 
 test: lint $(VLLM_SOURCE)
-	K3_VLLM_SOURCE=$(abspath $(VLLM_SOURCE)) $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
+	K3_VLLM_SOURCE=$(abspath $(VLLM_SOURCE)) $(PYTEST) -m "not real"
 
-lint: $(INSTALLED)
+# These download published models from the Hugging Face Hub.
+test-real: $(DEVELOPMENT)
+	$(PYTEST) -m real
+
+lint: $(DEVELOPMENT)
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 
-# Without the pins, pip searches for many minutes among the releases of s3fs and botocore.
-# It would also compile on one core. Some packages ship files for a newer Python, which fail.
-$(INSTALLED): pyproject.toml constraints.txt
-	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(BIN)/pip install --disable-pip-version-check --no-compile \
-		--constraint constraints.txt --editable ".[dev]"
-	$(BIN)/python -m compileall -qq -j 0 .venv/lib || true
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
+
+# pip would compile every module, on one core. Python compiles those that are used.
+$(RUNTIME): pyproject.toml constraints.txt | $(BIN)/pip
+	$(PIP) install --no-compile --constraint constraints.txt --editable .
 	touch $@
 
+$(DEVELOPMENT): pyproject.toml constraints.txt | $(BIN)/pip
+	$(PIP) install --no-compile --constraint constraints.txt --editable ".[dev]"
+	touch $@ $(RUNTIME)
+
 # Tests read vLLM's source. Installing it would replace PyTorch, so its wheel is only fetched.
-$(VLLM_SOURCE): | $(INSTALLED)
-	$(BIN)/pip download --disable-pip-version-check --no-deps --only-binary :all: \
+$(VLLM_SOURCE): | $(DEVELOPMENT)
+	$(PIP) download --no-deps --only-binary :all: \
 		--platform manylinux_2_28_x86_64 --dest .venv vllm==$(VLLM)
 	mv .venv/vllm-$(VLLM)-*.whl $@

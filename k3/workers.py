@@ -12,7 +12,6 @@ import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from unittest import mock
 
 import k3.local  # noqa: F401
 from k3.errors import UserError
@@ -50,18 +49,9 @@ def _join(address: str) -> None:
 
 
 def _start(cpus: int | None) -> None:
-    """Ray has no setting to leave out the dashboard's server and the autoscaler's monitor.
-
-    One machine needs neither, and each costs a second at the start and memory to the end.
-    """
     import ray
-    from ray._private.node import Node
 
-    with (
-        _environment(_private_home()),
-        mock.patch.object(Node, "start_api_server"),
-        mock.patch.object(Node, "start_monitor"),
-    ):
+    with _environment(_private_home()):
         ray.init(
             "local",
             num_cpus=cpus or usable_cores(),
@@ -71,12 +61,10 @@ def _start(cpus: int | None) -> None:
 
 
 def usable_cores() -> int:
-    """Ray heeds a container's quota, but not an affinity mask."""
-    from ray._private.utils import get_num_cpus
+    """Within both a container's quota and the affinity mask; Ray heeds only the first."""
+    import joblib
 
-    quota = get_num_cpus(override_docker_cpu_warning=True)
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else quota
-    return max(1, int(min(quota, allowed)))
+    return int(joblib.cpu_count())
 
 
 @functools.cache

@@ -9,6 +9,8 @@ import sys
 from collections.abc import Sequence
 from importlib.metadata import version
 
+from k3.config.site import Site
+from k3.lineage.local import relocate
 from k3.pipeline.mistakes import exit_on_mistake
 
 COMMANDS = {
@@ -47,6 +49,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     args = parser.parse_args(argv)
     try:
         with exit_on_mistake():
+            relocate(Site().mlflow_uri)
             args.execute(args)
             sys.stdout.flush()
     except KeyboardInterrupt:

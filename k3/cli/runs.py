@@ -16,9 +16,9 @@ from k3.cli.options import RUN_HELP, add_json, add_run, print_json
 from k3.config import load_site
 from k3.config.site import Site
 from k3.errors import UserError
+from k3.lineage.local import serve_ui
 from k3.lineage.outbox import Outbox
 from k3.lineage.sources import DataSource, read_sources
-from k3.lineage.ui import serve_ui
 from k3.pipeline.garbage import Item, Survey, remove, survey
 from k3.pipeline.models import find_artifact, find_run
 from k3.pipeline.progress import clock

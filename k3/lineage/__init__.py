@@ -1,6 +1,6 @@
 """Where each artifact came from: kept in the store, and told to MLflow.
 
-Only `tracker`, `registry` and `ui` meet MLflow.
+Only `tracker`, `registry` and `local` meet MLflow.
 """
 
 import os

@@ -1,11 +1,13 @@
 """What MLflow is told, in order. While it cannot be reached, updates wait in the store."""
 
+import json
 import logging
 import re
 import time
 import uuid
 from collections.abc import Iterable
 from typing import Literal, NamedTuple
+from urllib.parse import urlencode
 
 from pydantic import BaseModel, ConfigDict, JsonValue, ValidationError
 
@@ -18,6 +20,8 @@ from k3.records.store import lease
 
 REPORT, SOURCES = "report.html", "sources.json"
 """Files of an MLflow run that other pages link to."""
+POINTER = "artifact.json"
+"""A logged model's `StoredModel`."""
 
 Status = Literal["RUNNING", "FINISHED", "FAILED", "KILLED"]
 Point = tuple[str, float, int, int]
@@ -188,6 +192,13 @@ class Outbox:
         except Exception as error:
             raise UserError(f"{unread}: {_first_line(error)}") from error
 
+    def unknown(self, run_ids: Iterable[str]) -> set[str]:
+        """Those of MLflow's own ids that it has never heard of. Call `registered` first."""
+        from k3.lineage.registry import find_run
+        from k3.lineage.tracker import connect
+
+        return {run_id for run_id in run_ids if not find_run(connect(self._uri), run_id)}
+
     def _deliver(self, name: str, update: Update, *, late: bool) -> bool:
         """False if the update must wait."""
         from k3.lineage.tracker import deliver  # MLflow takes seconds to import.
@@ -226,10 +237,18 @@ def _first_line(error: Exception) -> str:
 
 class Notes:
     def __init__(self, experiment: str, update: Update, ids: RunIds) -> None:
-        self._home, self._update, self._ids = f"#/experiments/{experiment}", update, ids
+        self._experiment, self._update, self._ids = experiment, update, ids
+        self._home = f"#/experiments/{experiment}"
 
-    def of_run(self) -> str:
-        return f"Open {self._link('the report', None, REPORT)}."
+    def of_run(self, specialists: list[str]) -> str:
+        """`specialists` are the MLflow runs that hold their curves."""
+        note = f"Open {self._link('the report', None, REPORT)}."
+        if not specialists:
+            return note
+        plot = {"runs": specialists, "metric": "reward", "experiments": [self._experiment]}
+        plot["plot_metric_keys"] = ["reward"]
+        query = urlencode({k: json.dumps(v, separators=(",", ":")) for k, v in plot.items()})
+        return f"{note} Compare [the specialists' curves](#/metric?{query})."
 
     def of_stage(self, maker: str | None) -> str:
         """`maker` is the MLflow run that made an artifact which this one found in the store."""
@@ -237,8 +256,10 @@ class Notes:
         if update.parents:
             lines.append(f"Made from {self._links(update.parents.values())}.")
         if update.found:
-            made = f"; [this run]({self._home}/runs/{maker}) has its curves" if maker else ""
-            lines.append(f"Found in the store{made}.")
+            place = f" at {_text(path)}" if (path := update.tags.get("path")) else ""
+            page = f"{self._home}/runs/{maker}"
+            made = f" [This run]({page}) has its curves and [its files]({page}/artifacts)."
+            lines.append(f"Found in the store{place}.{made if maker else ''}")
         if sources := [dataset for dataset in update.datasets if dataset.context == "source"]:
             lines.append(f"See {self._link('the digest of each file', update.stage, SOURCES)} in:")
             lines.append("\n".join(f"- {_text(s.url)}, `{s.digest}`" for s in sources))

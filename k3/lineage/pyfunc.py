@@ -14,8 +14,6 @@ from k3.records.storage import digest
 from k3.records.store import Store
 from k3.seeds import derive
 
-POINTER = "artifact.json"
-
 
 def signature(stored: StoredModel) -> dict[str, str]:
     """Text in, text out. A model that has had no SFT continues the text, and others answer it."""
@@ -53,23 +51,27 @@ class Replies:
 
         def prompt(text: str) -> list[int]:
             if params["chat"]:
-                return chat.render([Message("user", text)], effort=params["effort"]).tokens
+                effort = params["effort"] if chat.default_effort else None
+                return chat.render([Message("user", text)], effort=effort).tokens
             return [tokenizer.bos, *tokenizer.encode(text)]
 
         requests = [
             Request(prompt(text), int(params["max_tokens"]), seed=derive(int(params["seed"]), row))
             for row, text in enumerate(table.iloc[:, 0])
         ]
-        stop = chat.stop_ids[0] if params["chat"] else tokenizer.eos
+        stop = chat.stop_ids if params["chat"] else (tokenizer.eos,)
         written = self.engine.generate(requests, Sampling(stop, float(params["temperature"])))
         if params["chat"]:
             return [chat.parse(each.tokens).message.text for each in written]
-        return [tokenizer.decode([t for t in each.tokens if t != stop]) for each in written]
+        return [tokenizer.decode([t for t in each.tokens if t not in stop]) for each in written]
 
 
 def _load_pyfunc(pointer: str) -> Replies:
     stored = StoredModel.model_validate_json(Path(pointer).read_bytes())
-    store = Store(stored.store)
+    # The site's store comes first, since `K3_HOME` may have been moved or copied.
+    store = Store(load_site().store_url)
+    if not ((found := store.find(stored.address)) and digest(found.files) == stored.digest):
+        store = Store(stored.store)
     manifest = store.get(stored.address)
     if digest(manifest.files) != stored.digest:
         place = store.volume.url(stored.address)

@@ -10,12 +10,12 @@ from pathlib import Path
 import mlflow
 import yaml
 from mlflow import MlflowClient
-from mlflow.entities import LoggedModel, LoggedModelOutput, LoggedModelStatus
+from mlflow.entities import LoggedModel, LoggedModelOutput, LoggedModelStatus, Run
 from mlflow.exceptions import MlflowException
 from mlflow.utils.mlflow_tags import MLFLOW_MODEL_VERSIONS
 
-from k3.lineage.outbox import StoredModel, Update, Version
-from k3.lineage.pyfunc import POINTER, signature
+from k3.lineage.outbox import POINTER, StoredModel, Update, Version
+from k3.lineage.pyfunc import signature
 
 CANDIDATE, CHAMPION = "candidate", "champion"
 """The aliases of the newest version, and of the newest that failed no gate."""
@@ -40,8 +40,13 @@ def versions(client: MlflowClient) -> Iterator[Version]:
 
 def _address_of_run(client: MlflowClient, run_id: str | None) -> str | None:
     """For a version that a user registered from a stage's logged model."""
+    run = find_run(client, run_id) if run_id else None
+    return run.data.tags.get("k3.address") if run else None
+
+
+def find_run(client: MlflowClient, run_id: str) -> Run | None:
     try:
-        return client.get_run(run_id).data.tags.get("k3.address") if run_id else None
+        return client.get_run(run_id)
     except MlflowException as error:
         if error.error_code != "RESOURCE_DOES_NOT_EXIST":
             raise

@@ -32,9 +32,9 @@ from pydantic import JsonValue
 
 from k3.errors import UserError
 from k3.lineage import registry
+from k3.lineage.local import FILES, SQLITE, relocate
 from k3.lineage.outbox import REPORT, Notes, Refused, RunIds, Update
 
-SQLITE = "sqlite:///"
 LASTING = ("INVALID_PARAMETER_VALUE", "RESOURCE_DOES_NOT_EXIST", "INVALID_STATE")
 """The errors that waiting does not cure, such as that of a run which somebody deleted."""
 DIGEST_LENGTH = 16
@@ -50,6 +50,7 @@ def connect(uri: str) -> MlflowClient:
             return MlflowClient(uri, uri)
         # Two first runs must not both create the tables.
         with FileLock(f"{uri.removeprefix(SQLITE)}.lock"):
+            relocate(uri)
             return MlflowClient(uri, uri)
     except MlflowException as error:
         raise UserError(f"MLflow cannot use {uri}: {error.message}") from error
@@ -141,10 +142,17 @@ class _Delivery:
     def _note(self) -> str | None:
         update = self.update
         if update.stage is None:
-            return self.notes.of_run() if REPORT in update.files else None
+            return self.notes.of_run(self._specialists()) if REPORT in update.files else None
         if update.found:
             return self.notes.of_stage(self._maker(update.found))
         return self.notes.of_stage(None) if update.parents or update.datasets else None
+
+    def _specialists(self) -> list[str]:
+        """A cached stage's curves are in the run that made it."""
+        query = f"tags.`{MLFLOW_PARENT_RUN_ID}` = '{self.parent_id}' AND run_name LIKE 'rl-%'"
+        runs = self.client.search_runs([self.experiment], query, order_by=["start_time"])
+        makers = (self._maker(run.data.tags.get("k3.address", "")) for run in runs)
+        return [maker for maker in makers if maker]
 
     def _maker(self, address: str) -> str | None:
         query = f"tags.`k3.makes` = '{address}' AND status = 'FINISHED'"
@@ -193,7 +201,7 @@ def _experiment(uri: str, name: str) -> str:
     if (experiment := client.get_experiment_by_name(name)) is None:
         # MLflow's own default is a folder in the working directory.
         database = Path(uri.removeprefix(SQLITE)).resolve()
-        location = str(database.with_name("mlflow-files")) if uri.startswith(SQLITE) else None
+        location = str(database.with_name(FILES)) if uri.startswith(SQLITE) else None
         # Without it, the interface asks whether the experiment is about an agent's traces.
         kind = {"mlflow.experimentKind": "custom_model_development"}
         try:

@@ -8,6 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import NoReturn
 
+from k3.errors import UserError
 from k3.lineage.outbox import Outbox
 from k3.pipeline.run import Journal, RunRecord
 from k3.records.manifest import Manifest
@@ -54,7 +55,9 @@ def survey(store: Store, mlflow_uri: str, latest: int, named: Collection[str]) -
     # In this order, whatever is listed was made by a run that is then found in the journal.
     folders = dict(_folders(store))
     runs = list(Journal(volume))
-    registered = Outbox(volume, mlflow_uri).registered()
+    outbox = Outbox(volume, mlflow_uri)
+    registered = outbox.registered()
+    _require_known(outbox, (run for run in runs if run.id not in named), folders)
     sizes = {address: volume.size(address) for address in folders}
 
     roots = {(str(version), "registered"): {version.address} for version in registered}
@@ -83,6 +86,21 @@ def remove(volume: Storage, found: Survey, agreed: Collection[Item]) -> list[Ite
             volume.remove(item.address)
             removed.append(item)
     return removed
+
+
+def _require_known(outbox: Outbox, runs: Iterable[RunRecord], folders: Collection[str]) -> None:
+    """A registry that never saw a run cannot say which of its models were registered."""
+    holding = {
+        run.mlflow_run_id: run.id
+        for run in runs
+        if run.mlflow_run_id and any(o.address in folders for o in run.outcomes.values())
+    }
+    if unknown := sorted(holding[run_id] for run_id in outbox.unknown(holding)):
+        raise UserError(
+            f"MLflow does not know {len(unknown)} of the store's runs, such as {unknown[-1]}, so "
+            "nothing was deleted. Restore its database, or keep each such run with --keep-run, "
+            "or delete its folder in the store's runs/ to let its artifacts go"
+        )
 
 
 def _folders(store: Store) -> Iterator[tuple[str, Manifest | None]]:

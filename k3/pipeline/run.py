@@ -137,8 +137,9 @@ class Journal:
                 begun[name] = address.decode()
         ids = RunIds(self._volume)
         for name, outcome in outcomes.items():
-            if outcome.mlflow_run_id is None:
-                outcomes[name] = outcome.model_copy(update={"mlflow_run_id": ids.get(run_id, name)})
+            tracked = outcome.mlflow_run_id or ids.get(run_id, name)
+            path = self._volume.url(outcome.address)  # The store may have moved since.
+            outcomes[name] = outcome.model_copy(update={"mlflow_run_id": tracked, "path": path})
         tracked = entry.mlflow_run_id or ids.get(run_id, None)
         return entry.model_copy(
             update={"outcomes": outcomes, "begun": begun, "mlflow_run_id": tracked}

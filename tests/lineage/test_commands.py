@@ -191,3 +191,22 @@ def test_gc_refuses_when_it_cannot_know_what_is_registered(lab, cli, capsys, mon
         lab.site = f'{{"store": "{lab.store.volume.url("")}", "mlflow": "{nobody}"}}'
         message = refused(capsys, cli, lab, "gc", "--keep", 0, "--yes")
     assert "MLflow cannot be reached" in message and files(lab) == before
+
+
+def test_gc_refuses_when_the_registry_does_not_know_the_store_s_runs(whole, lab, cli, capsys):
+    shutil.copytree(whole.store.volume.local(""), lab.store.volume.local(""))
+    before, empty = files(lab), f"sqlite:///{lab.corpus.parent}/empty.db"
+    lab.site = f'{{"store": "{lab.store.volume.url("")}", "mlflow": "{empty}"}}'
+    message = refused(capsys, cli, lab, "gc", "--keep", 0, "--yes")
+    assert f"does not know 1 of the store's runs, such as {whole.first.id}" in message
+    assert files(lab) == before
+    kept = cli(lab, "gc", "--keep", 0, "--keep-run", whole.first.id, "--yes", "--json")
+    assert kept["deleted"] == []
+
+
+def test_an_artifact_that_lost_a_file_is_made_again(lab, caplog):
+    made = Path(lab.run(until="data").outcomes["data"].path) / "made"
+    made.unlink()
+    assert not lab.run(until="data").outcomes["data"].cached and made.exists()
+    assert "lacks made" in caplog.text
+    assert lab.run(until="data").outcomes["data"].cached

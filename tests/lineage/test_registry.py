@@ -6,6 +6,7 @@ import subprocess
 import sys
 import uuid
 from datetime import UTC, datetime
+from urllib.parse import parse_qs
 
 import mlflow
 import pytest
@@ -91,7 +92,16 @@ def test_a_cached_stage_shares_the_model_and_links_to_the_run_with_its_curves(la
     made, found = (lab.run(until="pretrain-1").outcomes["pretrain-1"] for _ in range(2))
     first, second = (lab.client.get_run(outcome.mlflow_run_id) for outcome in (made, found))
     assert first.outputs.model_outputs[0].model_id == second.outputs.model_outputs[0].model_id
-    assert f"/runs/{made.mlflow_run_id})" in second.data.tags["mlflow.note.content"]
+    note = second.data.tags["mlflow.note.content"]
+    assert f"/runs/{made.mlflow_run_id})" in note
+    assert f"/runs/{made.mlflow_run_id}/artifacts)" in note
+
+
+def test_one_link_compares_the_specialists_curves(whole):
+    note = whole.client.get_run(whole.first.mlflow_run_id).data.tags["mlflow.note.content"]
+    query = parse_qs(re.search(r"\(#/metric\?(.*?)\)", note)[1])
+    specialists = [o.mlflow_run_id for o in whole.first.outcomes.values() if o.name[:3] == "rl-"]
+    assert json.loads(query["runs"][0]) == specialists and len(specialists) == 9
 
 
 def test_a_path_stays_text_in_a_description_and_a_url_loses_its_secrets(lab):
