@@ -123,6 +123,16 @@ def load_frozen(folder: Path, device: torch.device) -> CausalLM:
     return load(folder, device, keep_packed=not hub.is_published(folder) and stays_packed(folder))
 
 
+def parameter_counts(folder: Path) -> tuple[int, int]:
+    """All of the text model's parameters, and those that a token uses. No weight is read."""
+    if hub.is_published(folder):
+        from k3.checkpoint import published
+
+        return published.parameter_counts(folder)
+    size = measure(read_description(folder).model)
+    return size.total, size.active
+
+
 def stays_packed(folder: Path) -> bool:
     """Frozen experts that are stored packed stay so, unless unpacking them costs little."""
     description = read_description(folder)

@@ -83,7 +83,9 @@ def _empty(folder: str | Path) -> Path:
 
 
 def copy_companions(source: Path, destination: Path) -> None:
-    for path in {path for pattern in COMPANIONS for path in source.glob(pattern)}:
+    """The tokenizer, the licence and the like; a published model's code only if it is trusted."""
+    patterns = (*COMPANIONS, *["*.py"] * (hub.trusts_remote_code() and hub.is_published(source)))
+    for path in {path for pattern in patterns for path in source.glob(pattern)}:
         if path.is_file():
             shutil.copyfile(path, destination / path.name)
 

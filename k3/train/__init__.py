@@ -1,5 +1,5 @@
 """One learner, and the offline objectives."""
 
-from k3.train.learner import Learner, Loss, Objective
+from k3.train.learner import Auxiliary, Learner, Loss, Objective
 
-__all__ = ["Learner", "Loss", "Objective"]
+__all__ = ["Auxiliary", "Learner", "Loss", "Objective"]

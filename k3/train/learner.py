@@ -5,6 +5,7 @@ import time
 import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from torch import Tensor
@@ -26,11 +27,22 @@ from k3.model.parallel.shard import (
     save_memory,
 )
 from k3.model.size import Meter
-from k3.records.batch import Example
+from k3.records.batch import Batch, Example
 from k3.train.muon import ShardedMuon, learning_rate
 from k3.train.passes import Loss as Loss
 from k3.train.passes import Objective as Objective
 from k3.train.passes import run_passes
+
+
+@dataclass(frozen=True)
+class Auxiliary:
+    """A second term of a step's loss: `weight` times its own mean, over examples of its own."""
+
+    name: str
+    objective: Objective
+    """Its count is the sum of the examples' weights."""
+    examples: Sequence[Example]
+    weight: float
 
 
 class Learner:
@@ -56,7 +68,12 @@ class Learner:
         model.balance_with(balancer)
 
     def step(
-        self, objective: Objective, examples: Sequence[Example], *, share_prefixes: bool = False
+        self,
+        objective: Objective,
+        examples: Sequence[Example],
+        auxiliary: Auxiliary | None = None,
+        *,
+        share_prefixes: bool = False,
     ) -> dict[str, float]:
         """Without any weighted token the schedule moves on and the weights do not."""
         started, lr = time.perf_counter(), learning_rate(self.config, self.done, self.steps)
@@ -74,6 +91,8 @@ class Learner:
             if not (count := float(totals.sums.pop("count", 0))):
                 return metrics
             metrics |= {name: float(value) / count for name, value in totals.sums.items()}
+            if auxiliary:
+                metrics |= self._add_gradients(auxiliary, count)
             metrics["grad_norm"] = optimizer.gather_gradients(count)
             self._require_finite(gradient=metrics["grad_norm"], loss=metrics["loss"])
             with nullcontext() if self.model.device.type == "cpu" else autocast(self.compute):
@@ -83,6 +102,24 @@ class Learner:
         metrics |= self.model.after_step(totals, self.config.qk_clip)
         lengths = [len(example.tokens) - 1 for example in examples]
         return metrics | self.meter.read(lengths, time.perf_counter() - started)
+
+    def _add_gradients(self, term: Auxiliary, count: float) -> dict[str, float]:
+        """`count` is what the step's gradients will be divided by."""
+        own = sum(
+            len(e.tokens) - 1 if e.weights is None else float(e.weights.sum())
+            for e in term.examples
+        )
+        if not own:
+            return {}
+        scale = term.weight * count / own
+
+        def scaled(model: CausalLM, batch: Batch) -> Loss:
+            loss = term.objective(model, batch)
+            return replace(loss, total=scale * loss.total, sums={term.name: loss.total})
+
+        after_backward = self.optimizer.after_backward
+        totals = run_passes(self.model, scaled, term.examples, self.compute, after_backward)
+        return {term.name: float(totals.sums[term.name]) / own}
 
     def check_weights(self) -> None:
         """Before they are saved. A spoilt expert that no token chose shows in no loss."""

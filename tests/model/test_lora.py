@@ -111,8 +111,9 @@ def test_under_qat_the_packed_release_has_the_experts_that_were_trained(quantize
     trained = model.logits(TOKENS)
     with model.frozen():
         assert torch.equal(model.logits(TOKENS), trained)
-    with pytest.raises(ValueError, match="merge_lora"):
-        save(model, tmp_path)
+    save(model, tmp_path)
+    assert torch.equal(load(tmp_path).logits(TOKENS), trained)
+    assert torch.equal(model.logits(TOKENS), trained)
     merge_lora(model)
     save(model, tmp_path, packed=True)
     assert torch.equal(load(tmp_path).logits(TOKENS), trained)

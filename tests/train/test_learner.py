@@ -8,10 +8,11 @@ from k3.config.optimizer import OptimizerConfig
 from k3.errors import UserError
 from k3.model import Quantization
 from k3.records.batch import Batch, Example
-from k3.train import Learner
+from k3.train import Auxiliary, Learner
 from k3.train.acceptance import Acceptance
 from k3.train.balance import QuantileBalancer
 from k3.train.next_token import NextToken
+from k3.train.passes import run_passes
 
 
 def examples(lengths=(40, 3, 25, 2, 31)):
@@ -103,3 +104,29 @@ def test_divergence_stops_with_a_message(tiny):
     learner.model.lm_head.weight.data[0, 0] = torch.nan
     with pytest.raises(UserError, match="step 1: the gradient is nan"):
         learner.step(NextToken(), examples())
+
+
+def test_an_auxiliary_term_adds_its_weighted_mean_to_the_gradient(tiny):
+    main, other = Example([3, 1, 4, 1, 5, 9, 2]), Example([2, 7, 1, 8])
+    # 6 and 3 targets: half the other's mean is the same as a weight of 1 on each of its tokens.
+    ours, both = (Learner(tiny(), OptimizerConfig(lr=0.01), 1, Compute()) for _ in range(2))
+    metrics = ours.step(NextToken(), [main], Auxiliary("other", NextToken(), [other], 0.5))
+    together = both.step(NextToken(), [main, other])
+    assert 6 * metrics["grad_norm"] == pytest.approx(9 * together["grad_norm"], rel=1e-4)
+    assert 6 * metrics["loss"] + 3 * metrics["other"] == pytest.approx(9 * together["loss"])
+
+
+@pytest.mark.parametrize("rope_base", [None, 100.0])
+def test_sharing_prompts_gives_k3_the_gradients_of_separate_sequences(tiny, kernels, rope_base):
+    draw = np.random.default_rng(0).integers
+    prompts = [[7, 8, *draw(0, 64, length)] for length in (9, 2)]
+    examples = [Example([*prompt, *draw(0, 64, n)]) for prompt in prompts for n in (1, 6, 3)]
+    mla = tiny().config.mla.model_dump() | {"rope_base": rope_base}
+    gradients, rows = [], []
+    for share in (False, True):
+        model = tiny(mla=mla, mtp=False)
+        model.norm.register_forward_hook(lambda _, __, y: rows.append(len(y)))
+        run_passes(model, NextToken(), examples, Compute(), share_prefixes=share)
+        gradients.append({name: p.grad for name, p in model.named_parameters()})
+    assert rows == [2 * (1 + 6 + 3) + 3 * (10 + 3), 11 + 2 + 2 * (5 + 2)]
+    torch.testing.assert_close(*gradients, atol=2e-4, rtol=1e-4)

@@ -1,7 +1,7 @@
-"""The finished model in the official layout, with its tokenizer and a card from its lineage."""
+"""The finished model, with its tokenizer and a card from its lineage."""
 
 from k3 import checkpoint
-from k3.model.size import measure
+from k3.checkpoint.read import parameter_counts
 from k3.pipeline.graph import ReleaseSettings
 from k3.pipeline.job import Job, Metrics
 from k3.pipeline.report.card import write_card
@@ -13,6 +13,6 @@ def run(job: Job, settings: ReleaseSettings) -> Metrics:
     measured = job.parents.get("evaluate")
     results = Results.loads((measured / RESULTS_FILE).read_bytes()) if measured else Results()
     write_card(job.out, settings.name, job.ancestry, results)
-    size = measure(checkpoint.read_config(job.out))
+    total, active = parameter_counts(job.out)
     failed = sum(not verdict.passed for verdict in results.verdicts)
-    return {"parameters": size.total, "active_parameters": size.active, "gates_failed": failed}
+    return {"parameters": total, "active_parameters": active, "gates_failed": failed}
