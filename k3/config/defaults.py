@@ -62,7 +62,7 @@ def complete(root: Node) -> None:
         _default_for_base(root)
     elif _has(root, "rl") and not root.find(["distill"]) and _specialists(root) > 1:
         raise root.origin.error("`distill` is missing; with null the specialists are averaged")
-    _fill(root, {"name": _name(root)})
+    fill(root, {"name": _name(root)})
 
 
 def _drop_dependents(root: Node) -> None:
@@ -118,11 +118,11 @@ def _default_for_base(root: Node) -> None:
         implied["budgets"] = {}
     if _specialists(root) > 1:
         implied["distill"] = {}
-    _fill(root, implied, deep=False)
+    fill(root, implied, deep=False)
     for place, defaults in WITH_BASE.items():
         if section := root.find(place.split(".")):
             given = _has(section, "optimizer", "lr")
-            _fill(section, defaults)
+            fill(section, defaults)
             rate = section.find(["optimizer", "lr"])
             if _has(section, "lora") and not given and rate and isinstance(rate.value, float):
                 rate.value = round(rate.value * LORA_FACTOR, 9)
@@ -175,7 +175,7 @@ def _drop(section: dict[str, Node], key: str, before: int) -> None:
         del section[key]
 
 
-def _fill(node: Node, defaults: dict[str, JsonValue], *, deep: bool = True) -> None:
+def fill(node: Node, defaults: dict[str, JsonValue], *, deep: bool = True) -> None:
     if not isinstance(node.value, dict):
         return
     for key, value in defaults.items():
@@ -183,7 +183,7 @@ def _fill(node: Node, defaults: dict[str, JsonValue], *, deep: bool = True) -> N
             # An error in a default is shown at its section, and never blamed before a written key.
             node.value[key] = _node(value, replace(node.origin, layer=node.origin.layer - 1))
         elif deep and isinstance(value, dict):
-            _fill(node.value[key], value)
+            fill(node.value[key], value)
 
 
 def _node(value: JsonValue, origin: Origin) -> Node:

@@ -104,7 +104,7 @@ def resolve(path: str, key: str, base: type | None = None) -> Any:
         found = pkgutil.resolve_name(path)
     except (ImportError, AttributeError, SyntaxError) as error:
         raise UserError(
-            f"{key}: cannot import {path}: {error}; install it, or put its folder on PYTHONPATH"
+            f"{key}: cannot import {path}: {error}; put its module beside the recipe, or install it"
         ) from error
     if base and not (isinstance(found, type) and issubclass(found, base)):
         raise UserError(f"{key}: {path} is not a subclass of {base.__module__}.{base.__name__}")

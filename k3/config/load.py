@@ -2,6 +2,7 @@
 
 import json
 import os
+import pkgutil
 import re
 from collections.abc import Iterable, Sequence
 from difflib import get_close_matches
@@ -12,9 +13,10 @@ from typing import Any, TypeVar, Union, get_args, get_origin
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from k3.config.defaults import complete
+from k3.config.defaults import complete, fill
 from k3.config.document import Node, Origin, parse, read
-from k3.config.inputs import anchor_files
+from k3.config.inputs import Mark, anchor_files, marked
+from k3.config.modules import reference_to, unpack, use_folder
 from k3.config.recipe import Recipe
 from k3.config.section import Section, named_sections
 from k3.config.section import suggest as suggest
@@ -125,8 +127,28 @@ def load_recipe(
 
 def recipe_of(root: Node, *, files_must_exist: bool = True) -> Recipe:
     complete(root)
-    anchor_files(root, validate(root, Recipe), must_exist=files_must_exist)
+    modules: dict[str, str] = {}
+    _carry_notebook(root, modules)
+    fill(root, {"modules": dict(modules)} if modules else {})
+    recipe = validate(root, Recipe)
+    anchor_files(root, recipe, must_exist=files_must_exist)
+    for location, mark, reference in marked(recipe):
+        if mark is Mark.PLUG_IN and (node := root.find(location)):
+            use_folder(node.origin.folder, [reference])
+    unpack(recipe.modules)
     return validate(root, Recipe)
+
+
+def _carry_notebook(node: Node, modules: dict[str, str]) -> None:
+    """No other process can import `__main__`, and no file may hold its code."""
+    if isinstance(node.value, dict | list):
+        for child in node.value.values() if isinstance(node.value, dict) else node.value:
+            _carry_notebook(child, modules)
+    elif isinstance(node.value, str) and re.fullmatch(r"__main__:[\w.]+", node.value):
+        try:
+            node.value = reference_to(pkgutil.resolve_name(node.value), modules)
+        except AttributeError as error:
+            raise node.origin.error(f"cannot import {node.value}: {error}") from None
 
 
 def load_site(name_or_path: str | Path | None = None) -> Site:

@@ -9,6 +9,7 @@ from k3.config.data import DataConfig
 from k3.config.evaluate import EvaluateConfig
 from k3.config.inputs import Files
 from k3.config.model import RESERVED_TOKENS, ModelConfig
+from k3.config.modules import ModulePath
 from k3.config.optimizer import LoopConfig, OptimizerConfig
 from k3.config.rl import (
     BudgetsConfig,
@@ -146,6 +147,8 @@ class Recipe(Section):
     """Evaluation."""
     release: ReleaseConfig | None = ReleaseConfig()
     """The released checkpoint."""
+    modules: dict[ModulePath, str] = {}
+    """Python files by their paths, for where they cannot lie beside it; see `k3 plan --bundle`."""
 
     @property
     def rounding(self) -> QATConfig | None:

@@ -9,27 +9,31 @@ from datetime import UTC, datetime
 from functools import partial
 
 from k3.config.compute import Compute
+from k3.config.recipe import Recipe
 from k3.config.site import Site
 from k3.errors import UserError
 from k3.lineage.log import Recorder
 from k3.lineage.outbox import Release
-from k3.lineage.sources import read_sources, write_sources
+from k3.lineage.sources import public, read_sources, write_sources
 from k3.local import ON_CLUSTER
+from k3.pipeline.continuation import go_on, obstacle
 from k3.pipeline.graph import SPECS
 from k3.pipeline.job import Job, Metrics, Stopped, deferred
-from k3.pipeline.keys import KeyedStage
+from k3.pipeline.keys import KeyedStage, admit_code, users_files
 from k3.pipeline.progress import Progress, clock
 from k3.pipeline.ranks import run_on_ranks
 from k3.pipeline.run import Journal, Run
-from k3.records.manifest import Manifest, Outcome
-from k3.records.storage import digest, file_digests
+from k3.records.manifest import Identity, Manifest, Outcome
 from k3.records.store import Check, Store, WorkFolder, contents, key_of, lease
+
+GLANCE_SECONDS = 10.0
 
 
 def run_stage(run: Run, name: str) -> Run:
     """The run with this stage's outcome; unchanged if the run has no need of the stage."""
     if name in run.outcomes or (name not in run.plan.wanted and name not in run.plan.given):
         return run
+    admit_code(run.plan.recipe)
     # Only waiting and computing are cut short: a result is stored and logged whatever comes.
     with deferred() as stopping:
         outcome = _Attempt(run, name).finish()
@@ -135,19 +139,28 @@ class _Attempt:
                 return False
             if stopping():
                 raise Stopped
-            self._load_code(step)
+            self._load_code()
+            work = WorkFolder(store.volume, key)
+            inputs = _Inputs(self.name, step, self.plan.wanted[self.name], work)
             self.log.describe(step.config)
             self.log.begin_making(address)
             Journal(store.volume).begin(self.run.id, self.name, address)
-            work = WorkFolder(store.volume, key)
             try:
                 work.begin()
-                metrics = self._compute(step, key, parents, check)
-            except BaseException:
+                if work.saved():
+                    progress.say("resuming from a checkpoint")
+                elif step.stage.spec.on_ranks and (how := go_on(store, step, parents, work)):
+                    progress.say(how)
+                metrics = self._compute(step, key, parents, check, inputs)
+                inputs.verify()
+            except BaseException as error:
                 # What was half written may be what filled the disk.
                 with suppress(OSError):
                     check()
+                    inputs.drop_if_edited()
                     work.tidy()
+                if isinstance(error, KeyboardInterrupt):
+                    error.add_note(self._what_is_kept(work))
                 raise
             with deferred():
                 manifest = Manifest(
@@ -167,20 +180,27 @@ class _Attempt:
                 )
                 check()
                 store.publish(work.out, manifest)
-                work.discard()
+                # A checkpoint that is left over is the last step's, for a longer run to go on from.
+                if obstacle(step) or not work.saved():
+                    work.discard()
+                else:
+                    for earlier in work.saved()[1:]:
+                        work.drop(earlier)
+                    work.tidy()
         return True
 
-    def _load_code(self, step: KeyedStage) -> None:
-        """The keys were taken from the source when the run began, so no other source may run."""
-        if not ON_CLUSTER:
-            # Loading all of it now keeps out an edit in mid-run.
-            for later in self.plan.steps().values():
-                importlib.import_module(later.module)
-        elif digest(file_digests(step.sources().items())) != self.plan.wanted[self.name].source:
-            raise UserError(
-                f"{self.name}: this task's image holds other code than the one that planned the "
-                "run; build all of the site's images from one commit"
-            )
+    def _load_code(self) -> None:
+        """The keys were taken when the run began. Loading all now keeps out an edit in mid-run."""
+        for later in () if ON_CLUSTER else self.plan.steps().values():
+            importlib.import_module(later.module)
+
+    def _what_is_kept(self, work: WorkFolder) -> str:
+        saved = [checkpoint.name.split("-")[1:2] for checkpoint in work.saved()]
+        own = f"its checkpoint after step {''.join(saved[0])}" if saved else ""
+        finished = ", ".join(self.run.outcomes)
+        kept = " and ".join(filter(None, (own, finished and f"the finished stages ({finished})")))
+        again = f"resumes {self.name} from there" if saved else f"starts {self.name} again"
+        return f"{self.name} was stopped. Saved: {kept or 'nothing yet'}. The same command {again}."
 
     def _warn(self, text: str) -> None:
         if text not in self.warnings:
@@ -188,20 +208,24 @@ class _Attempt:
             self.progress.say(f"warning: {text}")
 
     def _compute(
-        self, step: KeyedStage, key: str, parents: Mapping[str, Manifest], check: Check
+        self,
+        step: KeyedStage,
+        key: str,
+        parents: Mapping[str, Manifest],
+        check: Check,
+        inputs: "_Inputs",
     ) -> Metrics:
         site, curves = self.plan.site, Recorder(self.store.volume, key)
 
         def report(done: int, total: int, metrics: Metrics) -> None:
             check()
+            inputs.glance()
             self.progress.update(done, total, metrics)
             self.log.record(metrics, done)
             curves.add(done, total, metrics)
 
-        join = partial(_job, site, step.stage.name, step.seed, key, dict(parents))
+        join = partial(_job, site, self.plan.recipe, step, key, dict(parents))
         job = join(verified=False)
-        if job.checkpoints.saved():
-            self.progress.say("resuming from a checkpoint")
         module, trains = importlib.import_module(step.module), step.stage.spec.on_ranks
         started = time.monotonic()
         with curves, deferred(site.grace_seconds if trains else 0) as stopping:
@@ -221,20 +245,77 @@ class _Attempt:
         return metrics
 
 
+class _Inputs:
+    """The user's files and code, which must be what the key says for as long as a stage works."""
+
+    def __init__(self, name: str, step: KeyedStage, planned: Identity, work: WorkFolder) -> None:
+        self._name, self._step, self._planned, self._work = name, step, planned, work
+        self._stamps, self._sound = step.stamps(), work.saved()
+        self._next = time.monotonic() + GLANCE_SECONDS
+        self.verify()
+
+    def verify(self) -> None:
+        """By content too."""
+        self._require_untouched()
+        identity = self._step.identity()
+        if identity.source != self._planned.source and ON_CLUSTER:
+            raise UserError(
+                f"{self._name}: this task's image holds other code than the one that planned the "
+                "run; build all of the site's images from one commit"
+            )
+        if identity != self._planned:
+            code = identity.settings == self._planned.settings
+            places = users_files(self._step.code()).values() if code else self._step.paths()
+            raise self._edited(" or ".join(public(str(place)) for place in places))
+
+    def glance(self) -> None:
+        """Cheap enough for every step, so that an edit does not show only after hours."""
+        if (started := time.monotonic()) >= self._next:
+            self._require_untouched()
+            self._next = started + max(GLANCE_SECONDS, 100 * (time.monotonic() - started))
+
+    def drop_if_edited(self) -> None:
+        """A checkpoint that may have learnt from an edited file must never be resumed."""
+        if self._touched():
+            for saved in self._work.saved():
+                if saved not in self._sound:
+                    self._work.drop(saved)
+
+    def _require_untouched(self) -> None:
+        saved = self._work.saved()
+        if place := self._touched():
+            raise self._edited(place)
+        self._sound = saved
+
+    def _touched(self) -> str | None:
+        try:
+            now = self._step.stamps()
+        except UserError as error:  # It is gone, or half written.
+            return str(error).partition(": ")[0]
+        return next((p for p in now | self._stamps if now.get(p) != self._stamps.get(p)), None)
+
+    def _edited(self, place: str) -> UserError:
+        return UserError(
+            f"{place} changed while the run was under way, so {self._name} stored no result; "
+            "run again, which keeps every stage that does not read it"
+        )
+
+
 def _job(
     site: Site,
-    name: str,
-    seed: int,
+    recipe: Recipe | None,
+    step: KeyedStage,
     key: str,
     parents: Mapping[str, Manifest],
     verified: bool = True,
 ) -> Job:
     """A stage's job in any of its processes. In a shared folder, one of them checks the parents."""
+    admit_code(recipe)
     store = Store(site.store_url)
     work, trusted = WorkFolder(store.volume, key), verified and store.volume.is_local
     return Job(
-        name=name,
-        seed=seed,
+        name=step.stage.name,
+        seed=step.seed,
         parents={
             role: store.volume.local(parent.address) if trusted else store.fetch(parent)
             for role, parent in parents.items()
@@ -244,12 +325,13 @@ def _job(
         checkpoints=work,
         report=lambda done, total, metrics: None,
         ancestry=store.ancestry(parents.values()),
+        continuable=obstacle(step) is None,
     )
 
 
 def _kernels(step: KeyedStage, compute: Compute) -> str | None:
     """A stage without a model may run in an image that lacks the device's kernels."""
-    if step.stage.spec.container == "data" or "k3/kernels/dispatch.py" not in step.sources():
+    if step.stage.spec.container == "data" or "k3/kernels/dispatch.py" not in step.code().files:
         return None
     from k3.kernels.dispatch import describe, select
 

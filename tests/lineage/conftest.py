@@ -16,6 +16,7 @@ from k3.pipeline.graph import stages
 from k3.pipeline.keys import KeyedStage
 from k3.pipeline.models import find_run
 from k3.records.results import RESULTS_FILE, Results
+from k3.records.source import Code
 from k3.records.store import Store
 
 NO_MODEL = ("data", "tokenizer", "pack", "budgets", "evaluate")
@@ -63,11 +64,10 @@ def open_lab(mlflow_uri):
             stand_in = SimpleNamespace(run=lab.stage)
             monkeypatch.setitem(sys.modules, f"k3.pipeline.stages.{stage.module}", stand_in)
 
-        def sources(step):
-            (folder / "source.py").write_text(lab.code.get(step.stage.name, ""))
-            return {"source.py": folder / "source.py"}
+        def code(step):
+            return Code({}, lab.code.get(step.stage.name, ""))
 
-        monkeypatch.setattr(KeyedStage, "sources", sources)
+        monkeypatch.setattr(KeyedStage, "code", code)
         monkeypatch.setattr(planning, "check_tasks", lambda *_, **__: None)
         monkeypatch.setattr("k3.pipeline.checks.check_site", lambda plan: None)
         return lab

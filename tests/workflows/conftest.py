@@ -30,6 +30,7 @@ from k3.local import LOOPBACK, NO_TELEMETRY
 from k3.pipeline.graph import stages
 from k3.pipeline.keys import KeyedStage
 from k3.pipeline.models import find_run
+from k3.records.source import Code
 from k3.records.store import Store
 from k3.workflows.import_checkpoint import import_checkpoint
 from k3.workflows.lifecycle import lifecycle
@@ -105,12 +106,10 @@ def bench(tmp_path, monkeypatch, mlflow_uri, shape):
             sys.modules, f"k3.pipeline.stages.{module}", SimpleNamespace(run=bench.stage)
         )
 
-    def sources(step):
-        file = tmp_path / "source.py"
-        file.write_text(bench.code.get(step.stage.name, ""))
-        return {file.name: file}
+    def code(step):
+        return Code({}, bench.code.get(step.stage.name, ""))
 
-    monkeypatch.setattr(KeyedStage, "sources", sources)
+    monkeypatch.setattr(KeyedStage, "code", code)
     return bench
 
 

@@ -187,8 +187,8 @@ def test_editing_an_environment_or_a_later_phase_leaves_pretraining_alone():
     recipes = load_recipe("smoke"), load_recipe("smoke", ["pretrain.phases.3.context=512"])
     before, after = (KeyedStage.of(stages(r)["pretrain-3"], r, "fp32") for r in recipes)
     assert before.identity() == after.identity()
-    assert "k3/train/muon.py" in before.sources()
-    assert not any(name.startswith(("k3/envs", "k3/rl")) for name in before.sources())
+    assert "k3/train/muon.py" in before.code().files
+    assert not any(name.startswith(("k3/envs", "k3/rl")) for name in before.code().files)
 
 
 def test_a_run_that_does_not_fit_is_refused_with_a_mesh_that_does(bench, capsys):
