@@ -1,4 +1,4 @@
-"""Text, conversations and pictures to tokens, and sampled tokens back to messages."""
+"""Text, conversations and images to tokens, and sampled tokens back to messages."""
 
 from pathlib import Path
 

@@ -6,13 +6,13 @@ from itertools import count
 from pathlib import Path
 from typing import Self, get_args
 
-from k3.chat.markup import Bodies, Span, conversation, picture_pieces
+from k3.chat.images import token_count
+from k3.chat.markup import Bodies, Span, conversation, image_pieces
 from k3.chat.parser import ReplyParser
-from k3.chat.pictures import token_count
 from k3.chat.renderer import Rendered, Renderer, ResponseFormat
 from k3.chat.tokenizer import TOKENIZER_FILE, TRANSFORMERS_FILE, Reserved, Tokenizer
 from k3.errors import UserError
-from k3.records.message import Message, Picture, Tool
+from k3.records.message import Image, Message, Tool
 
 SETTINGS_FILE = "chat_format.json"
 FILES = (TOKENIZER_FILE, TRANSFORMERS_FILE, SETTINGS_FILE)
@@ -70,8 +70,10 @@ class ChatFormat(Renderer):
             conversation(messages, bodies=self.bodies, effort=None, thinking=thinking, after=reply)
         )
 
-    def picture(self, picture: Picture) -> list[int]:
-        return self._tokenise([Span(picture_pieces(picture))]).tokens
+    def image(self, image: Image) -> list[int]:
+        return self._tokenise([Span(image_pieces(image))]).tokens
+
+    picture = image  # Its name in the first release.
 
     def parser(self, thinking: bool = True, tools: Sequence[Tool] = ()) -> ReplyParser:
         return ReplyParser(self.tokenizer, thinking)
@@ -89,20 +91,20 @@ class ChatFormat(Renderer):
     def _tokenise(self, spans: Iterable[Span]) -> Rendered:
         tokens: list[int] = []
         mask: list[bool] = []
-        pictures: list[Picture] = []
+        images: list[Image] = []
         for pieces, sampled in spans:
             for piece in pieces:
-                if isinstance(piece, Picture):
+                if isinstance(piece, Image):
                     # Pixels are given, never sampled, even in an assistant's message.
                     size = token_count(piece)
                     mask += [sampled] * (len(tokens) - len(mask)) + [False] * size
                     tokens += [self.tokenizer.media_pad] * size
-                    pictures.append(piece)
+                    images.append(piece)
                 else:
                     ids = self._cache.get(piece)
                     tokens += self._encode(piece) if ids is None else ids
             mask += [sampled] * (len(tokens) - len(mask))
-        return Rendered(tokens, mask, pictures)
+        return Rendered(tokens, mask, images)
 
     def _encode(self, piece: str | Reserved) -> list[int]:
         if isinstance(piece, Reserved):

@@ -10,7 +10,7 @@ from k3.chat.openai import json_type, read_arguments, tool_to_openai
 from k3.chat.renderer import ResponseFormat
 from k3.chat.tokenizer import Reserved
 from k3.errors import UserError
-from k3.records.message import Message, Picture, Tool, ToolCall
+from k3.records.message import Image, Message, Tool, ToolCall
 
 # The bodies of option messages. The official wording is a constant of the format.
 
@@ -86,8 +86,8 @@ def _compact(value: object) -> str:
     return json.dumps(value, ensure_ascii=False, separators=(",", ":"), sort_keys=True)
 
 
-Piece = str | Reserved | Picture
-"""A `Picture` stands where its placeholder goes."""
+Piece = str | Reserved | Image
+"""An `Image` stands where its placeholder goes."""
 
 
 class Span(NamedTuple):
@@ -129,7 +129,7 @@ def text_pieces(messages: Sequence[Message], **settings: Any) -> list[str]:
 
 
 def render_text(messages: Sequence[Message], **settings: Any) -> str:
-    """`conversation(messages, **settings)` for people to read, with one placeholder a picture."""
+    """`conversation(messages, **settings)` for people to read, with one placeholder an image."""
     return "".join(text for text, _ in render_spans(messages, **settings))
 
 
@@ -139,10 +139,10 @@ def render_spans(messages: Sequence[Message], **settings: Any) -> list[tuple[str
     return [("".join(map(_spelling, span.pieces)), span.sampled) for span in spans]
 
 
-def picture_pieces(picture: Picture) -> list[Piece]:
-    _, height, width, _ = picture.frames.shape
+def image_pieces(image: Image) -> list[Piece]:
+    _, height, width, _ = image.frames.shape
     label = f"image {width}x{height}"
-    return [Reserved.MEDIA_BEGIN, label, Reserved.MEDIA_CONTENT, picture, Reserved.MEDIA_END]
+    return [Reserved.MEDIA_BEGIN, label, Reserved.MEDIA_CONTENT, image, Reserved.MEDIA_END]
 
 
 def escape(value: str) -> str:
@@ -227,7 +227,7 @@ def _content(message: Message) -> list[Piece]:
         return [message.content]
     pieces: list[Piece] = []
     for part in message.content:
-        pieces += [part] if isinstance(part, str) else picture_pieces(part)
+        pieces += [part] if isinstance(part, str) else image_pieces(part)
     return pieces
 
 
@@ -258,4 +258,4 @@ def _close(tag: str) -> list[Piece]:
 def _spelling(piece: Piece) -> str:
     if isinstance(piece, str):
         return piece
-    return (Reserved.MEDIA_PAD if isinstance(piece, Picture) else piece).spelling
+    return (Reserved.MEDIA_PAD if isinstance(piece, Image) else piece).spelling

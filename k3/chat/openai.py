@@ -6,9 +6,9 @@ import math
 import reprlib
 from typing import Any, TypeVar
 
-from k3.chat.pictures import png_bytes, read_picture
+from k3.chat.images import png_bytes, read_image
 from k3.errors import UserError
-from k3.records.message import Message, Picture, Role, Tool, ToolCall
+from k3.records.message import Image, Message, Role, Tool, ToolCall
 
 # The JSON in a tool call.
 
@@ -136,7 +136,7 @@ def _message(entry: object, place: str) -> Message:
     return message
 
 
-def _content(content: object, place: str) -> str | tuple[str | Picture, ...]:
+def _content(content: object, place: str) -> str | tuple[str | Image, ...]:
     if content is None or isinstance(content, str):
         return content or ""
     if not isinstance(content, list):
@@ -144,7 +144,7 @@ def _content(content: object, place: str) -> str | tuple[str | Picture, ...]:
     return tuple(_part(part, f"{place}[{index}]") for index, part in enumerate(content))
 
 
-def _part(part: object, place: str) -> str | Picture:
+def _part(part: object, place: str) -> str | Image:
     fields = _required(part, dict, place)
     match kind := fields.get("type"):
         case "text":
@@ -152,17 +152,17 @@ def _part(part: object, place: str) -> str | Picture:
         case "image_url" | "image":
             source, place = fields.get(kind), f"{place}.{kind}"
             url = source.get("url") if isinstance(source, dict) else source
-            return _picture(_required(url, str, place), place)
+            return _image(_required(url, str, place), place)
     raise _mistake(f"{place}.type", "text or image_url", kind)
 
 
-def _picture(url: str, place: str) -> Picture:
+def _image(url: str, place: str) -> Image:
     """A request must not be able to make this process open a file or an address."""
     header, _, payload = url.partition(",")
     if not (header.startswith("data:") and header.endswith(";base64")):
         raise _mistake(place, "a data:…;base64, URL (nothing is fetched)", url)
     try:
-        return read_picture(base64.b64decode("".join(payload.split()), validate=True))
+        return read_image(base64.b64decode("".join(payload.split()), validate=True))
     except ValueError as error:
         raise UserError(f"{place}: not base64: {error}") from None
     except UserError as error:
@@ -213,7 +213,7 @@ def _call_to_openai(call: ToolCall) -> dict[str, Any]:
     return entry if call.id is None else {"id": call.id, **entry}
 
 
-def _part_to_openai(part: str | Picture) -> dict[str, Any]:
+def _part_to_openai(part: str | Image) -> dict[str, Any]:
     if isinstance(part, str):
         return {"type": "text", "text": part}
     url = "data:image/png;base64," + base64.b64encode(png_bytes(part)).decode()

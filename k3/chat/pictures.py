@@ -1,118 +1,27 @@
-"""Picture files to frames, and frames to the patches that the vision tower reads."""
+"""`k3.chat.images`, by the names of the first release."""
 
-import io
-import math
-from pathlib import Path
+from k3.chat.images import (
+    MAX_FRAMES,
+    MAX_PATCHES,
+    MAX_PATCHES_A_SIDE,
+    MAX_PIXELS,
+    MERGE,
+    PATCH,
+    patchify,
+    png_bytes,
+    token_count,
+)
+from k3.chat.images import read_image as read_picture
 
-import numpy as np
-from numpy.typing import NDArray
-from PIL import Image, ImageOps, UnidentifiedImageError
-
-from k3.errors import UserError
-from k3.records.message import Picture
-
-PATCH = 14
-MERGE = 2
-MAX_PATCHES = 65_536
-MAX_PATCHES_A_SIDE = 512
-MAX_FRAMES = 4
-MAX_PIXELS = 64_000_000
-"""Of one frame in a file. A few kilobytes can claim to hold gigabytes."""
-
-# Pillow knows many more, and reads some of them by starting other programs.
-_FORMATS = ("PNG", "JPEG", "GIF", "WEBP", "BMP", "TIFF")
-
-
-def token_count(picture: Picture) -> int:
-    """Frames are averaged after the tower, so a clip costs as many tokens as a still."""
-    rows, columns = _grid(*_scaled_size(picture))
-    return rows * columns // MERGE**2
-
-
-def patchify(picture: Picture) -> tuple[NDArray[np.float32], tuple[int, int, int]]:
-    """`pixel_values: [frames · rows · columns, 3, 14, 14]` in −1…1, and those three counts."""
-    height, width = _scaled_size(picture)
-    frames, (rows, columns) = len(picture.frames), _grid(height, width)
-    canvas = np.zeros((frames, rows * PATCH, columns * PATCH, 3), np.uint8)
-    for index, frame in enumerate(picture.frames):
-        canvas[index, :height, :width] = _opaque(_resized(frame, height, width))
-    patches = canvas.reshape(frames, rows, PATCH, columns, PATCH, 3).transpose(0, 1, 3, 5, 2, 4)
-    pixels = patches.reshape(-1, 3, PATCH, PATCH).astype(np.float32, order="C")
-    pixels /= 127.5
-    pixels -= 1
-    return pixels, (frames, rows, columns)
-
-
-def read_picture(source: Path | str | bytes) -> Picture:
-    """An upright still, or up to four evenly spaced frames of an animation."""
-    name = "picture" if isinstance(source, bytes) else str(source)
-    file = io.BytesIO(source) if isinstance(source, bytes) else source
-    try:
-        with Image.open(file, formats=_FORMATS) as image:
-            return Picture(_read_frames(image))
-    except UnidentifiedImageError:
-        raise UserError(f"{name}: not in one of the formats {', '.join(_FORMATS)}") from None
-    except Exception as error:  # A damaged file makes Pillow raise a dozen unrelated types.
-        raise UserError(f"{name}: {getattr(error, 'strerror', None) or error}") from None
-
-
-def png_bytes(picture: Picture) -> bytes:
-    """Lossless, and animated for a clip."""
-    first, *rest = map(Image.fromarray, picture.frames)
-    file = io.BytesIO()
-    first.save(file, "PNG", save_all=bool(rest), append_images=rest)
-    return file.getvalue()
-
-
-def _read_frames(image: Image.Image) -> NDArray[np.uint8]:
-    # The further frames of a JPEG or a TIFF are previews and pages, not moments.
-    length = getattr(image, "n_frames", 1) if image.format in ("GIF", "PNG", "WEBP") else 1
-    frames = []
-    for index in np.linspace(0, length - 1, min(length, MAX_FRAMES)).round():
-        image.seek(int(index))
-        if image.width * image.height > MAX_PIXELS:
-            raise ValueError(f"{image.width}x{image.height} is more than {MAX_PIXELS:,} pixels")
-        frame = ImageOps.exif_transpose(image)
-        if frame.mode.startswith("I;16"):  # Pillow's conversion would clip at 255.
-            frame = Image.fromarray((np.asarray(frame) >> 8).astype(np.uint8))
-        frames.append(np.asarray(frame.convert("RGBA")))
-    clip = np.stack(frames)
-    return clip if (clip[..., 3] < 255).any() else np.ascontiguousarray(clip[..., :3])
-
-
-def _scaled_size(picture: Picture) -> tuple[int, int]:
-    shape, dtype = picture.frames.shape, picture.frames.dtype
-    if len(shape) != 4 or 0 in shape or shape[3] not in (3, 4) or dtype != np.uint8:
-        raise UserError(
-            f"picture: expected uint8 [frames, height, width, 3 or 4], got {dtype} {list(shape)}"
-        )
-    frames, height, width, _ = shape
-    if frames > MAX_FRAMES:
-        raise UserError(f"picture: a clip has at most {MAX_FRAMES} frames, got {frames}")
-    patches = max(1, height // PATCH) * max(1, width // PATCH)
-    longest = MAX_PATCHES_A_SIDE * PATCH
-    scale = min(1.0, math.sqrt(MAX_PATCHES / patches), longest / max(height, width))
-    return max(1, int(height * scale)), max(1, int(width * scale))
-
-
-def _grid(height: int, width: int) -> tuple[int, int]:
-    square = PATCH * MERGE
-    return math.ceil(height / square) * MERGE, math.ceil(width / square) * MERGE
-
-
-def _resized(frame: NDArray[np.uint8], height: int, width: int) -> NDArray[np.uint8]:
-    if frame.shape[:2] == (height, width):
-        return frame
-    return np.asarray(Image.fromarray(frame).resize((width, height), Image.Resampling.BICUBIC))
-
-
-def _opaque(frame: NDArray[np.uint8]) -> NDArray[np.uint8]:
-    """Transparent parts show a chessboard, so that the model can tell them from any colour."""
-    height, width, channels = frame.shape
-    if channels == 3:
-        return frame
-    dark = (np.arange(height)[:, None] // 8 + np.arange(width) // 8) % 2
-    board = np.where(dark, np.float32(180), np.float32(255))[..., None]
-    alpha = frame[..., 3:].astype(np.float32) / 255
-    blended: NDArray[np.floating] = alpha * frame[..., :3] + (1 - alpha) * board
-    return blended.astype(np.uint8)
+__all__ = [
+    "MAX_FRAMES",
+    "MAX_PATCHES",
+    "MAX_PATCHES_A_SIDE",
+    "MAX_PIXELS",
+    "MERGE",
+    "PATCH",
+    "patchify",
+    "png_bytes",
+    "read_picture",
+    "token_count",
+]

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
-from k3.records.message import Message, Picture, Tool, ToolCall
+from k3.records.message import Image, Message, Tool, ToolCall
 
 ResponseFormat = Mapping[str, Any] | str
 
@@ -16,7 +16,12 @@ class Rendered:
 
     tokens: list[int]
     mask: list[bool]
-    pictures: list[Picture]
+    images: list[Image]
+
+    @property
+    def pictures(self) -> list[Image]:
+        """`images`, by its name in the first release."""
+        return self.images
 
 
 @dataclass(frozen=True)

@@ -10,10 +10,14 @@ Role = Literal["system", "user", "assistant", "tool"]
 
 
 @dataclass(frozen=True, eq=False)
-class Picture:
-    """A still picture or a clip at its original size. `frames: [frames, height, width, 3 or 4]`."""
+class Image:
+    """A still image or a clip at its original size. `frames: [frames, height, width, 3 or 4]`."""
 
     frames: NDArray[np.uint8]
+
+
+Picture = Image
+"""Its name in the first release."""
 
 
 @dataclass(frozen=True)
@@ -40,7 +44,7 @@ class Message:
     """A system message may declare `tools` that become available from there on."""
 
     role: Role
-    content: str | tuple[str | Picture, ...] = ""
+    content: str | tuple[str | Image, ...] = ""
     thinking: str = ""
     tool_calls: tuple[ToolCall, ...] = ()
     name: str | None = None
@@ -48,9 +52,9 @@ class Message:
     tools: tuple[Tool, ...] = ()
 
     @property
-    def images(self) -> list[Picture]:
+    def images(self) -> list[Image]:
         parts = () if isinstance(self.content, str) else self.content
-        return [part for part in parts if isinstance(part, Picture)]
+        return [part for part in parts if isinstance(part, Image)]
 
     @property
     def text(self) -> str:

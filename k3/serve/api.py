@@ -18,7 +18,7 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from k3.chat import ReplyParser
 from k3.errors import UserError
-from k3.serve import plans as pictures
+from k3.serve import plans as images
 from k3.serve.plans import ApiError, Body, ChatBody, ChoicePlan, Planner, TextBody
 from k3.serve.replica import ReplicaRouter
 from k3.serve.responses import (
@@ -36,7 +36,7 @@ PAGE = {"/": "index.html", "/chat.js": "chat.js", "/chat.css": "chat.css"}
 MEDIA = {"html": "text/html", "js": "text/javascript", "css": "text/css"}
 POLICY = "default-src 'self'; img-src data:; frame-ancestors 'none'; form-action 'none'"
 SMALL_BYTES = 4096
-"""A larger body, or one with a picture, is tokenised off the event loop."""
+"""A larger body, or one with an image, is tokenised off the event loop."""
 
 log = logging.getLogger(__name__)
 
@@ -48,7 +48,7 @@ class Access:
     key: str | None = None
     local: bool = True
     """Whether only this machine can connect."""
-    picture_hosts: Sequence[str] = ()
+    image_hosts: Sequence[str] = ()
 
 
 class Api:
@@ -123,8 +123,8 @@ class Api:
     async def _chat(self, request: web.Request) -> web.StreamResponse:
         started, body = time.monotonic(), ChatBody.read(raw := await request.read())
         self._require_model(body.model)
-        await pictures.inline(body.messages, self.access.picture_hosts, self._most_bytes)
-        small = len(raw) <= SMALL_BYTES and not pictures.sources(body.messages)
+        await images.inline(body.messages, self.access.image_hosts, self._most_bytes)
+        small = len(raw) <= SMALL_BYTES and not images.sources(body.messages)
         plans = await self._plan(partial(self.planner.for_chat, body), small)
         most = 0 if body.tool_choice == "none" else None if body.parallel_tool_calls else 1
         if isinstance(body.tool_choice, dict):

@@ -11,12 +11,12 @@ from itertools import takewhile
 from typing import Annotated, Any, Literal, Self
 
 import aiohttp
-from PIL import Image
+import PIL.Image
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from yarl import URL
 
 from k3.chat import Renderer, messages_from_openai, text_pieces, tools_from_openai
-from k3.chat.pictures import MAX_PIXELS, patchify
+from k3.chat.images import MAX_PIXELS, patchify
 from k3.config.compute import ServeConfig
 from k3.infer.engine import Request, Sampling
 from k3.records.message import Message, Tool, ToolCall
@@ -37,15 +37,15 @@ class ApiError(Exception):
         self.body = {"error": {"message": message, "type": kind, "param": param, "code": code}}
 
 
-# The pictures in a request: how many, how large, and from where.
+# The images in a request: how many, how large, and from where.
 
-MAX_PICTURES = 32
+MAX_IMAGES = 32
 FETCH_SECONDS = 10
 FORMATS = ("PNG", "JPEG", "GIF", "WEBP", "BMP", "TIFF")
 
 
 def sources(messages: list[Any]) -> list[tuple[dict[str, Any], str]]:
-    """Each picture's part and URL. What is malformed is left for the reader of messages to word."""
+    """Each image's part and URL. What is malformed is left for the reader of messages to word."""
 
     def found() -> Iterator[tuple[dict[str, Any], str]]:
         for message in messages:
@@ -57,9 +57,9 @@ def sources(messages: list[Any]) -> list[tuple[dict[str, Any], str]]:
                     if isinstance(url, str):
                         yield part, url
 
-    if len(pictures := list(found())) > MAX_PICTURES:
-        raise ApiError(400, f"messages: more than {MAX_PICTURES} pictures", param="messages")
-    return pictures
+    if len(images := list(found())) > MAX_IMAGES:
+        raise ApiError(400, f"messages: more than {MAX_IMAGES} images", param="messages")
+    return images
 
 
 def require_small(messages: list[Any]) -> None:
@@ -69,10 +69,10 @@ def require_small(messages: list[Any]) -> None:
         # The reader of messages refuses a damaged file, with its place.
         with suppress(Exception):
             content = io.BytesIO(base64.b64decode(url.partition(",")[2]))
-            with Image.open(content, formats=FORMATS) as image:
-                pixels += image.width * image.height
+            with PIL.Image.open(content, formats=FORMATS) as opened:
+                pixels += opened.width * opened.height
     if pixels > MAX_PIXELS:
-        message = f"messages: the pictures have {pixels:,} pixels; the limit is {MAX_PIXELS:,}"
+        message = f"messages: the images have {pixels:,} pixels; the limit is {MAX_PIXELS:,}"
         raise ApiError(400, message, param="messages")
 
 
@@ -105,9 +105,9 @@ async def _fetch(url: URL, most_bytes: int) -> bytes:
             async for chunk in response.content.iter_any():
                 content += chunk
                 if len(content) > most_bytes:
-                    raise ValueError("the pictures are larger than a request may be")
+                    raise ValueError("the images are larger than a request may be")
     except (aiohttp.ClientError, TimeoutError, ValueError) as error:
-        message = f"messages: cannot fetch a picture from {url.host}: {str(error) or 'no answer'}"
+        message = f"messages: cannot fetch an image from {url.host}: {str(error) or 'no answer'}"
         raise ApiError(400, message, param="messages", code="invalid_image_url") from None
     return bytes(content)
 
@@ -243,7 +243,7 @@ class Planner:
         self._require_few(sum(map(len, text_pieces(messages, **settings))), "messages")
         prompt = self.chat.render(messages, **settings)
         request = self._request(body.max_completion_tokens or body.max_tokens, prompt.tokens)
-        request = replace(request, pictures=[patchify(picture) for picture in prompt.pictures])
+        request = replace(request, pictures=[patchify(image) for image in prompt.images])
         if body.top_logprobs and not body.logprobs:
             raise ApiError(400, "top_logprobs: set logprobs to true as well", param="top_logprobs")
         # Later turns repeat the first one, so they reach the replica that has its cache.

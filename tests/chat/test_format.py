@@ -6,7 +6,7 @@ import pytest
 
 from k3.chat import FILES, ChatFormat
 from k3.errors import UserError
-from k3.records.message import Message, Picture, ToolCall
+from k3.records.message import Image, Message, ToolCall
 
 ASK = Message("user", "Rain?")
 
@@ -46,19 +46,19 @@ def test_continuation_extends_a_trajectory_to_the_whole_rendering(chat, thinking
     assert rest.mask == [False] * len(rest.tokens)
 
 
-def test_placeholders_are_expanded_and_pictures_listed_in_order(chat, tokenizer):
-    wide, small = (Picture(np.zeros((1, h, w, 3), np.uint8)) for h, w in [(30, 60), (8, 8)])
+def test_placeholders_are_expanded_and_images_listed_in_order(chat, tokenizer):
+    wide, small = (Image(np.zeros((1, h, w, 3), np.uint8)) for h, w in [(30, 60), (8, 8)])
     rendered = chat.render([Message("user", (wide, "?")), Message("tool", (small,), name="see")])
 
-    assert rendered.pictures == [wide, small]
+    assert rendered.images == [wide, small]
     assert rendered.tokens.count(tokenizer.media_pad) == 2 * 3 + 1
     begin, content, end, pad = (tokenizer.bos + offset for offset in range(18, 22))
-    assert chat.picture(wide) == [begin, *tokenizer.encode("image 60x30"), content, *[pad] * 6, end]
+    assert chat.image(wide) == [begin, *tokenizer.encode("image 60x30"), content, *[pad] * 6, end]
 
 
 def test_placeholder_in_a_reply_is_not_a_target(chat, tokenizer):
-    picture = Picture(np.zeros((1, 30, 30, 3), np.uint8))
-    rendered = chat.render([Message("assistant", ("See", picture, "it."))], prompt=False)
+    image = Image(np.zeros((1, 30, 30, 3), np.uint8))
+    rendered = chat.render([Message("assistant", ("See", image, "it."))], prompt=False)
     start = rendered.mask.index(True)
     assert rendered.mask[start:] == [t != tokenizer.media_pad for t in rendered.tokens[start:]]
 

@@ -5,7 +5,7 @@ import pytest
 
 from k3.chat import render_text, text_pieces, tools_from_openai
 from k3.errors import UserError
-from k3.records.message import Message, Picture, Tool, ToolCall
+from k3.records.message import Image, Message, Tool, ToolCall
 
 ASK = Message("user", "Rain?")
 ASKED = '<message role="user">Rain?</message>$'
@@ -228,9 +228,9 @@ def test_unknown_option_is_refused_by_name(key, value):
         written(**{key: value})
 
 
-def test_picture_states_its_width_then_its_height():
-    picture = Picture(np.zeros((1, 48, 64, 3), np.uint8))
-    assert written([Message("user", ("a", picture, "b"))]) == (
+def test_image_states_its_width_then_its_height():
+    image = Image(np.zeros((1, 48, 64, 3), np.uint8))
+    assert written([Message("user", ("a", image, "b"))]) == (
         '<message role="user">a<|media_begin|>image 64x48<|media_content|><|media_pad|>'
         "<|media_end|>b</message>$"
     )

@@ -3,12 +3,12 @@ import io
 import re
 
 import numpy as np
+import PIL.Image
 import pytest
-from PIL import Image
 
 from k3.chat import message_to_openai, messages_from_openai, tool_to_openai, tools_from_openai
 from k3.errors import UserError
-from k3.records.message import Message, Picture, Tool, ToolCall
+from k3.records.message import Image, Message, Tool, ToolCall
 
 RAIN = {"type": "function", "function": {"name": "rain", "parameters": {"type": "object"}}}
 
@@ -78,24 +78,24 @@ def test_tool_is_read_with_or_without_its_wrapper():
     assert tools_from_openai(None) == []
 
 
-def test_data_url_becomes_a_picture():
+def test_data_url_becomes_an_image():
     file = io.BytesIO()
-    Image.new("RGB", (3, 2), (9, 8, 7)).save(file, "PNG")
+    PIL.Image.new("RGB", (3, 2), (9, 8, 7)).save(file, "PNG")
     url = "data:image/png;base64," + base64.encodebytes(file.getvalue()).decode()
     [message] = messages_from_openai([user(image(url), {"type": "image", "image": url})])
     assert [part.frames.tolist() for part in message.content] == [[[[[9, 8, 7]] * 3] * 2]] * 2
 
 
 @pytest.mark.parametrize("shape", [(1, 5, 7, 3), (1, 5, 7, 4), (3, 5, 7, 3), (4, 5, 7, 4)])
-def test_picture_survives_openai_json(shape):
+def test_image_survives_openai_json(shape):
     frames = np.random.default_rng(0).integers(0, 256, shape, np.uint8)
-    [message] = messages_from_openai([message_to_openai(Message("user", (Picture(frames),)))])
+    [message] = messages_from_openai([message_to_openai(Message("user", (Image(frames),)))])
     np.testing.assert_array_equal(message.content[0].frames, frames)
 
 
-def test_picture_is_never_read_from_a_path(tmp_path):
+def test_image_is_never_read_from_a_path(tmp_path):
     path = tmp_path / "secret.png"
-    Image.new("RGB", (1, 1)).save(path)
+    PIL.Image.new("RGB", (1, 1)).save(path)
     for url in (str(path), path.as_uri()):
         with pytest.raises(UserError, match="nothing is fetched"):
             messages_from_openai([user(image(url))])
@@ -111,7 +111,7 @@ def test_picture_is_never_read_from_a_path(tmp_path):
         (user({"type": "text"}), ".content[0].text: expected a string, got nothing"),
         (user({"type": "input_audio"}), ".content[0].type: expected text or image_url"),
         (user(image("data:image/png;base64,?")), ".content[0].image_url: not base64"),
-        (user(image("data:image/png;base64,AAAA")), ".content[0].image_url: picture: not in one"),
+        (user(image("data:image/png;base64,AAAA")), ".content[0].image_url: image: not in one"),
         (assistant({"arguments": "{}"}), ".tool_calls[0].function.name: expected a name"),
         (assistant({"name": "f", "arguments": 1}), ".tool_calls[0].function.arguments: expected"),
         (assistant({"name": "f"}) | {"role": "user"}, ": only an assistant's message"),

@@ -12,7 +12,7 @@ import pytest
 
 from k3.chat import ChatFormat, load_renderer, message_to_openai, prove, tool_to_openai
 from k3.errors import UserError
-from k3.records.message import Message, Picture, Tool, ToolCall
+from k3.records.message import Image, Message, Tool, ToolCall
 from tests.chat.templates import (
     HERMES,
     STYLES,
@@ -280,7 +280,7 @@ def test_a_template_that_cannot_work_is_refused(template, complaint):
 
 
 def test_what_a_template_cannot_show_is_refused():
-    image = Picture(np.zeros((1, 28, 28, 3), np.uint8))
+    image = Image(np.zeros((1, 28, 28, 3), np.uint8))
     with pytest.raises(UserError, match=r"messages\[0\]: it shows an image"):
         style("chatml").render([Message("user", ("See", image))])
     with pytest.raises(UserError, match=r"messages\[1\].*one call a turn"):

@@ -15,14 +15,14 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from k3 import checkpoint
 from k3.chat import ChatFormat, text_pieces, tools_from_openai, train_tokenizer
-from k3.chat.pictures import patchify
+from k3.chat.images import patchify
 from k3.config.compute import Compute
 from k3.config.model import ModelConfig
 from k3.config.optimizer import OptimizerConfig
 from k3.model import K3, Quantization
 from k3.model.initialize import initialize
 from k3.records.batch import Example
-from k3.records.message import Message, Picture, ToolCall
+from k3.records.message import Image, Message, ToolCall
 from k3.serve.api import Access
 from k3.serve.replica import ReplicaRouter
 from k3.serve.server import serving
@@ -54,7 +54,7 @@ def lessons():
         return [Message("user", asked), Message("assistant", said, thought, calls)]
 
     def shade(value):
-        return (Picture(np.full((1, 8, 8, 3), value, np.uint8)), "shade")
+        return (Image(np.full((1, 8, 8, 3), value, np.uint8)), "shade")
 
     greeting, tools = "Hello there, 世界! How are you?", tools_from_openai(TOOLS)
     double, negate = ToolCall("double", {"a": 21}), ToolCall("negate", {"a": 21})
@@ -81,8 +81,8 @@ def folder(tmp_path_factory):
     examples = [Example(chat.tokenizer.encode(" la" * 40))]
     for messages, settings in lessons():
         text = chat.render(messages, prompt=False, **settings)
-        pictures = [patchify(picture) for picture in text.pictures]
-        examples.append(Example(text.tokens, np.array(text.mask[1:], np.float32), pictures))
+        images = [patchify(image) for image in text.images]
+        examples.append(Example(text.tokens, np.array(text.mask[1:], np.float32), images))
     model = K3(ModelConfig(**SHAPE))
     initialize(model, 0)
     model.quantize(Quantization(True, True))

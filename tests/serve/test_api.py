@@ -5,9 +5,9 @@ import io
 import json
 
 import numpy as np
+import PIL.Image
 import pytest
 import torch
-from PIL import Image
 
 import k3
 from k3.chat import ChatFormat
@@ -17,8 +17,8 @@ GREETING = "Hello there, 世界! How are you?"
 WILD = {"temperature": 2, "max_tokens": 30}
 
 
-def picture(shade):
-    Image.new("RGB", (8, 8), (shade,) * 3).save(file := io.BytesIO(), "PNG")
+def image(shade):
+    PIL.Image.new("RGB", (8, 8), (shade,) * 3).save(file := io.BytesIO(), "PNG")
     url = "data:image/png;base64," + base64.b64encode(file.getvalue()).decode()
     return [{"type": "image_url", "image_url": {"url": url}}, {"type": "text", "text": "shade"}]
 
@@ -115,8 +115,8 @@ def test_a_required_call_keeps_to_max_tokens(server, tools, limit):
     )
 
 
-def test_the_model_sees_a_picture(server):
-    answers = [server.ask(picture(shade)).choices[0].message.content for shade in (0, 255, 0)]
+def test_the_model_sees_an_image(server):
+    answers = [server.ask(image(shade)).choices[0].message.content for shade in (0, 255, 0)]
     assert answers == ["dark", "light", "dark"]
 
 

@@ -10,8 +10,8 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 from random import Random
 
 import openai
+import PIL.Image
 import pytest
-from PIL import Image
 
 from k3.serve.responses import StopStrings
 
@@ -32,7 +32,7 @@ def send(server, path, body=None, **headers):
 
 
 def png(size, mode="RGB"):
-    Image.new(mode, size).save(file := io.BytesIO(), "PNG")
+    PIL.Image.new(mode, size).save(file := io.BytesIO(), "PNG")
     return file.getvalue()
 
 
@@ -61,9 +61,9 @@ REFUSED = {
     "top_logprobs": (CHAT, {"messages": HI, "top_logprobs": 2}, 400),
     "only `parrot`": (CHAT, {"messages": HI, "model": "other", "stream": True}, 404),
     "not in one of the formats": (CHAT, showing(b"text"), 400),
-    "more than 32 pictures": (CHAT, showing(*[png((1, 1))] * 33), 400),
+    "more than 32 images": (CHAT, showing(*[png((1, 1))] * 33), 400),
     "pixels; the limit": (CHAT, showing(*[png((6000, 6000), "1")] * 2), 400),
-    "does not fetch": (CHAT, showing("file:///picture.png"), 400),
+    "does not fetch": (CHAT, showing("file:///image.png"), 400),
     "tokens; the limit is 32768": (TEXT, {"prompt": [1] * 32769}, 400),
     "characters; the limit": (TEXT, {"prompt": "x" * 600_000}, 400),
     "token ids below": (TEXT, {"prompt": [-1]}, 400),
@@ -133,7 +133,7 @@ def test_without_a_key_another_sites_page_is_refused(server):
 
 @pytest.fixture
 def gallery():
-    """A picture server of the test's own, and the paths that it was asked for."""
+    """An image server of the test's own, and the paths that it was asked for."""
     asked = []
 
     class Handler(BaseHTTPRequestHandler):
@@ -156,7 +156,7 @@ def test_a_url_is_fetched_only_from_a_host_that_was_allowed(server, start, galle
     with pytest.raises(openai.BadRequestError, match="does not fetch"):
         server.ask(dark)
     assert asked == []
-    allowing = start(picture_hosts=[host])
+    allowing = start(image_hosts=[host])
     assert allowing.ask(dark).choices[0].message.content == "dark"
     with pytest.raises(openai.BadRequestError, match="status is 302"):
         allowing.ask(moved)

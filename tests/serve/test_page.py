@@ -3,8 +3,8 @@
 import json
 import shutil
 
+import PIL.Image
 import pytest
-from PIL import Image
 
 playwright = pytest.importorskip("playwright.sync_api")
 expect = playwright.expect
@@ -41,7 +41,7 @@ def say(page, text):
     page.keyboard.press("Enter")
 
 
-def test_a_chat_shows_thinking_pictures_and_markup_as_text(page, tmp_path):
+def test_a_chat_shows_thinking_images_and_markup_as_text(page, tmp_path):
     expect(page.get_by_role("heading")).to_have_text("k3 parrot")
     say(page, "hi")
     expect(page.locator(".usage")).to_have_count(1)
@@ -56,11 +56,11 @@ def test_a_chat_shows_thinking_pictures_and_markup_as_text(page, tmp_path):
     expect(page.locator("#log img, #log b")).to_have_count(0)
 
     page.get_by_role("button", name="New chat").click()
-    Image.new("RGB", (8, 8), "white").save(tmp_path / "white.png")
-    page.get_by_label("Pictures").set_input_files(tmp_path / "white.png")
+    PIL.Image.new("RGB", (8, 8), "white").save(tmp_path / "white.png")
+    page.get_by_label("Images").set_input_files(tmp_path / "white.png")
     say(page, "shade")
     expect(page.locator(".answer")).to_have_text("light")
-    expect(page.get_by_alt_text("Your picture")).to_have_js_property("naturalWidth", 8)
+    expect(page.get_by_alt_text("Your image")).to_have_js_property("naturalWidth", 8)
 
 
 def test_a_tool_call_is_shown_and_takes_its_result(page, tools, tmp_path):

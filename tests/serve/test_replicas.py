@@ -112,7 +112,7 @@ def test_when_a_replica_leaves_only_its_conversations_move_and_to_their_secondar
         (["--api-key", " "], "the API key is empty"),
         (["--port", "70000"], "--port 70000 cannot be used"),
         ([], "Address already in use"),
-        (["--fetch-images-from", "http://pictures.invalid/"], "takes a host"),
+        (["--fetch-images-from", "http://images.invalid/"], "takes a host"),
     ],
 )
 def test_a_mistake_on_the_command_line_exits_with_its_cause(folder, capsys, arguments, cause):

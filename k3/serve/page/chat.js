@@ -136,16 +136,16 @@ function dataUrl(file) {
 $("compose").onsubmit = async (event) => {
   event.preventDefault();
   const text = $("text").value;
-  const urls = await Promise.all([...$("pictures").files].map(dataUrl));
+  const urls = await Promise.all([...$("images").files].map(dataUrl));
   if (running || !(text.trim() || urls.length)) return;
   const article = add($("log"), "article", { className: "user", ariaLabel: "You" });
-  for (const src of urls) add(article, "img", { src, alt: "Your picture" });
+  for (const src of urls) add(article, "img", { src, alt: "Your image" });
   add(article, "p", { textContent: text });
   article.scrollIntoView(false);
   $("text").value = "";
   const parts = [...urls.map((url) => ({ type: "image_url", image_url: { url } })), { type: "text", text }];
   if (await reply([{ role: "user", content: parts }])) {
-    $("pictures").value = "";
+    $("images").value = "";
   } else {
     article.remove();
     $("text").value ||= text;
