@@ -33,12 +33,12 @@ from k3.config.compute import ParallelConfig
 from k3.config.model import LoRAConfig
 from k3.errors import UserError
 from k3.kernels.mx import round_mxfp4
-from k3.model import CausalLM, Quantization, hf_weights
+from k3.model import CausalLM, Quantization, eagle, hf_weights
 from k3.model.hf import TransformersLM
 from k3.model.mx import pack_mxfp4, unpack_mxfp4
 from k3.model.parallel.mesh import RankGroup
 
-PACKED, DRAFT, GENERATION = "mxfp4", "eagle3", "generation_config.json"
+PACKED, DRAFT, GENERATION = "mxfp4", eagle.FOLDER, "generation_config.json"
 MOST_LAYERS = 1024
 
 disable_progress_bar()
@@ -137,6 +137,7 @@ def load(folder: Path, device: str | torch.device = "cpu") -> TransformersLM:
     except UserError as error:
         raise UserError(f"{folder}: {error}") from None
     model.quantize(read_precision(folder))
+    model.draft = eagle.load_draft(folder, model)
     return model.eval()
 
 
@@ -207,14 +208,17 @@ def save(
     *,
     packed: bool = False,
     rounded: bool = False,
+    alone: bool = False,
     shard_bytes: float = 5e9,
 ) -> None:
     """The first rank writes. With `rounded`, the weights are those that QAT computes with, as
-    another tool needs them; without it, those that training goes on from."""
+    another tool needs them; without it, those that training goes on from. With `alone`,
+    this rank writes, and waits for no other."""
     assert isinstance(model, TransformersLM)
     precision = Quantization(model.precision.weights or packed, model.precision.activations)
     hf_weights.check_quantization(model.matrices, precision)
-    if model.mesh.world.rank == 0:
+    world = RankGroup() if alone else model.mesh.world
+    if world.rank == 0:
         _clear(folder)
         if packed:
             (folder / PACKED).mkdir()
@@ -224,7 +228,9 @@ def save(
             _save_pretrained(model.module, model.plain_state(rounded=rounded), folder, shard_bytes)
         model.module.generation_config.to_json_file(folder / GENERATION)
         _record(folder, Quantization() if rounded else precision)
-    model.mesh.world.wait()
+        if model.draft:
+            model.draft.save(folder)
+    world.wait()
 
 
 def _clear(folder: Path) -> None:

@@ -158,7 +158,7 @@ class ServeConfig(Section):
     draft_tokens: NonNegativeInt = 7
     """The most tokens that the draft guesses for a pass."""
     draft_sequences: PositiveInt = 4
-    """With more sequences than this, the built-in engine lets the draft rest."""
+    """With more sequences than this, the built-in engine pauses speculation."""
 
     @model_validator(mode="after")
     def _classes_fit(self) -> Self:
@@ -174,6 +174,8 @@ class EngineConfig(Section):
     """`vllm` needs a GPU, and vLLM installed."""
     cache_tokens: PositiveInt = 2**20
     """Tokens that running requests may claim together: their prompts and `max_tokens`."""
+    kv_cache_mb: PositiveFloat | None = None
+    """Also limits them, for a published model; null is 2 GiB on a CPU and a quarter of a GPU."""
     prefix_cache_mb: NonNegativeFloat = 256
     """The built-in engine's prefix cache, on the device; 0 turns it off."""
     host_pool_mb: NonNegativeFloat = 256

@@ -12,57 +12,65 @@ from torch import Tensor
 from k3.config.compute import Compute
 from k3.infer.engine import Completion, Engine, Finish, Request, Sampling, require_idle
 from k3.infer.sampler import Sampler, Written
-from k3.infer.scheduler import Chain, OpenRequest, Prompt, Scheduler
-from k3.infer.speculate import Pace, Speculator, Target
-from k3.kernels.head import head_log_probs
-from k3.model import K3
+from k3.infer.scheduler import Chain, Limits, OpenRequest, Prompt, Scheduler
+from k3.infer.speculate import Pace, Speculator
+from k3.infer.target import Target
 from k3.model.cache import Ints
+from k3.model.causal import CausalLM
 from k3.model.device import autocast
 from k3.records.batch import Batch, Example, Images, micro_batches
 
-# Log-probabilities of given tokens, computed as the trainer computes them.
-
 
 def score(
-    model: K3, compute: Compute, examples: Sequence[Example], temperature: float
+    model: CausalLM, compute: Compute, examples: Sequence[Example], temperature: float
 ) -> list[NDArray[np.float32]]:
+    """Log-probabilities of given tokens, computed as the trainer computes them."""
     scores = []
     with torch.no_grad(), autocast(compute):
         for packed in micro_batches(examples, compute.micro_batch_tokens):
             batch = packed.to(model.device)
             used, values = batch.weights != 0, torch.zeros_like(batch.weights)
-            values[used] = head_log_probs(
-                model(batch).hidden[used], model.lm_head.weight, batch.targets[used], temperature
+            values[used] = model.head_log_probs(
+                model(batch).hidden[used], batch.targets[used], temperature
             )
             scores += np.split(values.cpu().numpy(), batch.cu_seqlens[1:-1].numpy())
     return scores
 
 
+def copy_weights(model: CausalLM, weights: Mapping[str, Tensor]) -> None:
+    """A trainer that samples from its own model passes the model's own tensors: nothing moves."""
+    own = model.state_dict()
+    if own.keys() != weights.keys() or any(
+        tensor.data_ptr() != weights[name].data_ptr() for name, tensor in own.items()
+    ):
+        model.load_state_dict(weights)
+
+
 class BuiltinEngine(Engine):
     def __init__(
-        self, model: K3, compute: Compute, draft_tokens: int = 0, *, serving: bool = False
+        self, model: CausalLM, compute: Compute, draft_tokens: int = 0, *, serving: bool = False
     ) -> None:
-        """With `draft_tokens`, the model's MTP layer proposes that many for each pass.
+        """With `draft_tokens`, the model's draft proposes that many for each pass.
 
         `serving` favours latency over throughput, as the site's `engine.serve` says.
         """
-        if draft_tokens and model.mtp is None:
-            raise ValueError("this model has no MTP layer to draft with")
         self.model, self.compute, self.draft_tokens = model, compute, draft_tokens
         self.serving, self.version = serving, 0
         self._jobs: dict[int, OpenRequest] = {}
         self._tickets = count()
         self._frozen: ExitStack | None = None
+        self._limits = Limits.of(model)
+        self._target = Target(model, drafting=draft_tokens > 0)
         self._empty()
 
     def _empty(self) -> None:
-        config, rows = self.model.config, self.batch_size
-        self._target = Target(self.model, drafting=self.draft_tokens > 0)
-        self._scheduler = Scheduler(self._target.cache, self.compute, self.serving)
+        target, rows = self._target, self.batch_size
+        target.cache = target.new_cache()
+        self._scheduler = Scheduler(target.cache, self.compute, self.serving, target.token_bytes)
         self._sampler = Sampler(rows)
-        # Read back as an input, a sampled placeholder would claim a picture that is not there.
-        self._written = Written(rows, config.placeholder if config.vision else -1)
-        self._pace = Pace(config.layers) if self.serving else None
+        # Read back as an input, a sampled placeholder would claim an image that is not there.
+        self._written = Written(rows, self._limits.placeholder)
+        self._pace = Pace(len(self.model.layers)) if self.serving else None
         self._speculator = Speculator(
             self._target, self._sampler, self._written, self.draft_tokens, self._pace
         )
@@ -73,12 +81,12 @@ class BuiltinEngine(Engine):
 
     @property
     def pressure(self) -> float:
-        return self._scheduler.claimed / self._scheduler.capacity
+        return self._scheduler.claimed / self._scheduler.room
 
     def load_weights(self, weights: Mapping[str, Tensor]) -> None:
         require_idle(self._jobs)
         self._scheduler.prefixes.clear()
-        self.model.load_state_dict(weights)
+        copy_weights(self.model, weights)
         self.version += 1
 
     def sleep(self) -> None:
@@ -96,13 +104,11 @@ class BuiltinEngine(Engine):
             return score(self.model, self.compute, examples, temperature)
 
     def submit(self, request: Request, sampling: Sampling) -> int:
-        prompt = Prompt.of(request, self.model.config, self._scheduler.capacity)
+        prompt = Prompt.of(request, self._limits, self._scheduler.capacity)
         chain = Chain(prompt.ids(), self.compute.engine.block_tokens)
         seed = sampling.seed if request.seed is None else request.seed
         ticket = next(self._tickets)
-        job = self._jobs[ticket] = OpenRequest(
-            ticket, prompt, chain, request.max_tokens, sampling, seed
-        )
+        job = self._jobs[ticket] = OpenRequest(ticket, prompt, chain, sampling, seed)
         self._scheduler.add(job)
         return ticket
 
@@ -161,7 +167,7 @@ class BuiltinEngine(Engine):
         if not (self.draft_tokens and rows):
             return False
         most = self.compute.engine.serve.draft_sequences
-        return self._pace is None or (rows <= most and not self._pace.rests())
+        return self._pace is None or (rows <= most and not self._pace.paused())
 
     def _read(self, rows: Ints, chunks: dict[OpenRequest, int]) -> None:
         """One pass over the last token of each of `rows`, and over the chunks of prompts."""
@@ -179,15 +185,16 @@ class BuiltinEngine(Engine):
     def _start(self, jobs: Sequence[OpenRequest]) -> Ints:
         for job in jobs:
             self._sampler.assign(job.row, job.sampling, job.seed)
-            self._written.start(job.row, job.max_tokens, job.sampling.stop_ids)
+            self._written.start(job.row, job.prompt.max_tokens, job.sampling.stop_ids)
         return np.array([job.row for job in jobs])
 
     def _finish(self, jobs: Sequence[OpenRequest]) -> dict[int, Completion]:
         """The end of a turn is where the next one will want a state."""
         written, done = self._written, {}
-        for job, experts in self._experts(jobs).items():
+        experts = self._experts(jobs)
+        for job in jobs:
             finish: Finish = "stop" if written.stopped(job.row) else "length"
-            done[job.ticket] = self._completion(job, finish, experts)
+            done[job.ticket] = self._completion(job, finish, experts.get(job))
             job.chain.extend(written.tokens[job.row, : written.lengths[job.row] - 1].tobytes())
         self._scheduler.prefixes.save({job.row: job.chain for job in jobs})
         self._close(jobs)
@@ -206,7 +213,7 @@ class BuiltinEngine(Engine):
         return job.row >= 0 and not job.marks
 
     def _experts(self, jobs: Sequence[OpenRequest]) -> dict[OpenRequest, NDArray[np.int16]]:
-        if not jobs:
+        if not jobs or "experts" not in self._target.cache.histories:
             return {}
         cache, rows = self._target.cache, np.array([job.row for job in jobs])
         lengths = cache.lengths.numpy()[rows]

@@ -24,7 +24,7 @@ class Request:
 
     @property
     def claim(self) -> int:
-        """The most tokens of cache that it can come to hold."""
+        """The most tokens of KV cache that it can come to hold."""
         return len(self.tokens) + self.max_tokens
 
 
@@ -58,9 +58,9 @@ class Completion:
     version: int
     """How many times the engine's weights had been loaded."""
     experts: NDArray[np.int16] | None
-    """[tokens, MoE layers, chosen], for the prompt and all the completion but its last token.
+    """[tokens, MoE layers, top_k], for the prompt and all the completion but its last token.
 
-    None if there is no token, from `peek`, and from vLLM for a paused request.
+    None for a `transformers` model, without a token, from `peek`, and from vLLM when paused.
     """
     passes: int
     """Forward passes of the target that it took."""
@@ -81,7 +81,7 @@ class Engine(Protocol):
 
     @property
     def pressure(self) -> float:
-        """The share of the cache that open requests claim. Above 1, some of them wait."""
+        """The share of the KV cache that open requests claim. Above 1, some of them wait."""
 
     def submit(self, request: Request, sampling: Sampling) -> int:
         """Opens a request and returns its ticket."""

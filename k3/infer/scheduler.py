@@ -1,8 +1,8 @@
 """Which requests get a row of the KV cache, what a pass reads, and the prefix cache.
 
-Latents are kept for every token, in blocks that are named by a chained hash and shared. KDA states
-are large, so only some positions have one. A hit is the longest prefix that has both. Nothing here
-is ever updated in place: a hit is copied into the running cache.
+Keys and values are kept for every token, in blocks that are named by a chained hash and shared.
+Recurrent states are large, so only some positions have one. A hit is the longest prefix that has
+both. Nothing here is updated in place: a paged cache shares a hit's tokens, and K3's copies them.
 """
 
 import hashlib
@@ -20,21 +20,41 @@ from k3.config.compute import Compute, EngineConfig
 from k3.config.model import ModelConfig
 from k3.errors import UserError
 from k3.infer.engine import Request, Sampling
-from k3.model import Cache
-from k3.model.cache import Ints
+from k3.model import K3, Cache
+from k3.model.cache import Block, Ints
+from k3.model.causal import CausalLM
 from k3.records.batch import Patches
 
-# A request's tokens and pictures, checked, and named for the prefix cache.
+
+@dataclass(frozen=True)
+class Limits:
+    """What a model takes as a prompt."""
+
+    vocab_size: int
+    context: int | None = None
+    placeholder: int = -1
+    """The token that stands for a part of an image, if the model has a vision tower."""
+
+    @classmethod
+    def of(cls, model: CausalLM | ModelConfig) -> "Limits":
+        config = model.config if isinstance(model, K3) else model
+        if isinstance(config, ModelConfig):
+            return cls(config.vocab_size, None, config.placeholder if config.vision else -1)
+        return cls(config.vocab_size, config.context)
 
 
 @dataclass(frozen=True)
 class Prompt:
+    """A request's tokens and images, checked, and named for the prefix cache."""
+
     tokens: Ints
+    max_tokens: int
+    """The request's, or as many as the model's context still holds."""
     pictures: dict[range, Patches]
     """By the placeholders that each one fills."""
 
     @classmethod
-    def of(cls, request: Request, config: ModelConfig, longest: int) -> "Prompt":
+    def of(cls, request: Request, limits: Limits, longest: int) -> "Prompt":
         """Refuses here what would otherwise fail in a pass, and take other requests with it."""
         if request.max_tokens < 1 or not len(request.tokens):
             raise UserError("a request needs a prompt, and room for at least one token")
@@ -44,13 +64,19 @@ class Prompt:
                 f"{request.max_tokens} exceed the engine's limit of {longest} tokens"
             )
         tokens = np.array(request.tokens, np.int64)
-        if tokens.min() < 0 or tokens.max() >= config.vocab_size:
-            raise UserError(f"a prompt's token ids must lie between 0 and {config.vocab_size - 1}")
-        if config.vision is None:
+        most = min(request.max_tokens, (limits.context or longest) - len(tokens))
+        if most < 1:
+            raise UserError(
+                f"a prompt of {len(tokens)} tokens leaves no room for a reply "
+                f"in the model's context of {limits.context}"
+            )
+        if tokens.min() < 0 or tokens.max() >= limits.vocab_size:
+            raise UserError(f"a prompt's token ids must lie between 0 and {limits.vocab_size - 1}")
+        if limits.placeholder < 0:
             if request.pictures:
                 raise UserError("this model has no vision tower, so it cannot take a picture")
-            return cls(tokens, {})
-        places = (tokens == config.placeholder).nonzero()[0].tolist()
+            return cls(tokens, most, {})
+        places = (tokens == limits.placeholder).nonzero()[0].tolist()
         counts = [rows * columns // 4 for _, (_, rows, columns) in request.pictures]
         if sum(counts) != len(places):
             raise UserError(
@@ -61,7 +87,7 @@ class Prompt:
         for count, picture in zip(counts, request.pictures, strict=True):
             pictures[range(places[used], places[used + count - 1] + 1)] = picture
             used += count
-        return cls(tokens, pictures)
+        return cls(tokens, most, pictures)
 
     def ids(self) -> bytes:
         """The tokens, with a picture's digest in place of its placeholders."""
@@ -80,8 +106,6 @@ class Prompt:
         return [picture for span, picture in self.pictures.items() if first <= span.start < end]
 
 
-# The prefix cache of a hybrid model.
-
 ID = 8
 """Bytes in a token's id."""
 OVERHEAD = 2048
@@ -89,8 +113,6 @@ OVERHEAD = 2048
 
 Name = tuple[bytes, bytes]
 """The hash of some whole blocks, and the ids of up to a block of tokens after them."""
-Block = tuple[Tensor, ...]
-"""Those tokens' part of each history."""
 
 
 class Chain:
@@ -214,41 +236,34 @@ class PrefixCache:
     def restore(self, rows: Ints, entries: Sequence[PrefixEntry]) -> None:
         device = self.cache.device
         blocks = [block for entry in entries for block in entry.blocks.values()]
-        histories = [
-            torch.cat([p.to(device) for p in parts]) for parts in zip(*blocks, strict=True)
-        ]
         states = torch.stack([entry.state.to(device) for entry in entries])
-        self.cache.restore(rows, np.array([entry.length for entry in entries]), states, histories)
+        self.cache.restore(rows, np.array([entry.length for entry in entries]), states, blocks)
 
-    def save(self, chains: dict[int, Chain]) -> None:
-        """Keeps each row as it stands, copying only the blocks that are new."""
+    def save(self, chains: dict[int, Chain]) -> dict[int, PrefixEntry]:
+        """Keeps each row as it stands, adding only the blocks that are new."""
         if not self.enabled:
-            return
+            return {}
         lengths, near = self.cache.lengths.numpy(), self.near
-        distinct = {chain.name(int(lengths[row])): row for row, chain in chains.items()}
-        rows = [row for name, row in distinct.items() if name not in near.entries]
-        if not rows:
-            return
+        names = {row: chain.name(int(lengths[row])) for row, chain in chains.items()}
+        entries = {name: near.entries[name] for name in names.values() if name in near.entries}
+        rows = list({name: row for row, name in names.items() if name not in entries}.values())
         firsts, sizes, layouts = [], [], []
         for row, end in zip(rows, lengths[rows].tolist(), strict=True):
             chain = chains[row]
             firsts.append(first := self._known(near, chain, end))
-            names = [chain.name(last) for last in chain.ends(end)]
-            old, new = names[: first // chain.block], names[first // chain.block :]
-            layouts.append((end, {name: near.blocks[name] for name in old}, new))
+            keys = [chain.name(last) for last in chain.ends(end)]
+            old, new = keys[: first // chain.block], keys[first // chain.block :]
+            layouts.append((end, {key: near.blocks[key] for key in old}, new))
             sizes += [len(ids) // ID for _, ids in new]
-        states, histories = self.cache.save(np.array(rows), np.array(firsts))
-        # Copies, since a view would keep its whole batch alive.
-        fresh = zip(*(map(torch.clone, h.split(sizes)) for h in histories), strict=True)
-        for state, (end, blocks, new) in zip(map(torch.clone, states), layouts, strict=True):
-            near.put(
-                PrefixEntry(
-                    end, state, blocks | dict(zip(new, islice(fresh, len(new)), strict=True))
-                )
-            )
+        if rows:
+            states, saved = self.cache.save(np.array(rows), np.array(firsts), sizes)
+            fresh = iter(saved)
+            for state, (end, blocks, new) in zip(map(torch.clone, states), layouts, strict=True):
+                blocks |= zip(new, islice(fresh, len(new)), strict=True)
+                entries[new[-1]] = PrefixEntry(end, state, blocks)
+                near.put(entries[new[-1]])
+        return {row: entries[name] for row, name in names.items()}
 
-
-# Which requests get a row of the cache, and which part of their prompts a pass reads.
 
 SHARED = 16
 """A request waits for another to read a common start if that saves it so many tokens."""
@@ -261,7 +276,6 @@ class OpenRequest:
     ticket: int
     prompt: Prompt
     chain: Chain
-    max_tokens: int
     sampling: Sampling
     seed: int
     row: int = -1
@@ -274,11 +288,13 @@ class OpenRequest:
     branch: int = 0
     """One more such position, while it lies ahead: where the first of its followers parts."""
     leader: "OpenRequest | None" = None
+    handed: PrefixEntry | None = None
+    """What its leader read for it, which the prefix cache may have been too small to keep."""
     long: bool = False
 
     @property
     def claim(self) -> int:
-        return len(self.prompt.tokens) + self.max_tokens
+        return len(self.prompt.tokens) + self.prompt.max_tokens
 
     @property
     def next_mark(self) -> int:
@@ -290,13 +306,25 @@ class OpenRequest:
         return self.long, self.chain.ids[: (self.saved + SHARED) * ID]
 
 
+def _cache_bytes(config: EngineConfig, device: torch.device) -> int:
+    if config.kv_cache_mb:
+        return int(config.kv_cache_mb * 2**20)
+    if device.type == "cuda":
+        return int(torch.cuda.get_device_properties(device).total_memory) // 4
+    return 2**31
+
+
 class Scheduler:
     """First come, first served. A request claims all the cache it may need, so none is evicted."""
 
-    def __init__(self, cache: Cache, compute: Compute, serving: bool) -> None:
+    def __init__(self, cache: Cache, compute: Compute, serving: bool, token_bytes: int = 0) -> None:
         self.cache, self.prefixes = cache, PrefixCache(cache, compute.engine)
         self.serving = serving
         self.capacity, serve = compute.engine.cache_tokens, compute.engine.serve
+        self.room = self.capacity
+        """Tokens that running requests may claim together. One that runs alone may claim more."""
+        if token_bytes:
+            self.room = min(self.room, _cache_bytes(compute.engine, cache.device) // token_bytes)
         self.budget = serve.prefill_tokens if serving else compute.micro_batch_tokens
         self.long_budget = serve.long_prefill_tokens if serving else self.budget
         self.long_from = serve.classes[0].prompt_tokens
@@ -330,15 +358,16 @@ class Scheduler:
             return []
         leaders = {job.outlook: job for job in self.reading.values()}
         admitted: dict[OpenRequest, PrefixEntry | None] = {}
-        rows, room = len(self._free), self.capacity - self._held
+        rows, room = len(self._free), self.room - self._held
         for job in self.waiting.values():
             # A follower keeps its place in the queue, so that a group starts together.
             rows, room = rows - 1, room - job.claim
-            if rows < 0 or room < 0:
+            if rows < 0 or (room < 0 and (self.running or admitted)):
                 break
             if job.leader and job.leader.ticket in self.reading and job.leader.saved <= job.saved:
                 continue
-            entry = self.prefixes.find(job.chain)
+            hits = [hit for hit in (self.prefixes.find(job.chain), job.handed) if hit]
+            entry = max(hits, key=lambda hit: hit.length, default=None)
             job.cached = job.read = job.saved = entry.length if entry else 0
             job.long = len(job.chain) - job.read > self.long_from
             job.leader = None
@@ -348,7 +377,7 @@ class Scheduler:
                     continue
                 self.reading[job.ticket] = job
                 job.marks = self._marks(job)
-            admitted[job] = entry
+            admitted[job], job.handed = entry, None
         if admitted:
             self._seat(admitted)
         return [job for job in admitted if job.ticket not in self.reading]
@@ -382,7 +411,7 @@ class Scheduler:
         rows = np.array([job.row for job in admitted])
         if rows.max() >= len(self.cache.lengths):
             self.cache.grow(min(self._most, max(int(rows.max()) + 1, 2 * len(self.cache.lengths))))
-        rooms = [len(job.chain) + min(job.max_tokens, ROOM) for job in admitted]
+        rooms = [len(job.chain) + min(job.prompt.max_tokens, ROOM) for job in admitted]
         self.cache.reserve(rows, np.array(rooms))
         hits = np.array([entry is not None for entry in admitted.values()])
         if hits.any():
@@ -415,5 +444,9 @@ class Scheduler:
             if end == job.marks[0]:
                 job.marks.pop(0)
             job.read = end
-        self.prefixes.save(marked)
+        entries = self.prefixes.save(marked)
+        for job in self.waiting.values() if entries else ():
+            if (leader := job.leader) and leader in chunks and leader.row in entries:
+                common = leader.chain.ids[: leader.saved * ID]
+                job.handed = entries[leader.row] if job.chain.ids.startswith(common) else job.handed
         return [self.reading.pop(job.ticket) for job in chunks if not job.marks]

@@ -9,14 +9,11 @@ draws the same token. So the draft can be switched on and off at any step, and m
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor
 
 from k3.infer.sampler import Sampler, Written
-from k3.model import K3, Cache
+from k3.infer.target import Target
 from k3.model.cache import Ints
 from k3.records.batch import Batch
-
-# How far the draft is worth running, judged by how its recent guesses fared.
 
 CHECK = 1.4
 """The cost of a pass over several guesses, with its replay."""
@@ -25,22 +22,24 @@ GUESS_LAYERS = 1.3
 EDGES = np.log([0.2, 0.5, 0.8, 0.95, 0.99])
 """Guesses are graded by the log-probability that the draft gave them."""
 MEMORY = 0.99
-DEBT, REST = 4.0, 32
-"""A draft that has lately lost `DEBT` passes rests for `REST`."""
+DEBT, PAUSE = 4.0, 32
+"""Speculation that has lately lost `DEBT` passes is paused for `PAUSE`."""
 
 
 class Pace:
+    """How far the draft is worth running, judged by how its recent guesses fared."""
+
     def __init__(self, layers: int) -> None:
         self.guess = GUESS_LAYERS / layers
         self.floor = min(0.7, 1.7 * self.guess)
         """The least chance that a line of guesses stands, for which one more is worth its cost."""
         self._right, self._tried = np.zeros((2, len(EDGES) + 1))
-        self._balance, self._rest = 0.0, 0
+        self._balance, self._pause = 0.0, 0
 
-    def rests(self) -> bool:
+    def paused(self) -> bool:
         """Asked once a pass."""
-        self._rest -= 1
-        return self._rest >= 0
+        self._pause -= 1
+        return self._pause >= 0
 
     def chances(self, log_probs: NDArray[np.float32]) -> NDArray[np.float64]:
         """That the target draws each of these guesses, if it drew those before them."""
@@ -57,54 +56,7 @@ class Pace:
         gain = float(accepted.mean()) + 1 - CHECK - self.guess * len(places)
         self._balance = 0.9 * self._balance + gain
         if self._balance < -DEBT:
-            self._balance, self._rest = 0.0, REST
-
-
-# A forward pass with a cache, which also notes what later steps need of each token.
-
-
-class Target:
-    def __init__(self, model: K3, drafting: bool) -> None:
-        self.model, self.drafting = model, drafting
-        self.cache = Cache(0, model.device)
-
-    def read(self, rows: Ints, batch: Batch) -> None:
-        self._note(rows, self.feed(rows, batch), batch.cu_seqlens.numpy()[1:] - 1)
-
-    def feed(self, rows: Ints, batch: Batch, *, tentative: bool = False) -> Tensor:
-        """Returns the head's input, [tokens, width]."""
-        if self.cache.device.type != "cpu":
-            batch = batch.to(self.cache.device)
-        window = self.cache.extend(batch.cu_seqlens, torch.from_numpy(rows), tentative=tentative)
-        output = self.model(batch, window)
-        window.carry("hidden", self.model.config.width)
-        window.append("experts", output.experts)
-        if self.drafting and self.model.mtp:
-            window.append("tokens", batch.tokens)
-            window.append("features", self.model.mtp.features(output.taps))
-        hidden: Tensor = output.hidden
-        return hidden
-
-    def commit(self, rows: Ints, hidden: Tensor, firsts: Ints, counts: Ints) -> None:
-        """Keeps `counts[i]` tokens of each tentative sequence, whose `hidden` is at `firsts[i]`."""
-        self.cache.commit(torch.from_numpy(counts))
-        self._note(rows, hidden, firsts + counts - 1)
-
-    def _note(self, rows: Ints, hidden: Tensor, lasts: Ints) -> None:
-        """The last output is a state like any other, so a cached prompt needs no pass at all."""
-        if len(hidden) > len(rows):
-            hidden = hidden.index_select(0, self._index(lasts))
-        self.cache.states["hidden"].index_copy_(0, self._index(rows), hidden.float())
-
-    def next_logits(self, rows: Ints) -> Tensor:
-        return self.logits(self.cache.states["hidden"].index_select(0, self._index(rows)))
-
-    def logits(self, hidden: Tensor) -> Tensor:
-        logits: Tensor = self.model.lm_head(hidden)
-        return logits.float()
-
-    def _index(self, values: Ints) -> Tensor:
-        return torch.from_numpy(values).to(self.cache.device)
+            self._balance, self._pause = 0.0, PAUSE
 
 
 CONTEXT = 256
@@ -118,7 +70,7 @@ class Speculator:
         """With a `pace`, the draft stops short of `depth` once its guesses are in doubt."""
         self.target, self.sampler, self.written = target, sampler, written
         self.depth, self.pace = depth, pace
-        self.cache = Cache(len(sampler.seeds), target.cache.device)
+        self.cache = target.new_cache(len(sampler.seeds))
         self._read = np.zeros_like(sampler.seeds)
         """How far the draft has followed each row."""
 
@@ -145,8 +97,8 @@ class Speculator:
 
     def _draft(self, rows: Ints, known: Ints) -> tuple[Ints, NDArray[np.float32]]:
         """[rows, 1 + guesses]: the unread token and the guesses; and their log-probabilities."""
-        model, histories, device = self.target.model, self.target.cache.histories, self.cache.device
-        assert model.mtp is not None
+        draft, histories, device = self.target.draft, self.target.cache.histories, self.cache.device
+        assert draft is not None
         line, confidence, standing = [self.written.last(rows)], [], np.ones(len(rows))
 
         # First the draft reads the target's true features for all that was accepted since.
@@ -165,12 +117,11 @@ class Speculator:
         index, singles = torch.from_numpy(rows), torch.arange(len(rows) + 1)
         for ahead in range(1, self.depth + 1):
             window = self.cache.extend(bounds, index)
-            hidden, features, _ = model.mtp.predict(
-                features, model.embed_tokens(tokens), bounds, window
-            )
+            embeddings = self.target.model.embed_tokens(tokens)
+            hidden, features, _ = draft.predict(features, embeddings, bounds, window)
             if len(hidden) > len(rows):
                 hidden, features = hidden.index_select(0, ends), features.index_select(0, ends)
-            draws = self.sampler.draw(self.target.logits(hidden), rows, known + ahead)
+            draws = self.sampler.draw(self.target.draft_logits(hidden), rows, known + ahead)
             line.append(draws.tokens)
             confidence.append(draws.log_probs)
             if self.pace:

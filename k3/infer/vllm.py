@@ -1,6 +1,5 @@
 """vLLM behind the `Engine` interface. Checked against its source; never yet run on a GPU."""
 
-import copy
 import hashlib
 import importlib.util
 import tempfile
@@ -23,14 +22,14 @@ import k3.local  # noqa: F401
 from k3 import checkpoint
 from k3.chat import Tokenizer
 from k3.chat.tokenizer import RESERVED_IDS, byte_level_bpe, spell
+from k3.checkpoint import hub
 from k3.config.compute import VERSION, Compute, objections
 from k3.config.model import ModelConfig
 from k3.errors import UserError
-from k3.infer.builtin import score
+from k3.infer.builtin import copy_weights, score
 from k3.infer.engine import Completion, Engine, Finish, Request, Sampling, require_idle
-from k3.infer.scheduler import Prompt
-from k3.model import K3
-from k3.model.lora import merge_lora
+from k3.infer.scheduler import Limits, Prompt
+from k3.model import K3, CausalLM
 from k3.records.batch import Example
 
 if TYPE_CHECKING:
@@ -52,31 +51,40 @@ class _Open:
 
 class VLLMEngine(Engine):
     def __init__(
-        self, source: K3 | Path, compute: Compute, draft_tokens: int = 0, *, serving: bool = False
+        self,
+        source: CausalLM | Path,
+        compute: Compute,
+        draft_tokens: int = 0,
+        *,
+        serving: bool = False,
     ) -> None:
         """vLLM reads a folder as it is; a model in memory reaches it through a temporary one."""
         self.source, self.compute, self.version = source, compute, 0
-        self.config = checkpoint.read_config(source) if isinstance(source, Path) else source.config
+        self.config, self.limits = _describe(source)
+        """The config is K3's; a `transformers` model has none."""
         _require_vllm(self.config, compute)
         from vllm.engine.arg_utils import EngineArgs
         from vllm.v1.engine.llm_engine import LLMEngine
 
-        if draft_tokens and self.config.vision is None:
-            warnings.warn("vLLM has no draft for a model without a vision tower", stacklevel=2)
+        vision = self.limits.placeholder >= 0
+        if draft_tokens and self.config and not vision:
+            warnings.warn("vLLM has no draft for a K3 without a vision tower", stacklevel=2)
             draft_tokens = 0
-        draft = {"method": "mtp", "num_speculative_tokens": draft_tokens} if draft_tokens else None
+        # vLLM looks for an EAGLE-3 draft in the subfolder of that name.
+        method = "mtp" if self.config else "eagle3"
+        draft = {"method": method, "num_speculative_tokens": draft_tokens} if draft_tokens else None
         self._scratch = tempfile.TemporaryDirectory(prefix="k3-vllm-")
         settings = compute.engine.vllm
         # Each rank of a training stage has an engine of its own, on its own GPU.
         gpu = None if isinstance(source, Path) else source.device.index
         arguments = EngineArgs(
-            model=str(source) if isinstance(source, Path) else self._export(),
+            model=str(source) if _is_readable(source) else self._export(),
             dtype="bfloat16",
             generation_config="vllm",
-            # Its picture processor wants a tokenizer even though it is handed only ids.
-            skip_tokenizer_init=self.config.vision is None,
+            # Its image processor wants a tokenizer even though it is handed only ids.
+            skip_tokenizer_init=not vision,
             mm_device_do_normalize=False,
-            max_model_len=settings.context,
+            max_model_len=min(settings.context, self.limits.context or settings.context),
             max_num_seqs=compute.max_sequences,
             max_num_batched_tokens=compute.micro_batch_tokens,
             long_prefill_token_threshold=compute.micro_batch_tokens // 4 if serving else 0,
@@ -85,7 +93,7 @@ class VLLMEngine(Engine):
             device_ids=None if gpu is None or settings.tensor_parallel > 1 else [gpu],
             enable_prefix_caching=True,
             enable_sleep_mode=not serving,
-            enable_return_routed_experts=not serving,
+            enable_return_routed_experts=bool(self.config) and not serving,
             logprobs_mode="processed_logprobs",
             speculative_config=draft,
             disable_log_stats=True,
@@ -96,7 +104,7 @@ class VLLMEngine(Engine):
         self._claimed = 0
 
     @cached_property
-    def model(self) -> K3:
+    def model(self) -> CausalLM:
         if isinstance(self.source, Path):
             return checkpoint.load_frozen(self.source, torch.device(self.compute.device))
         return self.source
@@ -112,10 +120,10 @@ class VLLMEngine(Engine):
     def submit(self, request: Request, sampling: Sampling) -> int:
         from vllm.sampling_params import RequestOutputKind, SamplingParams
 
-        prompt = Prompt.of(request, self.config, self.compute.engine.vllm.context)
-        stops = [*sampling.stop_ids, self.config.placeholder if self.config.vision else -1]
+        prompt = Prompt.of(request, self.limits, self.compute.engine.vllm.context)
+        stops = [*sampling.stop_ids, self.limits.placeholder]
         parameters = SamplingParams(
-            max_tokens=request.max_tokens,
+            max_tokens=prompt.max_tokens,
             temperature=sampling.temperature,
             top_p=max(sampling.top_p, 1e-9),
             top_k=sampling.top_k,
@@ -168,7 +176,7 @@ class VLLMEngine(Engine):
 
     def load_weights(self, weights: Mapping[str, Tensor]) -> None:
         require_idle(self._open)
-        self.model.load_state_dict(weights)
+        copy_weights(self.model, weights)
         self.wake()
         self._llm.collective_rpc("reload_weights", kwargs={"weights_path": self._export()})
         self._llm.reset_encoder_cache()
@@ -188,8 +196,11 @@ class VLLMEngine(Engine):
 
     def _export(self) -> str:
         model = self.model
-        if any("lora_" in name for name in model.state_dict()):
-            merge_lora(model := copy.deepcopy(model))
+        if self.config is None:
+            from k3.checkpoint import published  # Late: `transformers` takes seconds to import.
+
+            published.save(model, Path(self._scratch.name), rounded=True, alone=True)
+            return self._scratch.name
         checkpoint.save(model, self._scratch.name, packed=model.precision.weights)
         if self.config.vision and not self.version:
             stand_in_tokenizer(self.config.vocab_size).save(self._scratch.name)
@@ -200,7 +211,7 @@ class VLLMEngine(Engine):
     ) -> Completion:
         tokens, likeliest = state.tokens[start:], state.likeliest[start:]
         read = state.prompt_tokens + len(state.tokens) - 1
-        wanted = state.alternatives
+        wanted, dense = state.alternatives, self.config.dense_layers if self.config else 0
         return Completion(
             tokens,
             np.array(
@@ -208,23 +219,42 @@ class VLLMEngine(Engine):
             ),
             finish,
             self.version,
-            None if routed is None else routed[:read, self.config.dense_layers :].astype(np.int16),
+            None if routed is None else routed[:read, dense:].astype(np.int16),
             state.passes,
             cached=state.cached,
             alternatives=[dict(list(top.items())[:wanted]) for top in likeliest if wanted],
         )
 
 
-def _require_vllm(config: ModelConfig, compute: Compute) -> None:
+def _describe(source: CausalLM | Path) -> tuple[ModelConfig | None, Limits]:
+    if isinstance(source, CausalLM):
+        return source.config if isinstance(source, K3) else None, Limits.of(source)
+    if not hub.is_published(source):
+        config = checkpoint.read_config(source)
+        return config, Limits.of(config)
+    from k3.checkpoint import published
+
+    text = published.meta_module(source).config.get_text_config()
+    return None, Limits(text.vocab_size, getattr(text, "max_position_embeddings", None))
+
+
+def _is_readable(source: CausalLM | Path) -> bool:
+    """vLLM knows nothing of what k3's QAT rounds in a `transformers` model."""
+    if not isinstance(source, Path):
+        return False
+    return not hub.is_published(source) or "k3" not in hub.read_options(source)
+
+
+def _require_vllm(config: ModelConfig | None, compute: Compute) -> None:
     advice = "or set the site's compute.engine.name to builtin"
-    if causes := objections(config, compute.engine.vllm):
+    if config and (causes := objections(config, compute.engine.vllm)):
         raise UserError(f"{'; '.join(causes)}. Change the model, {advice}")
     if not importlib.util.find_spec("vllm"):
         raise UserError(
             f"vLLM is not installed. Install vllm=={VERSION} on a GPU machine, {advice}"
         )
     if compute.device == "cpu":
-        raise UserError(f"vLLM runs K3 only on a GPU. Set compute.device to cuda, {advice}")
+        raise UserError(f"k3 runs vLLM only on a GPU. Set compute.device to cuda, {advice}")
     if not version("vllm").startswith(VERSION):
         warnings.warn(f"k3 was checked against vLLM {VERSION}, not {version('vllm')}", stacklevel=3)
 

@@ -1,7 +1,9 @@
-"""What a model remembers of earlier tokens: MLA latents, KDA states and convolution windows."""
+"""KV caches: keys, values or latents for each token, and recurrent states for each sequence."""
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
+from weakref import WeakSet
 
 import numpy as np
 import torch
@@ -9,10 +11,13 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from k3.kernels.carry import Carry
+from k3.kernels.paged_attention import Visible
 
 Ints = NDArray[np.int64]
 Replay = Callable[["Window", Tensor], None]
 """Runs a layer's recurrence again, in a window, over the given tokens of a tentative one."""
+Block = tuple["Tensor | Pages", ...]
+"""Some consecutive tokens' part of the histories."""
 
 
 def runs(firsts: Ints, counts: Ints) -> Ints:
@@ -53,7 +58,7 @@ class Cache:
         past, counts = lengths[index], bounds[1:] - bounds[:-1]
         needed = past + counts
         if (short := needed > self._rooms[index]).any():
-            self.reserve(index[short], needed[short] + needed[short] // 4 + 32)
+            self._make_room(index[short], needed[short])
         if not tentative:
             lengths[index] = needed
         starts, slots = torch.from_numpy(self.starts[index]), self.slots(index, past, counts)
@@ -78,7 +83,13 @@ class Cache:
 
     def slots(self, rows: Ints, firsts: Ints, counts: Ints) -> Tensor:
         """Where the histories hold `counts[i]` tokens of each row, from position `firsts[i]`."""
-        return self._on_device(runs(self.starts[rows] + firsts, counts))
+        return self._on_device(self._slots(rows, firsts, counts))
+
+    def _slots(self, rows: Ints, firsts: Ints, counts: Ints) -> Ints:
+        return runs(self.starts[rows] + firsts, counts)
+
+    def _make_room(self, rows: Ints, needed: Ints) -> None:
+        self.reserve(rows, needed + needed // 4 + 32)
 
     def reserve(self, rows: Ints, rooms: Ints) -> None:
         """Moves `rows` to the top, with room for so many tokens. A full arena is repacked."""
@@ -112,24 +123,33 @@ class Cache:
         for key, state in self.states.items():
             self.states[key] = torch.cat([state, state.new_zeros(more, *state.shape[1:])])
 
-    def save(self, rows: Ints, firsts: Ints) -> tuple[Tensor, list[Tensor]]:
-        """Copies of all states, as [rows, size], and of each history from position `firsts[i]`."""
+    def save(self, rows: Ints, firsts: Ints, sizes: Sequence[int]) -> tuple[Tensor, list[Block]]:
+        """All states, as [rows, size]; and the tokens from `firsts[i]` on, in blocks of `sizes`."""
         index = self._on_device(rows)
-        slots = self.slots(rows, firsts, self.lengths.numpy()[rows] - firsts)
+        slots = self._slots(rows, firsts, self.lengths.numpy()[rows] - firsts)
         states = [state.index_select(0, index).flatten(1) for state in self.states.values()]
-        return torch.cat(states, 1), [h.index_select(0, slots) for h in self.histories.values()]
+        return torch.cat(states, 1), self._blocks(slots, sizes)
 
-    def restore(
-        self, rows: Ints, lengths: Ints, states: Tensor, histories: Sequence[Tensor]
-    ) -> None:
-        """Undoes `save`, into rows that have the room."""
+    def restore(self, rows: Ints, lengths: Ints, states: Tensor, blocks: Sequence[Block]) -> None:
+        """Undoes `save`, into empty rows that have the room."""
         self.lengths.numpy()[rows] = lengths
-        index, slots = self._on_device(rows), self._on_device(runs(self.starts[rows], lengths))
+        index = self._on_device(rows)
         parts = states.split([state[0].numel() for state in self.states.values()], 1)
         for state, part in zip(self.states.values(), parts, strict=True):
             state.flatten(1).index_copy_(0, index, part)
-        for history, values in zip(self.histories.values(), histories, strict=True):
-            history.index_copy_(0, slots, values)
+        self._fill(rows, lengths, blocks)
+
+    def _blocks(self, slots: Ints, sizes: Sequence[int]) -> list[Block]:
+        index = self._on_device(slots)
+        parts = (h.index_select(0, index).split(list(sizes)) for h in self.histories.values())
+        # Copies, since a view would keep its whole batch alive.
+        return [tuple(map(torch.clone, block)) for block in zip(*parts, strict=True)]
+
+    def _fill(self, rows: Ints, lengths: Ints, blocks: Sequence[Block]) -> None:
+        slots = self._on_device(runs(self.starts[rows], lengths))
+        for history, parts in zip(self.histories.values(), zip(*blocks, strict=True), strict=True):
+            tensors = [part.to(self.device) for part in parts if isinstance(part, Tensor)]
+            history.index_copy_(0, slots, torch.cat(tensors))
 
     def fork(self, rows: Tensor) -> "Cache":
         """A new cache with a copy of each of `rows`; −1 gives an empty row."""
@@ -149,6 +169,108 @@ class Cache:
         return torch.from_numpy(index).to(self.device)
 
 
+@dataclass(frozen=True, eq=False)
+class Pages:
+    """Keeps tokens alive in a paged cache, for any number of rows to read."""
+
+    cache: "PagedCache"
+    slots: Ints
+
+    @property
+    def nbytes(self) -> int:
+        return len(self.slots) * self.cache.token_bytes
+
+    def to(self, device: torch.device) -> "Tensor | Pages":
+        """Only another device gets a copy, as bytes: [tokens, token_bytes]."""
+        return self if device == self.cache.device else self.read().to(device)
+
+    def read(self) -> Tensor:
+        index = torch.from_numpy(self.slots).to(self.cache.device)
+        return torch.cat([_as_bytes(h)[index] for h in self.cache.histories.values()], 1)
+
+
+def _as_bytes(history: Tensor) -> Tensor:
+    return history.view(len(history), -1).view(torch.uint8)
+
+
+class PagedCache(Cache):
+    """Each token has a slot anywhere in the arena, so rows and the prefix cache share a prefix.
+
+    A slot is never rewritten once it is shared. Nothing counts its users: when the free slots run
+    out, those that no row and no `Pages` names are collected.
+    """
+
+    def __init__(self, rows: int, device: torch.device) -> None:
+        super().__init__(rows, device)
+        self.table = np.zeros((rows, 0), np.int64)
+        """By row and position, a token's slot."""
+        self._free = np.zeros(0, np.int64)
+        self._pages: WeakSet[Pages] = WeakSet()
+
+    @property
+    def token_bytes(self) -> int:
+        return sum(history.nbytes for history in self.histories.values()) // max(1, self.capacity)
+
+    def reserve(self, rows: Ints, rooms: Ints) -> None:
+        """Slots are taken as tokens come."""
+
+    def grow(self, rows: int) -> None:
+        self.table = np.pad(self.table, [(0, rows - len(self.table)), (0, 0)])
+        super().grow(rows)
+
+    def _slots(self, rows: Ints, firsts: Ints, counts: Ints) -> Ints:
+        return self.table[rows.repeat(counts), runs(firsts, counts)]
+
+    def _make_room(self, rows: Ints, needed: Ints) -> None:
+        self._seat(rows, needed, self._take(int((needed - self._rooms[rows]).sum())))
+
+    def _seat(self, rows: Ints, ends: Ints, slots: Ints) -> None:
+        if (longest := int(ends.max())) > self.table.shape[1]:
+            self.table = np.pad(self.table, [(0, 0), (0, 2 * longest - self.table.shape[1])])
+        counts = ends - self._rooms[rows]
+        self.table[rows.repeat(counts), runs(self._rooms[rows], counts)] = slots
+        self._rooms[rows] = ends
+
+    def _take(self, count: int) -> Ints:
+        if count > len(self._free):
+            self._collect(count)
+        taken, self._free = self._free[:count], self._free[count:]
+        return taken
+
+    def _collect(self, count: int) -> None:
+        rows = np.arange(len(self._rooms))
+        held = [self._slots(rows, np.zeros_like(rows), self._rooms)]
+        used = np.unique(np.concatenate(held + [pages.slots for pages in self._pages]))
+        if 8 * (len(used) + count) > 7 * self.capacity:
+            self.capacity = 3 * (len(used) + count) // 2 + 64
+            for key, old in self.histories.items():
+                self.histories[key] = old.new_empty(self.capacity, *old.shape[1:])
+                self.histories[key][: len(old)] = old
+        self._free = np.setdiff1d(np.arange(self.capacity), used, assume_unique=True)
+
+    def _hold(self, slots: Ints) -> Pages:
+        self._pages.add(pages := Pages(self, slots))
+        return pages
+
+    def _blocks(self, slots: Ints, sizes: Sequence[int]) -> list[Block]:
+        return [(self._hold(part),) for part in np.split(slots, np.cumsum(sizes)[:-1])]
+
+    def _fill(self, rows: Ints, lengths: Ints, blocks: Sequence[Block]) -> None:
+        distinct = {id(part): part for (part,) in blocks}
+        pages = {key: self._resident(part) for key, part in distinct.items()}
+        self._seat(rows, lengths, np.concatenate([pages[id(part)].slots for (part,) in blocks]))
+
+    def _resident(self, part: Tensor | Pages) -> Pages:
+        if isinstance(part, Pages):
+            return part
+        pages = self._hold(self._take(len(part)))
+        targets = [_as_bytes(history) for history in self.histories.values()]
+        columns = part.to(self.device).split([target.shape[1] for target in targets], 1)
+        for target, values in zip(targets, columns, strict=True):
+            target[self._on_device(pages.slots)] = values
+        return pages
+
+
 @dataclass
 class Window:
     """One forward pass's view of a cache: sequence `i` continues `rows[i]` after `past[i]`."""
@@ -158,11 +280,35 @@ class Window:
     rows: Tensor
     past: Tensor
     starts: Tensor
-    """Where each sequence begins in a history."""
+    """Where each sequence begins in a history, unless the cache is paged."""
     slots: Tensor
     """Where each new token goes in a history. This alone is on the cache's device."""
     tentative: bool
     replays: list[Replay] = field(default_factory=list)
+    _visible: dict[tuple[int | None, int | None], Visible] = field(default_factory=dict)
+
+    @cached_property
+    def sequences(self) -> Tensor:
+        """[tokens]: the sequence that each belongs to."""
+        return torch.repeat_interleave(self.cu_seqlens.diff())
+
+    @cached_property
+    def positions(self) -> Tensor:
+        """[tokens]: each one's place in its row."""
+        return torch.from_numpy(runs(self.past.numpy(), self.cu_seqlens.diff().numpy()))
+
+    def visible(self, sliding: int | None = None, chunk: int | None = None) -> Visible:
+        """What each token sees of a paged cache: all, the last `sliding`, or its own `chunk`."""
+        if (sliding, chunk) not in self._visible:
+            assert isinstance(self.cache, PagedCache)
+            ends = self.positions + 1
+            firsts = self.positions // chunk * chunk if chunk else torch.zeros_like(ends)
+            firsts = firsts.maximum(ends - sliding) if sliding else firsts
+            table = torch.from_numpy(self.cache.table[self.rows.numpy(), : int(ends.max())])
+            self._visible[sliding, chunk] = Visible(
+                table.contiguous(), self.sequences, firsts, ends, self.cache.device
+            )
+        return self._visible[sliding, chunk]
 
     def carry(self, key: Hashable, *shape: int) -> Carry:
         """A state of fixed size, which starts as zeros."""
@@ -172,9 +318,9 @@ class Window:
             states[key] = torch.zeros(rows, *shape, dtype=torch.float32, device=device)
         return Carry(states[key], self.rows, update=not self.tentative)
 
-    def append(self, key: Hashable, values: Tensor) -> Tensor:
-        """Writes values: [tokens, ...] to a history, and returns all of it."""
+    def append(self, key: Hashable, values: Tensor, slots: Tensor | None = None) -> Tensor:
+        """Writes values: [tokens, ...] to a history, or some to `slots`. Returns all of it."""
         histories = self.cache.histories
         if key not in histories:
             histories[key] = values.new_zeros(self.cache.capacity, *values.shape[1:])
-        return histories[key].index_copy_(0, self.slots, values)
+        return histories[key].index_copy_(0, self.slots if slots is None else slots, values)

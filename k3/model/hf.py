@@ -26,6 +26,7 @@ from k3.kernels.matmul import holding, linear
 from k3.model import hf_weights
 from k3.model.basic import positions
 from k3.model.causal import Blocks, CausalLM, Output, by_head, whole
+from k3.model.eagle import Eagle
 from k3.model.hf_attention import IMPLEMENTATION, Attend, PackedAttention, attending
 from k3.model.hf_weights import Matrix, Projection
 from k3.model.lora import Adapter
@@ -82,6 +83,7 @@ class TransformersLM(CausalLM):
         vars(self).update(layers=layers, embed_tokens=table, lm_head=self._probe_head(projection))
         self.tap_layers = (min(2, len(layers)), max(1, len(layers) // 2), len(layers))
         """A tap is the residual stream after so many layers, as vLLM counts them for EAGLE-3."""
+        self.draft: Eagle | None = None
         self.packs = False
         """Whether sequences can share a row, and prefixes with it. Else they run apart."""
         self._probe()
@@ -251,6 +253,7 @@ class TransformersLM(CausalLM):
                 for matrix, effective in changed:
                     effective.held = matrix.value()
             weights = [m.value() for m in self.matrices if isinstance(m.owner, Projection)]
+            weights += self.draft.parameters() if self.draft else ()
             with holding([*weights, self.lm_head.projection.weight]):
                 yield
         finally:
@@ -268,10 +271,14 @@ class TransformersLM(CausalLM):
         for adapter in self.modules():
             if isinstance(adapter, Adapter):
                 blocks |= dict.fromkeys(adapter.parameters(), whole)
+        if self.draft:
+            blocks |= {p: whole for p in self.draft.parameters() if p.dim() == 2}
         return {name: blocks[p] for name, p in self.named_parameters() if p in blocks}
 
     def flops_per_token(self, context: int) -> float:
-        """As if every layer had full attention."""
+        """As if every layer had full attention. While a draft trains, of one of its steps."""
+        if self.draft and self.draft.fc.weight.requires_grad:
+            return 6.0 * sum(weight.numel() for weight in self.draft.parameters())
         return 6.0 * (self._active + len(self.layers) * self.hidden_size * context)
 
     @torch.no_grad()

@@ -61,6 +61,7 @@ def _published(
     hub.require_data_parallel(compute.parallel)
     model = published.load(folder, prepare(compute))
     model.mesh = Mesh.of(compute.parallel)
+    model.draft = None  # It was made for the weights as they are now.
     if lora:
         add_lora(model, lora, seed)
     if qat:

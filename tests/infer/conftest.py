@@ -1,6 +1,6 @@
 import pytest
 
-from k3.infer.speculate import Target
+from k3.infer.target import Target
 
 
 @pytest.fixture

@@ -1,5 +1,7 @@
 """What only the engine uses."""
 
+import itertools
+
 import pytest
 import torch
 from scipy import stats
@@ -7,6 +9,7 @@ from scipy import stats
 from k3.kernels.matmul import grouped_linear, holding, linear
 from k3.kernels.matmul import reference as dense
 from k3.kernels.packed import packed_linear
+from k3.kernels.paged_attention import Visible, paged_attention
 from k3.kernels.sample import reference, sample
 from k3.model.mx import pack_mxfp4, unpack_mxfp4
 
@@ -71,3 +74,27 @@ def test_a_held_weight_gives_the_bits_of_one_that_is_not(shape):
         with holding([matrix, stack]):
             got = linear(x, matrix), grouped_linear(x, stack, offsets)
     assert all(map(torch.equal, got, expected))
+
+
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "dk", "dv", "softcap", "sinks"),
+    [(9, 3, 64, 64, None, False), (4, 1, 21, 83, 2.0, True), (2, 2, 4, 4, None, True)],
+)
+def test_paged_attention_equals_a_softmax_for_each_query(
+    kernels, heads, kv_heads, dk, dv, softcap, sinks
+):
+    torch.manual_seed(0)
+    keys, values = torch.randn(200, kv_heads, dk), torch.randn(200, kv_heads, dv)
+    table, sequences = 1 + torch.randperm(199)[:150].view(3, 50), torch.tensor([0, 1, 1, 1, 2])
+    firsts, ends = torch.tensor([0, 3, 4, 5, 0]), torch.tensor([50, 20, 21, 22, 1])
+    keys[0] = values[0] = torch.nan
+    table[1, 22:] = table[2, 1:] = 0
+    q, sink = torch.randn(5, heads, dk), torch.randn(heads) if sinks else None
+    visible = Visible(table, sequences, firsts, ends, torch.device("cpu"))
+    got = paged_attention(q, keys, values, visible, 0.3, softcap, sink)
+    for t, h in itertools.product(range(5), range(heads)):
+        slots, own = table[sequences[t], firsts[t] : ends[t]], h * kv_heads // heads
+        logits = keys[slots, own] @ q[t, h] * 0.3
+        logits = softcap * (logits / softcap).tanh() if softcap else logits
+        weights = torch.cat([logits, sink[h, None]]).softmax(0)[:-1] if sinks else logits.softmax(0)
+        torch.testing.assert_close(got[t, h], weights @ values[slots, own])

@@ -1,0 +1,82 @@
+"""The model that is sampled from, with its KV cache: the one place that knows its kind."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from k3.errors import UserError
+from k3.model import K3, Cache
+from k3.model.cache import Ints, PagedCache, Window
+from k3.model.causal import CausalLM, Output
+from k3.model.eagle import Eagle
+from k3.model.layer import MTP
+from k3.records.batch import Batch
+
+
+def draft_of(model: CausalLM) -> MTP | Eagle:
+    draft = model.mtp if isinstance(model, K3) else getattr(model, "draft", None)
+    if draft is None:
+        lacks = "MTP layer" if isinstance(model, K3) else "EAGLE-3 head"
+        raise UserError(f"this model has no {lacks} to draft with; a recipe's `draft` trains one")
+    return draft
+
+
+class Target:
+    """Beside the keys and values, its cache holds what later steps need of each token."""
+
+    def __init__(self, model: CausalLM, drafting: bool) -> None:
+        self.model, self.draft = model, draft_of(model) if drafting else None
+        self._forward: Callable[[Batch, Window], Output] = model
+        self.token_bytes = 0
+        """What a token takes of a paged cache; 0 for K3, whose latents are small."""
+        if not isinstance(model, K3):
+            from k3.infer.hf import choose_decoder  # Late: `transformers` takes seconds to import.
+
+            self._forward = decoder = choose_decoder(model, drafting)
+            self.token_bytes = decoder.token_bytes
+        self.cache = self.new_cache()
+
+    def new_cache(self, rows: int = 0) -> Cache:
+        return (Cache if isinstance(self.model, K3) else PagedCache)(rows, self.model.device)
+
+    def read(self, rows: Ints, batch: Batch) -> None:
+        self._note(rows, self.feed(rows, batch), batch.cu_seqlens.numpy()[1:] - 1)
+
+    def feed(self, rows: Ints, batch: Batch, *, tentative: bool = False) -> Tensor:
+        """Returns the head's input, [tokens, hidden_size]."""
+        if self.cache.device.type != "cpu":
+            batch = batch.to(self.cache.device)
+        window = self.cache.extend(batch.cu_seqlens, torch.from_numpy(rows), tentative=tentative)
+        output = self._forward(batch, window)
+        window.carry("hidden", output.hidden.shape[1])
+        if isinstance(self.model, K3):
+            window.append("experts", output.experts)
+        if self.draft:
+            window.append("tokens", batch.tokens)
+            window.append("features", self.draft.features(output.taps))
+        return output.hidden
+
+    def commit(self, rows: Ints, hidden: Tensor, firsts: Ints, counts: Ints) -> None:
+        """Keeps `counts[i]` tokens of each tentative sequence, whose `hidden` is at `firsts[i]`."""
+        self.cache.commit(torch.from_numpy(counts))
+        self._note(rows, hidden, firsts + counts - 1)
+
+    def _note(self, rows: Ints, hidden: Tensor, lasts: Ints) -> None:
+        """The last output is a state like any other, so a cached prompt needs no pass at all."""
+        if len(hidden) > len(rows):
+            hidden = hidden.index_select(0, self._index(lasts))
+        self.cache.states["hidden"].index_copy_(0, self._index(rows), hidden.float())
+
+    def next_logits(self, rows: Ints) -> Tensor:
+        return self.logits(self.cache.states["hidden"].index_select(0, self._index(rows)))
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        logits: Tensor = self.model.lm_head(hidden)
+        return logits.float()
+
+    def draft_logits(self, hidden: Tensor) -> Tensor:
+        return self.draft.logits(hidden) if isinstance(self.draft, Eagle) else self.logits(hidden)
+
+    def _index(self, values: Ints) -> Tensor:
+        return torch.from_numpy(values).to(self.cache.device)
