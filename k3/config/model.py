@@ -1,22 +1,49 @@
 """The shape of a model."""
 
-from typing import Literal, Self
+import re
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from k3.config.inputs import ImportPath
 from k3.config.section import Section
+from k3.errors import UserError
 
 RESERVED_TOKENS = 256
 MEDIA_PAD_OFFSET = 21
 
+# Far above any real model's, and low enough that nothing hangs or overflows on the way to a plan.
+MOST_LAYERS, MOST_EXPERTS, MOST_HEADS, WIDEST, MOST_TOKENS = 2**10, 2**13, 2**12, 2**20, 2**24
+Layers = Annotated[int, Field(gt=0, le=MOST_LAYERS)]
+Heads = Annotated[int, Field(gt=0, le=MOST_HEADS)]
+Width = Annotated[int, Field(gt=0, le=WIDEST)]
+_LIMITS = {
+    r"(.*_)?n(um)?_(.*_)?layers?|depth": MOST_LAYERS,
+    r"(.*_)?n(um)?_(.*_)?experts": MOST_EXPERTS,
+    r"(.*_)?n(um)?_(.*_)?heads?": MOST_HEADS,
+    r".*(hidden_size|intermediate_size|_dim|_rank)|n_embd|n_inner|d_model": WIDEST,
+    r"vocab_size": MOST_TOKENS,
+}
+
+
+def check_sizes(options: dict[str, Any], place: str) -> None:
+    """The same limits for any architecture's config.json, by the usual names of its sizes."""
+    sections = [options]
+    while sections:
+        for key, value in sections.pop().items():
+            if isinstance(value, dict):
+                sections.append(value)
+            for pattern, limit in _LIMITS.items() if isinstance(value, int | float) else ():
+                if value > limit and re.fullmatch(pattern, key[-100:]):
+                    raise UserError(f"{place}: {key} is over the limit of {limit:,}")
+
 
 class KDAConfig(Section):
-    heads: PositiveInt
+    heads: Heads
     """Heads of a KDA layer."""
-    head_dim: PositiveInt
+    head_dim: Width
     """Width of a head's keys and of its values."""
-    conv_size: int = Field(4, ge=2)
+    conv_size: int = Field(4, ge=2, le=64)
     """Taps of the short convolution."""
     gate_bound: float | None = Field(-5.0, ge=-5.0, lt=0)
     """Lowest log-decay of a token; null gives Kimi Linear's unbounded gate."""
@@ -25,17 +52,17 @@ class KDAConfig(Section):
 
 
 class MLAConfig(Section):
-    heads: PositiveInt
+    heads: Heads
     """Heads of an MLA layer."""
-    q_rank: PositiveInt | None = None
+    q_rank: Width | None = None
     """Width of the query's latent; null projects queries directly."""
-    kv_rank: PositiveInt
+    kv_rank: Width
     """Width of the latent that the cache holds."""
-    key_dim: PositiveInt
+    key_dim: Width
     """Width of a head's own key."""
-    shared_key_dim: PositiveInt
+    shared_key_dim: Width
     """Width of the key part that all heads share."""
-    value_dim: PositiveInt
+    value_dim: Width
     """Width of a head's value."""
     output_gate: bool = True
     """Whether a sigmoid gate acts on the attention's output."""
@@ -50,15 +77,15 @@ class MLAConfig(Section):
 
 
 class MoEConfig(Section):
-    experts: int = Field(ge=2)
+    experts: int = Field(ge=2, le=MOST_EXPERTS)
     """Routed experts in a layer."""
     chosen: PositiveInt
     """Routed experts that each token visits."""
-    shared: NonNegativeInt
+    shared: int = Field(ge=0, le=MOST_EXPERTS)
     """Experts that every token visits."""
-    hidden: PositiveInt
+    hidden: Width
     """Hidden size of one expert."""
-    latent: PositiveInt | None
+    latent: Width | None
     """Width in which routed experts work; null keeps the model's width."""
     latent_norm: bool = True
     """Whether the routed sum is normalised before it leaves the latent width."""
@@ -75,17 +102,17 @@ class MoEConfig(Section):
 
 
 class VisionConfig(Section):
-    layers: PositiveInt
+    layers: Layers
     """Blocks of the vision tower."""
-    width: PositiveInt
+    width: Width
     """Width of the tower."""
-    heads: PositiveInt
+    heads: Heads
     """Attention heads of a block."""
-    qkv_width: PositiveInt
+    qkv_width: Width
     """Width of all heads' queries together."""
-    hidden: PositiveInt
+    hidden: Width
     """Hidden size of a block's MLP."""
-    positions: tuple[PositiveInt, PositiveInt] = (64, 64)
+    positions: tuple[Width, Width] = (64, 64)
     """Rows and columns of the learned position table."""
     projector_eps: PositiveFloat = 1e-5
     """Epsilon of the projector's RMSNorm."""
@@ -103,11 +130,11 @@ class VisionConfig(Section):
 
 
 class ModelConfig(Section):
-    vocab_size: PositiveInt
+    vocab_size: Annotated[int, Field(gt=0, le=MOST_TOKENS)]
     """Tokens, the 256 reserved ones included."""
-    width: PositiveInt
+    width: Width
     """Width of the embedding and of every module's output."""
-    layers: PositiveInt
+    layers: Layers
     """Layers, each an attention module and an MLP."""
     mla_every: PositiveInt = 4
     """One layer in so many uses MLA, and so does the last; 1 leaves no KDA."""
@@ -115,7 +142,7 @@ class ModelConfig(Section):
     """Layers that use MLA, counted from 0; null follows `mla_every`."""
     dense_layers: NonNegativeInt = 1
     """Leading layers that have a dense MLP in place of experts."""
-    dense_hidden: PositiveInt
+    dense_hidden: Width
     """Hidden size of a dense MLP."""
     block_size: PositiveInt | None
     """Layers in an AttnRes block; null gives a plain residual stream."""
@@ -190,7 +217,7 @@ LoRATarget = Literal["attention", "mlp", "experts"]
 
 
 class LoRAConfig(Section):
-    rank: PositiveInt = 64
+    rank: Width = 64
     """Rank of each adapter."""
     alpha: PositiveFloat = 64.0
     """An adapter's output is scaled by alpha / rank."""

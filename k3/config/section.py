@@ -5,9 +5,13 @@ from contextlib import contextmanager
 from difflib import get_close_matches
 from typing import Any, get_args
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, ValidationInfo, field_validator
+from pydantic_core import PydanticKnownError
 
 from k3.errors import UserError
+
+LARGEST_COUNT, LARGEST_INTEGER = 2**31 - 1, 2**63 - 1
+"""The second is for seeds and bytes."""
 
 
 class Section(BaseModel):
@@ -16,6 +20,16 @@ class Section(BaseModel):
     model_config = ConfigDict(
         extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True
     )
+
+    @field_validator("*")
+    @classmethod
+    def _is_not_absurd(cls, value: Any, info: ValidationInfo) -> Any:
+        name = info.field_name or ""
+        limit = LARGEST_INTEGER if "seed" in name or "bytes" in name else LARGEST_COUNT
+        counts = value.values() if isinstance(value, dict) and name != "options" else [value]
+        if any(isinstance(count, int) and count > limit for count in counts):
+            raise PydanticKnownError("less_than_equal", {"le": limit})
+        return value
 
 
 def named_sections(section: type[BaseModel]) -> Any:

@@ -2,6 +2,8 @@
 
 import errno
 import os
+import re
+import resource
 import signal
 import sys
 from collections.abc import Iterator
@@ -12,18 +14,35 @@ from k3.pipeline.job import Stopped
 from k3.records.storage import StoreFault
 
 RESUMES = "finished stages and the last checkpoint are kept, so the same run resumes from there"
+_FULL = (os.strerror(errno.ENOSPC), os.strerror(errno.EDQUOT), "database or disk is full")
+_SHORT_WRITE = re.compile(r"disk I/O error|unexpected pos|file write failed|requested and \d+ written")
 
 
 def passing_fault(error: BaseException) -> str | None:
     """The message for a fault of the machine, after which trying again makes sense."""
     if isinstance(error, Stopped):
         return f"stopped by SIGTERM; {RESUMES}"
-    # Rust and Arrow report a full disk in exceptions of their own, but in the system's words.
-    if any(os.strerror(code) in str(error) for code in (errno.ENOSPC, errno.EDQUOT)):
-        file = f" at {error.filename}" if isinstance(error, OSError) and error.filename else ""
-        return f"the disk is full{file}; make room for the store and K3_HOME; {RESUMES}"
+    if fault := _cannot_write(error):
+        return f"{fault}; {RESUMES}"
     if isinstance(error, StoreFault | InfrastructureError | ChildProcessError):
         return f"{error}; {RESUMES}"
+    return None
+
+
+def _cannot_write(error: BaseException) -> str | None:
+    """Rust, Arrow, PyTorch and SQLite report it in exceptions of their own, or wrap the system's."""
+    largest = resource.getrlimit(resource.RLIMIT_FSIZE)[0]
+    limited = largest != resource.RLIM_INFINITY
+    cause: BaseException | None = error
+    while cause:
+        text = str(cause)
+        file = f" at {cause.filename}" if isinstance(cause, OSError) and cause.filename else ""
+        if os.strerror(errno.EFBIG) in text or (limited and _SHORT_WRITE.search(text)):
+            limit = f"{largest:,} bytes (`ulimit -f`)" if limited else "its file system"
+            return f"a file{file} would pass the size limit of {limit}; raise the limit"
+        if any(words in text for words in _FULL):
+            return f"the disk is full{file}; make room for the store and K3_HOME"
+        cause = cause.__cause__ or (None if cause.__suppress_context__ else cause.__context__)
     return None
 
 

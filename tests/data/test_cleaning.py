@@ -101,7 +101,7 @@ def test_a_licence_is_read_from_a_header(header, kept):
 
 def test_real_licences_are_recognised(shared):
     files = sorted((shared / "data" / "licences").iterdir())
-    assert [licences.identify(f.read_text()) for f in files] == ["Apache-2.0"] * 2 + ["MIT"] * 4
+    assert [licences.identify(f.read_text()) for f in files] == ["Apache-2.0"] * 4 + ["MIT"] * 4
 
 
 @pytest.mark.parametrize(
