@@ -13,6 +13,7 @@ from typing import Any
 
 from k3.checkpoint import schema
 from k3.config.compute import ParallelConfig
+from k3.config.model import check_sizes
 from k3.errors import UserError
 
 CONFIG = "config.json"
@@ -114,7 +115,9 @@ def read_options(folder: Path) -> dict[str, Any]:
     path = folder / CONFIG
     if not folder.is_dir():
         raise UserError(f"{folder}: not a folder; a checkpoint is the folder that holds {CONFIG}")
-    return schema.parse(schema.read_bytes(path), path)
+    options = schema.parse(schema.read_bytes(path), path)
+    check_sizes(options, str(path))
+    return options
 
 
 def is_published(folder: Path) -> bool:

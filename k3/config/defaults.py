@@ -106,7 +106,7 @@ def _spell_out_base(root: Node) -> None:
     node = _children(root)["base"]
     if isinstance(text := node.value, str):
         is_path = "://" in text or text.startswith((".", "/", "~"))
-        key = "path" if text and (is_path or (node.origin.folder / text).exists()) else "name"
+        key = "path" if text and (is_path or node.origin.path(text).exists()) else "name"
         node.value = {key: Node(text, node.origin)}
 
 

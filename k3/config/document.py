@@ -15,6 +15,9 @@ _TAG = "tag:yaml.org,2002:"
 # YAML 1.1 reads `3e-4` as text, `010` as 8 and `1:30` as 90, so numbers are read here instead.
 _INTEGER = re.compile(r"[-+]?\d+(_\d+)*")
 _NUMBER = re.compile(r"[-+]?(\d+(_\d+)*\.?\d*|\.\d+)(?P<exponent>[eE][-+]?\d+)?")
+_NO_CHARACTER = re.compile(
+    r"\0|[\ud800-\udbff](?![\udc00-\udfff])|(?<![\ud800-\udbff])[\udc00-\udfff]"
+)
 LARGEST, VALUES, NESTING = 2**20, 100_000, 64
 """A document's characters, its values with every alias written out, and its levels."""
 
@@ -30,6 +33,16 @@ class Origin:
 
     def at(self, mark: yaml.Mark | None) -> "Origin":
         return self if mark is None or self.line is None else replace(self, line=mark.line + 1)
+
+    def path(self, written: str) -> Path:
+        """Where a path that was written here leads. Nothing need be there."""
+        try:
+            path = self.folder / Path(written).expanduser()
+            path.resolve().exists()
+        except (OSError, RuntimeError, ValueError) as error:
+            cause = getattr(error, "strerror", None) or error
+            raise self.error(f"{written[:80]!r} cannot be a path: {cause}") from None
+        return path
 
     def error(self, cause: str) -> UserError:
         place = self.name if self.line is None else f"{self.name}:{self.line}"
@@ -99,6 +112,8 @@ def parse(text: str, origin: Origin) -> Node:
         raise origin.at(error.problem_mark).error(f"not valid YAML: {cause}") from error
     except yaml.YAMLError as error:
         raise origin.error(f"not UTF-8 text: {str(error).splitlines()[0]}") from error
+    except (ValueError, OverflowError) as error:
+        raise origin.error("not valid YAML: an escape names no character") from error
     return Node(None, origin) if root is None else _convert(root, origin.at(root.start_mark), ())
 
 
@@ -123,6 +138,8 @@ def _check_limits(text: str, origin: Origin) -> None:
             size, levels = anchored.get(event.anchor, (1, 0))
             values, deepest[-1] = values + size, max(deepest[-1], len(opened) + levels)
         elif isinstance(event, yaml.ScalarEvent):
+            if odd := _NO_CHARACTER.search(event.value):
+                raise origin.at(event.start_mark).error(f"{odd[0]!r} cannot stand in a text")
             anchored[event.anchor] = 1 + len(event.value) // 100, 0  # A long text weighs more.
             values += anchored[event.anchor][0]
         if deepest[-1] > NESTING:

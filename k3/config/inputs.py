@@ -5,7 +5,6 @@ import pkgutil
 import re
 from collections.abc import Iterator, Mapping
 from enum import Enum, auto
-from pathlib import Path
 from typing import Annotated, Any, get_args
 
 from pydantic import AfterValidator, BaseModel, JsonValue
@@ -72,7 +71,7 @@ def anchor_files(root: Node, section: BaseModel, *, must_exist: bool = True) -> 
             continue
         if not value:
             raise node.origin.error(f"`{key}` is empty")
-        path = (node.origin.folder / Path(value).expanduser()).resolve()
+        path = node.origin.path(value).resolve()
         if must_exist and not path.exists() and not glob.has_magic(value):
             raise node.origin.error(f"`{key}`: there is no file or folder {path}")
         node.value = str(path)

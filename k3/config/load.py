@@ -156,12 +156,8 @@ def load_site(name_or_path: str | Path | None = None) -> Site:
     root = layers(str(name_or_path or os.environ.get("K3_SITE") or DEFAULT_SITE), "site", ())
     store = root.find(("store",))
     if store and store.value and isinstance(store.value, str) and "://" not in store.value:
-        store.value = str(_relative_to_its_file(store.value, store.origin))
+        store.value = str(store.origin.path(store.value).resolve())
     return validate(root, Site)
-
-
-def _relative_to_its_file(path: str, origin: Origin) -> Path:
-    return (origin.folder / Path(path).expanduser()).resolve()
 
 
 def layers(name: str, kind: str, sets: Iterable[str]) -> Node:
@@ -181,8 +177,8 @@ def _locate(name: str, kind: str, origin: Origin) -> Path:
     built_in = {path.stem: path.resolve() for path in (BUILT_IN / f"{kind}s").glob("*.yaml")}
     if name in built_in:
         return built_in[name]
-    path = origin.folder / Path(name).expanduser()
-    for candidate in (path, Path(f"{path}.yaml")):
+    path = origin.path(name)
+    for candidate in (path, origin.path(f"{name}.yaml")):
         if candidate.exists() and not candidate.is_dir():
             return candidate
     if path.suffix in (".yaml", ".yml") or os.sep in name:

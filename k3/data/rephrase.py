@@ -117,7 +117,7 @@ def _batches(corpus: Path, config: RephraseConfig) -> Iterator[list[CorpusEntry]
 @dataclass(frozen=True)
 class Rephraser:
     config: RephraseConfig
-    exams: EvaluationSets
+    evaluation_sets: EvaluationSets
     memo: str
     seed: int
 
@@ -154,7 +154,7 @@ class Rephraser:
                 continue
             if reason:
                 tally.drop("fidelity", reason, origin, text)
-            elif place := self.exams.overlapping(Words(text)):
+            elif place := self.evaluation_sets.overlapping(Words(text)):
                 tally.drop("evaluation", "overlap", origin, text, place)
             else:
                 tally.kept += 1

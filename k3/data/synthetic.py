@@ -18,7 +18,7 @@ from k3.config.supervised import FACT_CONTEXT
 from k3.data.shards import Tokens, TokenShard
 from k3.records.message import Picture
 
-# Pictures rendered from code, captioned with that code or with the coordinates of their parts.
+# Images rendered from code, captioned with that code or with the coordinates of their parts.
 
 COLOURS = ("red", "green", "blue", "orange", "purple", "black", "brown", "cyan")
 SIDES = (56, 84, 112)

@@ -43,7 +43,7 @@ Batch = tuple[int, list[tuple[Listed, int, Document | Broken]], Reading]
 class TextPipeline:
     """All that can be wrong with the recipe shows when this is made, before Ray starts."""
 
-    def __init__(self, config: CorpusConfig, exams: EvaluationSets) -> None:
+    def __init__(self, config: CorpusConfig, evaluation_sets: EvaluationSets) -> None:
         self.config = config
         self.keys, self.sources = zip(*config.named_sources.items(), strict=True)
         self._files, self._facts, self._cleaners = [], [], []
@@ -57,7 +57,7 @@ class TextPipeline:
             self._facts.append(
                 facts | ({"quality_accuracy": classifier.accuracy} if classifier else {})
             )
-            self._cleaners.append(Cleaner(source, exams, classifier))
+            self._cleaners.append(Cleaner(source, evaluation_sets, classifier))
 
     @property
     def files(self) -> list[File]:

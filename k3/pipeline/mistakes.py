@@ -15,7 +15,9 @@ from k3.records.storage import StoreFault
 
 RESUMES = "finished stages and the last checkpoint are kept, so the same run resumes from there"
 _FULL = (os.strerror(errno.ENOSPC), os.strerror(errno.EDQUOT), "database or disk is full")
-_SHORT_WRITE = re.compile(r"disk I/O error|unexpected pos|file write failed|requested and \d+ written")
+_SHORT_WRITE = re.compile(
+    r"disk I/O error|unexpected pos|file write failed|requested and \d+ written"
+)
 
 
 def passing_fault(error: BaseException) -> str | None:
@@ -30,7 +32,7 @@ def passing_fault(error: BaseException) -> str | None:
 
 
 def _cannot_write(error: BaseException) -> str | None:
-    """Rust, Arrow, PyTorch and SQLite report it in exceptions of their own, or wrap the system's."""
+    """Rust, Arrow, PyTorch and SQLite have exceptions of their own for it, or wrap one."""
     largest = resource.getrlimit(resource.RLIMIT_FSIZE)[0]
     limited = largest != resource.RLIM_INFINITY
     cause: BaseException | None = error

@@ -16,15 +16,15 @@ from k3.config.compute import Compute, RayConfig
 from k3.config.data import CorpusConfig
 from k3.data import text as text_module
 from k3.data.clean.dedup import (
-    SAME_PICTURE,
+    SAME_IMAGE,
     EvaluationSets,
     clusters,
     perceptual_hash,
-    similar_pictures,
+    similar_images,
 )
 from k3.data.corpus import SPLITS, read_split
 from k3.data.flow import is_small, open_flow
-from k3.data.images import clean_pictures
+from k3.data.images import clean_images
 from k3.data.read.files import File
 from k3.data.report import write_report
 from k3.data.shards import TokenShard
@@ -171,12 +171,12 @@ def test_pictures_and_videos_are_captioned_and_deduplicated_by_their_looks(save,
     config = CorpusConfig(captioned=[str(tmp_path / "media")], picture_side=112, max_broken=0.5)
 
     tallies = {}
-    kept = list(clean_pictures(flow(), config, EvaluationSets(()), tmp_path, tallies))
+    kept = list(clean_images(flow(), config, EvaluationSets(()), tmp_path, tallies))
     assert [caption for _, caption in kept] == ["first", "of c.png", "of e.mp4"]
     assert reasons(tallies["data.captioned.0"]) == {
         "looks the same": 2,
-        "not a readable picture": 1,
-        "no picture or caption": 1,
+        "not a readable image": 1,
+        "no image or caption": 1,
     }
     still, large, clip = (read_picture(file).frames for file, _ in kept)
     assert np.array_equal(still[0], photo(0)) and large.shape == (1, 112, 112, 3)
@@ -188,7 +188,7 @@ def test_a_smaller_jpeg_looks_the_same_and_another_photograph_does_not():
     copies = [encoded(photo(n, 112), "JPEG", quality=70) for n in range(24)]
     files = [encoded(photo(n, 160), "PNG") for n in range(24)] + copies
     hashes = np.stack([perceptual_hash(read_picture(file)) for file in files])
-    first = clusters(48, similar_pictures(hashes, np.arange(48)), SAME_PICTURE)
+    first = clusters(48, similar_images(hashes, np.arange(48)), SAME_IMAGE)
     assert (first % 24 == np.arange(48) % 24).all() and (first[24:] < 24).sum() >= 22
 
 

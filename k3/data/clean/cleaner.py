@@ -126,7 +126,7 @@ def _licence_in(file: File) -> str:
 @dataclass(frozen=True)
 class Cleaner:
     source: Source
-    exams: EvaluationSets
+    evaluation_sets: EvaluationSets
     classifier: Classifier | None = None
 
     def clean(
@@ -171,6 +171,6 @@ class Cleaner:
             score = self.classifier.probability(words)
             if score < source.quality.threshold:
                 return "quality", "low score", f"{score:.2f}"
-        if place := self.exams.overlapping(words):
+        if place := self.evaluation_sets.overlapping(words):
             return "evaluation", "overlap", place
         return None

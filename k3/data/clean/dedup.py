@@ -56,13 +56,13 @@ class Words:
         return grams[n - 1]
 
 
-# Signatures of texts and pictures, and the clusters of those that are alike.
+# Signatures of texts and images, and the clusters of those that are alike.
 
 SHINGLE, PERMUTATIONS = 5, 128
 RELATED = 0.5
 """The similarity from which two documents must share a split."""
-PICTURE_BANDS, BAND_BITS = 96, 24
-SAME_PICTURE = 0.88
+IMAGE_BANDS, BAND_BITS = 96, 24
+SAME_IMAGE = 0.88
 """The share of equal bits in the perceptual hashes of two copies."""
 
 Signatures = NDArray[np.uint64]
@@ -72,7 +72,7 @@ Pairs = tuple[Indices, Indices, NDArray[np.float64]]
 """Two items, and their similarity."""
 
 _CONSTANTS = np.array(
-    [xxh3_64_intdigest(b"%d" % i) for i in range(PICTURE_BANDS * BAND_BITS)], np.uint64
+    [xxh3_64_intdigest(b"%d" % i) for i in range(IMAGE_BANDS * BAND_BITS)], np.uint64
 )
 _A = _CONSTANTS[:PERMUTATIONS, None].astype(np.uint32) | np.uint32(1)
 _AT_ONCE = 2**15
@@ -90,12 +90,12 @@ def minhash(words: Words, text: str) -> Signatures:
     return least.astype(np.uint16).view(np.uint64)
 
 
-def perceptual_hash(picture: Picture) -> Signatures:
+def perceptual_hash(image: Picture) -> Signatures:
     """256 bits of each of four frames; a still counts as four equal ones."""
-    with needs_extra("data", "deduplicating pictures"):
+    with needs_extra("data", "deduplicating images"):
         from imagehash import phash
 
-    frames = [np.packbits(phash(_on_grey(frame), hash_size=16).hash) for frame in picture.frames]
+    frames = [np.packbits(phash(_on_grey(frame), hash_size=16).hash) for frame in image.frames]
     chosen = np.linspace(0, len(frames) - 1, MAX_FRAMES).round().astype(int)
     return np.concatenate([frames[index] for index in chosen]).view(np.uint64)
 
@@ -116,7 +116,7 @@ def similar_texts(signatures: Signatures, items: Indices) -> Pairs:
     return _verified(signatures, items, bands, jaccard, RELATED)
 
 
-def similar_pictures(signatures: Signatures, items: Indices) -> Pairs:
+def similar_images(signatures: Signatures, items: Indices) -> Pairs:
     def agreement(a: Signatures, b: Signatures) -> NDArray[np.float64]:
         return np.asarray(1 - np.bitwise_count(a ^ b).mean(axis=1) / 64)
 
@@ -124,12 +124,12 @@ def similar_pictures(signatures: Signatures, items: Indices) -> Pairs:
         """Two hashes that only just look the same share one of these 99 times in 100."""
         hashes, odd = signatures[items], _CONSTANTS[: signatures.shape[1]] | np.uint64(1)
         bits = np.arange(64 * len(odd))
-        for constants in _CONSTANTS.reshape(PICTURE_BANDS, BAND_BITS):
+        for constants in _CONSTANTS.reshape(IMAGE_BANDS, BAND_BITS):
             mask = np.packbits(np.isin(bits, constants % np.uint64(len(bits)))).view(np.uint64)
             sampled = hashes & mask
             yield ((sampled ^ sampled >> np.uint64(32)) * odd).sum(axis=1)
 
-    return _verified(signatures, items, bands(), agreement, SAME_PICTURE)
+    return _verified(signatures, items, bands(), agreement, SAME_IMAGE)
 
 
 def _verified(

@@ -10,7 +10,7 @@ from k3.config.site import home
 from k3.data.clean.dedup import EvaluationSets
 from k3.data.corpus import CorpusEntry, split_of, write_split
 from k3.data.flow import is_small, open_flow
-from k3.data.images import clean_pictures, write_pictures
+from k3.data.images import clean_images, write_images
 from k3.data.read.files import list_files
 from k3.data.rephrase import Rephraser, rephrase
 from k3.data.report import Tally, totals, write_report
@@ -27,8 +27,8 @@ def run(job: Job, config: CorpusConfig) -> Metrics:
             raise Stopped
         job.report(done, total, {})
 
-    exams = EvaluationSets(config.evaluation_sets)
-    pipeline = TextPipeline(config, exams)
+    evaluation_sets = EvaluationSets(config.evaluation_sets)
+    pipeline = TextPipeline(config, evaluation_sets)
     small = is_small(chain(pipeline.files, *map(list_files, config.captioned)))
     with open_flow(job.compute.ray, small=small) as flow:
         tallies, metrics = pipeline.run(flow, job.out, job.seed, progress)
@@ -36,12 +36,12 @@ def run(job: Job, config: CorpusConfig) -> Metrics:
         for key, source in config.named_sources.items():
             for warning in tallies[key].reading.warnings(source.path):
                 job.warn(warning)
-        found = clean_pictures(flow, config, exams, job.out, tallies)
-        metrics["pictures"] = write_pictures(job.out, chain(_made(config, job.seed), found))
+        found = clean_images(flow, config, evaluation_sets, job.out, tallies)
+        metrics["pictures"] = write_images(job.out, chain(_made(config, job.seed), found))
         if config.rephrase:
             memo = config.rephrase.memo or str(home() / "memo")
             tally = tallies["data.rephrase"] = Tally()
-            rephraser = Rephraser(config.rephrase, exams, memo, job.seed)
+            rephraser = Rephraser(config.rephrase, evaluation_sets, memo, job.seed)
             write_split(job.out, "rephrased", rephrase(flow, rephraser, job.out, tally, progress))
             if not tally.kept:
                 raise UserError(f"data.rephrase: no chunk passed: {tally.summary()}")
