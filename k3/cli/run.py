@@ -48,11 +48,20 @@ def configure_plan(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--online", action="store_true", help="also check what the recipe takes from the Hub"
     )
+    parser.add_argument(
+        "--bundle",
+        action="store_true",
+        help="print the whole recipe with the modules beside it, to hand to a cluster",
+    )
     add_json(parser)
 
 
 def execute_plan(args: Namespace) -> None:
     recipe, site = load_recipe(args.recipe, args.sets), load_site(args.site)
+    if args.bundle:
+        from k3.pipeline.keys import bundled
+
+        return print_json(bundled(recipe))
     from k3.pipeline.forecast import forecast, print_forecast
 
     document = forecast(recipe, site, args.until, online=args.online)

@@ -1,10 +1,11 @@
-"""Whether a site can carry a plan out, and the start and end of its run."""
+"""What is checked before any training, and the start and end of a run."""
 
 import importlib.util
 import os
-import tempfile
 import time
+from collections.abc import Sequence
 from datetime import UTC, datetime
+from itertools import islice
 from pathlib import Path
 
 import psutil
@@ -13,13 +14,17 @@ from k3.config import load_site
 from k3.config.compute import objections
 from k3.config.inputs import require_plug_ins
 from k3.config.model import ModelConfig
+from k3.config.recipe import Recipe
+from k3.config.rl import PairsConfig
 from k3.config.site import Site
+from k3.config.supervised import SFTConfig
+from k3.envs.task import tasks_of
 from k3.errors import UserError
 from k3.lineage.outbox import REPORT
 from k3.lineage.sources import environment
 from k3.local import ON_CLUSTER
-from k3.pipeline.graph import stages, workloads
-from k3.pipeline.keys import IMPORT
+from k3.pipeline.graph import Stage, efforts, stages, workloads
+from k3.pipeline.keys import IMPORT, bundled
 from k3.pipeline.models import CONFIG, find_run
 from k3.pipeline.planning import cached
 from k3.pipeline.report.page import render, report_path, save
@@ -30,36 +35,128 @@ from k3.pipeline.sizing.estimate import StageEstimate
 from k3.records.storage import Storage, StoreFault
 from k3.records.store import Store
 
-# Whether a site can carry a plan out. A run asks before any work starts.
+TRIED_RECORDS = 20_000
+"""Of each source of conversations. SFT itself reads them all before its first step."""
 
 
 def check_site(plan: Plan) -> None:
+    """Whether the site, the model and the user's files can carry the plan out."""
     if ON_CLUSTER:
         _check_registration(plan.site)
     if plan.recipe is None:
         return
     require_plug_ins(plan.recipe)
-    loads = workloads(plan.recipe)
-    stages = (plan.wanted.keys() & loads.keys()) - plan.imports.keys() - cached(plan).keys()
     if not ON_CLUSTER:
         _check_machine(plan.site)
-    if stages and (model := _model(plan) or plan.recipe.model):
-        engine = plan.site.compute.engine
-        samples = engine.name == "vllm" and any(loads[stage].sampled for stage in stages)
-        if samples and (causes := objections(model, engine.vllm)):
-            raise UserError(f"the site's compute.engine.name is vllm, and {'; '.join(causes)}")
-        if samples and engine.vllm.tensor_parallel > 1 and plan.site.compute.parallel.ranks > 1:
-            raise UserError(
-                "each rank samples on its own GPU, so a site with several ranks needs "
-                "compute.engine.vllm.tensor_parallel to be 1"
-            )
-        estimate = StageEstimate(plan.recipe, model, plan.site, stages, None)
+    loads, done = workloads(plan.recipe), {*plan.imports, *cached(plan)}
+    to_run = [step.stage for name, step in plan.steps().items() if name in loads.keys() - done]
+    if not to_run:
+        return
+    # The first stage that trains reads its own files at once.
+    for stage in to_run[1:]:
+        _try_files(stage)
+    folder = starting_folder(plan)
+    if folder:
+        check_model(plan.recipe, plan.site, folder, to_run)
+    if model := shape(plan.recipe, folder):
+        _check_engine(model, plan.site, any(loads[stage.name].sampled for stage in to_run))
+        estimate = StageEstimate(plan.recipe, model, plan.site, [s.name for s in to_run], None)
         if misfit := estimate.misfit():
             raise UserError(
                 f"{plan.recipe.name} does not fit the site: {misfit}; "
                 f"{estimate.advice(estimate.proposal())}. `k3 plan` shows the estimate, and the "
                 "site's hardware.memory sets what a device is taken to have"
             )
+
+
+def starting_folder(plan: Plan) -> Path | None:
+    """That of the model that a run starts from, perhaps without weights. None if it is unknown."""
+    store, base = Store(plan.site.store_url), plan.recipe and plan.recipe.base
+    for folder in plan.imports.values():
+        return folder
+    for manifest in map(store.get, reversed(plan.given.values())):
+        if CONFIG in manifest.files:
+            small = {n: d for n, d in manifest.files.items() if not n.endswith(".safetensors")}
+            return store.volume.get(manifest.address, small)
+    if base and base.name and base.revision:
+        from k3.checkpoint.hub import HubModel
+
+        return HubModel(base.name, base.revision).folder(weights=False)
+    return Path(base.path) if base and base.path and "://" not in base.path else None
+
+
+def shape(recipe: Recipe, folder: Path | None) -> ModelConfig | Path | None:
+    """What sizes a run: K3's shape, or a `transformers` model's folder."""
+    if folder is None:
+        return recipe.model
+    from k3.checkpoint import hub, read_config
+
+    return folder if hub.is_published(folder) else read_config(folder)
+
+
+def check_model(recipe: Recipe, site: Site, folder: Path, to_run: Sequence[Stage]) -> None:
+    """What a published model cannot do shows in its config and its chat template."""
+    from k3.chat import load_renderer, prove
+    from k3.checkpoint import hub
+    from k3.model import Quantization
+
+    if not hub.is_published(folder):
+        return
+    from k3.checkpoint import published
+
+    configs = [getattr(stage.settings, "config", stage.settings) for stage in to_run]
+    asked = [qat for stage in to_run if (qat := getattr(stage.settings, "qat", None))]
+    rounds = bool(asked) or any(stage.kind == "quantize" for stage in to_run)
+    rounding = Quantization(weights=rounds, activations=any(qat.activations for qat in asked))
+    loras = [lora for config in configs if (lora := getattr(config, "lora", None))]
+    published.check(folder, site.compute.parallel, rounding, loras)
+    if recipe.sft and recipe.sft.balance:
+        raise UserError("sft.balance: Quantile Balancing needs K3's routers")
+    named = efforts(recipe)
+    prove(
+        load_renderer(folder), tools=_uses_tools(recipe, site), thinking=bool(named), efforts=named
+    )
+
+
+def _uses_tools(recipe: Recipe, site: Site) -> bool:
+    for task in tasks_of(recipe.tasks):
+        for problem in task.distinct("dev", 1) if task.config.envs else ():
+            env, _ = problem.start(site.compute.sandbox)
+            with env:
+                if env.tools:
+                    return True
+    return False
+
+
+def _try_files(stage: Stage) -> None:
+    from k3.data.read import conversations, records  # The readers take long to import.
+    from k3.data.read.fields import Broken
+
+    config = getattr(stage.settings, "config", stage.settings)
+    if isinstance(config, PairsConfig):
+        conversations.read_pairs(config.pairs, config.columns)
+    for own in config.files if isinstance(config, SFTConfig) else ():
+        reading = records.Reading(own.columns)
+        found = records.source_records(own.path, reading.keys(conversations.KEYS))
+        read = records.parsed(found, conversations.conversation_of, "not a conversation", reading)
+        tried = list(islice(read, TRIED_RECORDS))
+        broken = [str(record) for record in tried if isinstance(record, Broken)]
+        # The start of a longer source says little of the share of the whole that is broken.
+        share = own.max_broken if len(tried) < TRIED_RECORDS else 1
+        records.check_broken(own.path, len(broken), len(tried), "".join(broken[:1]), share)
+
+
+def _check_engine(model: ModelConfig | Path, site: Site, samples: bool) -> None:
+    engine = site.compute.engine
+    if not (samples and engine.name == "vllm"):
+        return
+    if isinstance(model, ModelConfig) and (causes := objections(model, engine.vllm)):
+        raise UserError(f"the site's compute.engine.name is vllm, and {'; '.join(causes)}")
+    if engine.vllm.tensor_parallel > 1 and site.compute.parallel.ranks > 1:
+        raise UserError(
+            "each rank samples on its own GPU, so a site with several ranks needs "
+            "compute.engine.vllm.tensor_parallel to be 1"
+        )
 
 
 def _check_registration(site: Site) -> None:
@@ -101,30 +198,15 @@ def _check_machine(site: Site) -> None:
             )
 
 
-def _model(plan: Plan) -> ModelConfig | None:
-    """The shape of the model that a run in the middle starts from, without its weights."""
-    from k3.checkpoint import read_config
-
-    for folder in plan.imports.values():
-        return read_config(folder)
-    volume = Store(plan.site.store_url).volume
-    for address in reversed(plan.given.values()):
-        if raw := volume.read(f"{address}/{CONFIG}"):
-            with tempfile.TemporaryDirectory() as scratch:
-                Path(scratch, CONFIG).write_bytes(raw)
-                return read_config(scratch)
-    return None
-
-
-# Turns a plan into a run, and ends it.
-
-
 def begin(plan: Plan, site_name: str) -> Run:
     recipe, site = plan.recipe, plan.site
     check_site(plan)
+    if recipe and ON_CLUSTER:
+        # Only this first task need see the folder that the recipe lies in.
+        plan = plan.model_copy(update={"recipe": bundled(recipe)})
     run = Run(id=datetime.now(UTC).strftime("%Y%m%d-%H%M%S-%f"), plan=plan, site_name=site_name)
     launched = psutil.Process().create_time()
-    config = recipe.model_dump(mode="json") if recipe else {}
+    config = recipe.model_dump(mode="json", exclude={"modules"}) if recipe else {}
     names = [n for n in (stages(recipe) if recipe else [IMPORT]) if n in plan.given | plan.wanted]
     names = list(plan.wanted) if plan.trial else names
     log = run.log()

@@ -4,16 +4,19 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from k3.config.compute import Compute, objections
+from k3.config.model import ModelConfig
 from k3.config.recipe import Recipe
 from k3.config.site import Site
-from k3.pipeline.planning import cached, on_the_hub, plan_lifecycle
+from k3.errors import UserError
+from k3.pipeline.checks import check_model, shape, starting_folder
+from k3.pipeline.planning import cached, on_the_hub, plan_lifecycle, with_base_found
 from k3.pipeline.report.terminal import console, table
 from k3.pipeline.sizing.cost import capacity, peak_rate
 from k3.pipeline.sizing.estimate import Need, StageEstimate, as_yaml, in_units
 from k3.records.storage import StoreFault
 
-# An fp32 weight, its gradient and Muon's momentum. AdamW's few tensors have a second moment too.
-TRAINING_BYTES = 12
+TRAINING_BYTES = {"muon": 12, "adamw": 16}
+"""An fp32 weight, its gradient, and Muon's momentum or AdamW's two moments."""
 
 
 @dataclass(frozen=True)
@@ -54,9 +57,15 @@ class Forecast:
 
 
 def forecast(recipe: Recipe, site: Site, until: str, *, online: bool = False) -> Forecast:
-    unread = [] if online else on_the_hub(recipe)
+    unread, warnings = [] if online else on_the_hub(recipe), []
+    try:
+        with_base_found(recipe, site)
+    except UserError as error:
+        if online or not (recipe.base and "/" in (recipe.base.name or "")):
+            raise
+        unread.append(recipe.base.source)
+        warnings.append(f"nothing is sized, since the base was not found: {error}")
     plan = plan_lifecycle(recipe, site, until, unread=unread)
-    warnings = []
     if unread:
         warnings.append(
             f"{len(unread)} inputs on the Hugging Face Hub were not read, so no stage that needs "
@@ -67,16 +76,26 @@ def forecast(recipe: Recipe, site: Site, until: str, *, online: bool = False) ->
     except StoreFault as error:
         keys = {}
         warnings.append(f"no stage counts as cached, since {error}")
+    steps = plan.steps()
+    parents = {name: [*step.stage.parents.values()] for name, step in steps.items()}
+    parents = {name: list[str]() for name in plan.given} | parents
+    folder = None if recipe.base and recipe.base.source in unread else starting_folder(plan)
+    if folder:
+        check_model(recipe, site, folder, [step.stage for step in steps.values()])
+    if (model := shape(recipe, folder)) is None:
+        listed = [_stage(name, keys.get(name), own, None) for name, own in parents.items()]
+        return Forecast(recipe.name, listed, {}, {}, {}, None, None, None, None, warnings)
+
     room, peak = capacity(site, "training"), peak_rate(site)
-    estimate = StageEstimate(recipe, recipe.model, site, plan.wanted.keys() - keys.keys(), peak)
-    needs, size, pretrain = estimate.needs, estimate.shape.size, recipe.pretrain
-    stored = size.total + size.mtp + size.vision
+    estimate = StageEstimate(recipe, model, site, plan.wanted.keys() - keys.keys(), peak)
+    needs, size, pretrain = estimate.needs, estimate.model, recipe.pretrain
+    stored = sum(size.parameters[part] for part in ("total", "mtp", "vision"))
     misfit, compute = estimate.misfit(), estimate.proposal()
 
     if misfit:
         warnings.append(f"{misfit}, so `k3 run` would refuse")
     engine = site.compute.engine
-    if causes := objections(recipe.model, engine.vllm):
+    if isinstance(model, ModelConfig) and (causes := objections(model, engine.vllm)):
         effect = (
             "`k3 run` would refuse" if engine.name == "vllm" else "only the built-in engine can"
         )
@@ -88,22 +107,23 @@ def forecast(recipe: Recipe, site: Site, until: str, *, online: bool = False) ->
     return Forecast(
         recipe=recipe.name,
         stages=[
-            _stage(name, keys.get(name), [*step.stage.parents.values()], needs.get(name))
-            for name, step in plan.steps().items()
+            _stage(name, keys.get(name), own, needs.get(name)) for name, own in parents.items()
         ],
-        parameters={name: getattr(size, name) for name in ("total", "active", "mtp", "vision")},
+        parameters=size.parameters,
         memory={
             "bf16_weights": 2 * stored,
-            "training_state": TRAINING_BYTES * stored,
+            "training_state": TRAINING_BYTES["adamw" if recipe.base else "muon"] * stored,
             "per_device": max((need.memory.total for need in needs.values()), default=None),
             "capacity": room,
         },
         flops={
-            "per_token": size.flops_per_token(pretrain.phases[0].context),
+            "per_token": size.flops_per_token(pretrain.phases[0].context if pretrain else 0),
             "pretraining": sum(
                 phase.steps * pretrain.batch_tokens * size.flops_per_token(phase.context)
                 for phase in pretrain.phases
-            ),
+            )
+            if pretrain
+            else 0,
         },
         seconds=_seconds(needs) if peak else None,
         gpu_hours=_gpu_hours(needs, site.compute) if peak else None,
@@ -174,7 +194,8 @@ def print_forecast(forecast: Forecast) -> None:
         reach = f"{in_units(p.per_device)} each, for {len(p.stages)} of the stages"
         lines += [("proposal", p.yaml), ("", f"devices {p.devices:,}, {reach}: {cost}")]
     for title, text in (*lines, *(("warning", warning) for warning in forecast.warnings)):
-        out.print(f"{title:<12}{text}", soft_wrap=True)
+        if text:
+            out.print(f"{title:<12}{text}", soft_wrap=True)
 
 
 def _listed(figures: Mapping[str, float | None], *units: tuple[str, ...]) -> str:

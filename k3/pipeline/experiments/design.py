@@ -19,8 +19,10 @@ from k3.config.recipe import Recipe
 from k3.config.site import Site
 from k3.config.supervised import SFTConfig
 from k3.errors import Diverged, UserError
+from k3.local import ON_CLUSTER
 from k3.pipeline.checks import begin, end
 from k3.pipeline.graph import more_sft
+from k3.pipeline.keys import admit_code, bundled
 from k3.pipeline.planning import cached, check_tasks, with_base_found
 from k3.pipeline.progress import Progress
 from k3.pipeline.run import Plan, Run
@@ -236,6 +238,9 @@ def checked(study: Study) -> Study:
 
         if not read_documents(other):
             raise UserError(f"measures.other_text: {other} holds no text")
+    if ON_CLUSTER:
+        points = (p.model_copy(update={"recipe": bundled(p.recipe)}) for p in study.points)
+        return study.model_copy(update={"points": tuple(points)})
     return study
 
 
@@ -259,6 +264,7 @@ def next_wave(study: Study) -> tuple[Study, list[tuple[Attempt, Plan]]]:
 def plan_trial(study: Study, attempt: Attempt, known: dict[str, Identity]) -> Plan:
     """`known` spares hashing the corpus and the source again for every trial."""
     point, site = study.points[attempt.point], study.site
+    admit_code(point.recipe)
     recipe, given = with_base_found(point.recipe, site)
     tuned = _at_rate(recipe, point.until, attempt.lr)
     control = _more_sft(study, tuned, attempt.steps) if attempt.steps else None

@@ -3,7 +3,9 @@
 import json
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
+from functools import partial
 from itertools import product
+from pathlib import Path
 
 from k3.config.compute import Compute, ParallelConfig
 from k3.config.model import ModelConfig
@@ -12,9 +14,8 @@ from k3.config.site import Site
 from k3.pipeline.graph import workloads
 from k3.pipeline.sizing.cost import Traffic, capacity, seconds, traffic
 from k3.pipeline.sizing.memory import Memory, least, memory, moments
-from k3.pipeline.sizing.workload import Shape, Workload, shape_of
-
-# The fastest mesh that fits: on the site's devices if one does, and else on the fewest more.
+from k3.pipeline.sizing.published import PublishedSizing
+from k3.pipeline.sizing.workload import Workload, shape_of
 
 NODE_GPUS = 8
 MOST_RANKS = 2**16
@@ -32,24 +33,54 @@ MESH_KEYS = {
 }
 
 
+class K3Sizing:
+    """K3's counterpart of `PublishedSizing`. Its parts can be spread along every axis."""
+
+    def __init__(self, config: ModelConfig) -> None:
+        self.shape = shape = shape_of(config)
+        size = shape.size
+        self.parameters = {key: getattr(size, key) for key in ("total", "active", "mtp", "vision")}
+        self.flops_per_token = size.flops_per_token
+        self.memory, self.least = partial(memory, shape), partial(least, shape)
+        self.traffic, self.seconds = partial(traffic, shape), partial(seconds, shape)
+
+    def objection(self, parallel: ParallelConfig) -> str | None:
+        return parallel.objection(self.shape.config.layers, self.shape.config.moe.experts)
+
+    def fits(self, load: Workload, compute: Compute, room: int) -> bool:
+        return all(moment.total <= room for moment in moments(self.shape, load, compute, room))
+
+    def meshes(self, ranks: int) -> Iterator[dict[str, int]]:
+        config, divisors = self.shape.config, [n for n in range(1, ranks + 1) if ranks % n == 0]
+        for pipeline, context, expert in product(divisors, repeat=3):
+            data, left = divmod(ranks, pipeline * context * expert)
+            if left or pipeline > config.layers or config.moe.experts % expert:
+                continue
+            axes = {"data": data, "expert": expert, "context": context, "pipeline": pipeline}
+            for stages in (1, 2) if 1 < pipeline <= config.layers // 2 else (1,):
+                yield axes | {"virtual_stages": stages}
+
+
+Sizing = K3Sizing | PublishedSizing
+
+
 def propose(
-    shape: Shape, loads: Collection[Workload], site: Site, capacity: int, peak: float
+    model: Sizing, loads: Collection[Workload], site: Site, capacity: int, peak: float
 ) -> Compute | None:
-    """A CPU's ranks share one memory, so more of them are never proposed."""
+    """The fastest mesh that fits: on the site's devices if one does, and else on the fewest more.
+
+    A CPU's ranks share one memory, so more of them are never proposed.
+    """
 
     def fits(compute: Compute) -> bool:
-        return all(
-            moment.total <= capacity
-            for load in hardest_first
-            for moment in moments(shape, load, compute, capacity)
-        )
+        return all(model.fits(load, compute, capacity) for load in hardest_first)
 
     def time(compute: Compute) -> float:
-        return sum(seconds(shape, load, compute, site.hardware, peak) for load in loads)
+        return sum(model.seconds(load, compute, site.hardware, peak) for load in loads)
 
     hardest_first = sorted(set(loads), key=lambda load: (-load.copies, -load.longest))
     for ranks, nodes in _sizes(site.compute):
-        fitting = filter(fits, _layouts(shape, site.compute, ranks, nodes))
+        fitting = filter(fits, _layouts(model, site.compute, ranks, nodes))
         if best := min(fitting, key=time, default=None):
             return best
     return None
@@ -71,37 +102,20 @@ def _sizes(compute: Compute) -> Iterator[tuple[int, int]]:
         yield ranks, nodes
 
 
-def _layouts(shape: Shape, compute: Compute, ranks: int, nodes: int) -> Iterator[Compute]:
+def _layouts(model: Sizing, compute: Compute, ranks: int, nodes: int) -> Iterator[Compute]:
     """The simpler of two equally fast ones comes first."""
-    config, kept = shape.config, compute.parallel.model_dump(exclude=MESH_KEYS)
+    kept = compute.parallel.model_dump(exclude=MESH_KEYS) | {"nodes": nodes}
     per_rank = compute.micro_batch_tokens // compute.parallel.context
-    divisors = [n for n in range(1, ranks + 1) if ranks % n == 0]
-    for pipeline, context, expert in product(divisors, repeat=3):
-        data, left = divmod(ranks, pipeline * context * expert)
-        if left or pipeline > config.layers or config.moe.experts % expert:
-            continue
-        virtual = (1, 2) if 1 < pipeline <= config.layers // 2 else (1,)
-        zeros = (1, 2) if ranks > pipeline else (1,)
-        for stages, zero, recompute in product(virtual, zeros, (False, True)):
-            parallel = ParallelConfig(
-                **kept,
-                data=data,
-                expert=expert,
-                context=context,
-                pipeline=pipeline,
-                virtual_stages=stages,
-                zero=zero,
-                recompute=recompute,
-                nodes=nodes,
-            )
+    for mesh in model.meshes(ranks):
+        zeros = (1, 2) if ranks > mesh.get("pipeline", 1) else (1,)
+        for zero, recompute in product(zeros, (False, True)):
+            parallel = ParallelConfig(**kept | mesh | {"zero": zero, "recompute": recompute})
             for divisor in MICRO_BATCHES:
-                tokens = max(1, per_rank * context // divisor)
+                tokens = max(1, per_rank * parallel.context // divisor)
                 yield compute.model_copy(
                     update={"parallel": parallel, "micro_batch_tokens": tokens}
                 )
 
-
-# A run's stages on a site: what each needs, and whether the site has it.
 
 NOMINAL_RATE = 1e15
 """Ranks meshes where the device's rate is not known, or not worth measuring."""
@@ -124,16 +138,17 @@ class StageEstimate:
     def __init__(
         self,
         recipe: Recipe,
-        model: ModelConfig,
+        model: ModelConfig | Path,
         site: Site,
         stages: Collection[str],
         peak: float | None,
     ) -> None:
-        """Without a device's `peak` rate there are no times."""
-        self.shape, self.site, self._peak = shape_of(model), site, peak
+        """`model` is K3's shape or a `transformers` folder. Without a `peak` rate, no times."""
+        self.model: Sizing = PublishedSizing(model) if isinstance(model, Path) else K3Sizing(model)
+        self.site, self._peak = site, peak
         self._loads = {name: load for name, load in workloads(recipe).items() if name in stages}
         self._training = capacity(site, "training")
-        self.objection = site.compute.parallel.objection(model.layers, model.moe.experts)
+        self.objection = self.model.objection(site.compute.parallel)
         self.needs = {} if self.objection else self.on(site.compute)
 
     def on(self, compute: Compute) -> dict[str, Need]:
@@ -159,7 +174,7 @@ class StageEstimate:
         return [
             name
             for name, load in self._loads.items()
-            if (room := self._capacity(load)) and least(self.shape, load, compute, room) > room
+            if (room := self._capacity(load)) and self.model.least(load, compute, room) > room
         ]
 
     def proposal(self) -> Compute | None:
@@ -168,7 +183,7 @@ class StageEstimate:
         loads = [load for name, load in self._loads.items() if load.trains and name not in hopeless]
         if not loads or self._training is None:
             return None
-        return propose(self.shape, loads, self.site, self._training, self._peak or NOMINAL_RATE)
+        return propose(self.model, loads, self.site, self._training, self._peak or NOMINAL_RATE)
 
     def advice(self, proposal: Compute | None) -> str:
         parts = []
@@ -188,13 +203,13 @@ class StageEstimate:
         return self._training if load.trains else capacity(self.site, "sampling")
 
     def _need(self, load: Workload, compute: Compute) -> Need:
-        shape, peak = self.shape, self._peak
+        model, peak = self.model, self._peak
         return Need(
             devices=compute.parallel.ranks if load.trains else 1,
-            memory=memory(shape, load, compute, self._capacity(load) or 0),
+            memory=model.memory(load, compute, self._capacity(load) or 0),
             capacity=self._capacity(load),
-            traffic=traffic(shape, load, compute),
-            seconds=seconds(shape, load, compute, self.site.hardware, peak) if peak else None,
+            traffic=model.traffic(load, compute),
+            seconds=model.seconds(load, compute, self.site.hardware, peak) if peak else None,
         )
 
 

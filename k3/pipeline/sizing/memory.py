@@ -133,7 +133,7 @@ def moments(shape: Shape, load: Workload, compute: Compute, room: int) -> Iterat
         yield Memory(
             weights=resident(shape, load, compute, room),
             sampling=engine(shape, load, compute, room, 1),
-            runtime=_runtime(compute),
+            runtime=runtime(compute),
         )
         return
     for held in shape.holdings(compute.parallel):
@@ -147,7 +147,7 @@ def least(shape: Shape, load: Workload, compute: Compute, room: int) -> int:
     return resident(shape, load, compute, room) + awake + RUNTIME[_kind(compute)]
 
 
-def _runtime(compute: Compute) -> int:
+def runtime(compute: Compute) -> int:
     alone = compute.device == "cpu" and compute.parallel.ranks == 1
     return RUNTIME[_kind(compute)] + LAUNCHER * alone
 
@@ -176,7 +176,7 @@ class _Rank:
             weights=FP32 * self.own.total,
             optimizer=self._shard(trained.matrices + 2 * trained.tables, trained.experts),
             sampling=models,
-            runtime=_runtime(self.compute),
+            runtime=runtime(self.compute),
         )
         between, at_step = self._gradients()
         yield replace(always, gradients=at_step, workspace=self._muon())
