@@ -285,13 +285,13 @@ def test_preview_maps_columns_and_warns_on_standard_error(save, capsys, monkeypa
 
 
 def test_a_corpus_joins_the_columns_of_its_text_and_names_the_rest(save, flow, prose, tmp_path):
-    records = [{"title": f"T{n}", "text": prose.page(), "url": "u"} for n in range(12)]
+    records = [{"title": f"T{n}", "text": prose.page()[:200], "url": "u"} for n in range(60)]
     source = {"path": save("a.jsonl", records), "columns": {"title": "text", "text": "text"}}
     pipeline = TextPipeline(CorpusConfig(sources=[source]), EvaluationSets(()))
     [tally] = pipeline.run(flow(), tmp_path, 0, lambda *_: None)[0].values()
     texts = pq.read_table(tmp_path / "train.parquet")["text"].to_pylist()
     assert all(text.partition("\n\n")[0] in {r["title"] for r in records} for text in texts)
-    assert tally.reading.unused == {"url": 12}
+    assert tally.reading.unused == {"url": 60}
 
 
 @pytest.mark.parametrize("seed", range(3))
