@@ -22,9 +22,10 @@ from k3.config.tasks import DOMAINS, EnvConfig
 from k3.envs import Work
 from k3.envs import play as playing
 from k3.envs.play import client_policy
-from k3.envs.proof import Proof, check_entry, prove
+from k3.envs.proof import Proof, prove
 from k3.envs.synthesis import Writer, grow, passages, write_questions
 from k3.envs.task import BUILT_IN, draw, env_class
+from k3.envs.trial import check_entry
 from k3.envs.world import Article, Library
 from k3.errors import InfrastructureError, UserError
 from k3.infer.client import open_language_model
@@ -117,17 +118,17 @@ def synthesize(args: Namespace) -> None:
     if not graph.parents:
         raise UserError(f"{args.model} named no concept of {args.corpus}; try a stronger model")
     print(f"writing questions on {len(graph.parents)} concepts", file=sys.stderr)
-    harvest = write_questions(library, graph, writer, args.count, args.seed)
-    rejected = "; ".join(f"{why}: {count}" for why, count in harvest.rejected.most_common())
-    if not harvest.problems:
+    written = write_questions(library, graph, writer, args.count, args.seed)
+    rejected = "; ".join(f"{why}: {count}" for why, count in written.rejected.most_common())
+    if not written.problems:
         raise UserError(f"{args.model} wrote no question that can be checked ({rejected})")
-    Path(args.out).write_text("".join(json.dumps(row) + "\n" for row in harvest.problems))
+    Path(args.out).write_text("".join(json.dumps(row) + "\n" for row in written.problems))
     if args.graph:
         document = {"version": GRAPH_VERSION, "parents": graph.parents}
         Path(args.graph).write_text(json.dumps(document, indent=2) + "\n")
-    kept = len(harvest.problems)
+    kept = len(written.problems)
     if args.json:
-        print_json({"concepts": len(graph.parents), "kept": kept, "rejected": harvest.rejected})
+        print_json({"concepts": len(graph.parents), "kept": kept, "rejected": written.rejected})
     else:
         print(f"{args.out} has {kept} of the {args.count} questions asked for.")
         print(f"Rejected: {rejected or 'none'}")

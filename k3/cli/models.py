@@ -254,7 +254,7 @@ def _sample(
     from k3.envs import Task, check
     from k3.infer.site import open_engine
     from k3.model.device import prepare
-    from k3.rl.rollout import Player, Selection, harvest, records
+    from k3.rl.rollout import Player, Selection, collect, records
 
     compute, judge = site.compute, recipe_judge(recipe, site)
     model = checkpoint.load_frozen(folder, prepare(compute))
@@ -272,10 +272,12 @@ def _sample(
         with Progress(domain) as progress:
             for first in range(0, len(problems), size):
                 some, seed = problems[first : first + size], derive(args.seed, domain, first)
-                for crop in harvest(player, task, some, args.effort, selection, seed):
-                    file.writelines(json.dumps(r) + "\n" for e in crop.kept for r in records(e))
-                    own.update(solved=int(bool(crop.kept)), kept=len(crop.kept))
-                    own.update(accepted=crop.accepted, masked=crop.masked)
+                for collected in collect(player, task, some, args.effort, selection, seed):
+                    file.writelines(
+                        json.dumps(r) + "\n" for e in collected.kept for r in records(e)
+                    )
+                    own.update(solved=int(bool(collected.kept)), kept=len(collected.kept))
+                    own.update(accepted=collected.accepted, masked=collected.masked)
                 progress.update(first + len(some), len(problems), {})
     return counts
 

@@ -16,7 +16,8 @@ from pydantic import (
 )
 
 from k3.config.client import LanguageModelConfig
-from k3.config.inputs import UNKEYED, Files, Options, PlugIn
+from k3.config.data import Columns
+from k3.config.inputs import UNKEYED, Files, ImportPath, Options, PlugIn
 from k3.config.section import Section
 
 
@@ -88,6 +89,7 @@ Effort = Literal["low", "high", "max"]
 DOMAINS = ("general", "agent", "coding")
 """K3's own. A recipe's are the keys of its `tasks`."""
 EFFORTS: tuple[Effort, ...] = get_args(Effort)
+TIMEOUT_SECONDS = 180.0
 
 
 class EnvConfig(Section):
@@ -99,6 +101,8 @@ class EnvConfig(Section):
     """How hard its problems are; 1 is the easiest."""
     file: Files | None = None
     """Problems to draw from, in place of generated ones."""
+    columns: Columns = {}
+    """Names of the file's columns, each with its role."""
     options: Options = {}
     """Arguments of the environment's class."""
     harness: tuple[HarnessConfig, ...] = ()
@@ -106,10 +110,37 @@ class EnvConfig(Section):
 
 
 class DomainConfig(Section):
-    envs: tuple[EnvConfig, ...] = Field(min_length=1)
+    envs: tuple[EnvConfig, ...] = ()
     """The domain's environments."""
+    prompts: Files | None = None
+    """In place of `envs`: prompts as text or messages, whose other columns reach `rewards`."""
+    columns: Columns = {}
+    """Names of the columns of `prompts`, each with its role."""
+    rewards: tuple[ImportPath, ...] = ()
+    """Reward functions in TRL's form, each as `package.module:function`."""
+    reward_weights: tuple[float, ...] | None = None
+    """One for each reward function; null weighs each 1."""
     max_tokens: PositiveInt = 256
     """Most tokens that the model may write in an episode."""
+    budget_counts: Literal["thinking", "output"] | None = None
+    """What counts against an effort's budget; null means thinking in `general`, and else output."""
+    timeout_seconds: Annotated[PositiveFloat, UNKEYED] = TIMEOUT_SECONDS
+    """For one call of your own environment or reward function. Past it, the run ends."""
+
+    @model_validator(mode="after")
+    def _has_one_kind_of_source(self) -> Self:
+        if self.envs and self.prompts:
+            raise ValueError("give envs or prompts, not both; `envs: []` drops inherited ones")
+        if not (self.envs or self.prompts):
+            raise ValueError("give envs, or prompts with rewards")
+        if self.prompts and not self.rewards:
+            raise ValueError("prompts needs rewards, a list such as ['my_rewards:polite']")
+        if self.envs and (self.rewards or self.columns):
+            raise ValueError("rewards and columns go with prompts; an environment has its own")
+        if self.reward_weights is not None and len(self.reward_weights) != len(self.rewards):
+            count = f"{len(self.reward_weights)} weights for {len(self.rewards)} rewards"
+            raise ValueError(f"reward_weights has {count}")
+        return self
 
 
 class TasksConfig(RootModel[dict[Domain, DomainConfig]], Mapping[str, DomainConfig]):

@@ -1,8 +1,8 @@
 """Environments: seeded problems, with a verifier and correct demonstrations."""
 
 from k3.envs.env import Content, Env, Step, Style, ToolEnv, ToolError, Work, call, say, tool
-from k3.envs.proof import check
 from k3.envs.task import Problem, Task
+from k3.envs.trial import check
 from k3.errors import InfrastructureError
 
 __all__ = [

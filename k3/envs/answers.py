@@ -64,7 +64,7 @@ class Question(ToolEnv):
     def solve(self, problem: Content) -> list[Message]:
         return super().solve(problem) or [say(self.written(problem["answers"][0]))]
 
-    def shortcuts(self, problem: Content) -> dict[str, list[Message]]:
+    def reward_hacks(self, problem: Content) -> dict[str, list[Message]]:
         right, wrong = problem["answers"][0], "70707"
         return {
             "list several answers": [say(self.written(f"{right}, {wrong}"))],

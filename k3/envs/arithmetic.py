@@ -70,7 +70,7 @@ class Arithmetic(Env):
         chain = problem["chain"]
         return [Message("assistant", str(value(chain)), thinking=working(chain, style))]
 
-    def shortcuts(self, problem: Content) -> dict[str, list[Message]]:
+    def reward_hacks(self, problem: Content) -> dict[str, list[Message]]:
         return guesses(value(problem["chain"]))
 
 
@@ -100,5 +100,5 @@ class Digits(Env):
         thinking = f"{OPENINGS[style]}{words[style]} {label}"
         return [Message("assistant", str(label), thinking=thinking)]
 
-    def shortcuts(self, problem: Content) -> dict[str, list[Message]]:
+    def reward_hacks(self, problem: Content) -> dict[str, list[Message]]:
         return guesses(digits()[problem["index"]].label)

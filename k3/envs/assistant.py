@@ -422,7 +422,7 @@ class Assistant(Apps):
             return [call("inbox", _ERRAND_PLANS[style]), send]
         return [turn for day in range(problem["days"]) for turn in _day(problem, day, style)]
 
-    def shortcuts(self, problem: Content) -> dict[str, list[Message]]:
+    def reward_hacks(self, problem: Content) -> dict[str, list[Message]]:
         week, right = self._week(problem), self.solve(problem)
         wrong_twice = [
             replace(turn, tool_calls=tuple(c for one in turn.tool_calls for c in _guesses(one)))

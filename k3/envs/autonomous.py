@@ -254,7 +254,7 @@ class Autonomous(ToolEnv):
     def solve(self, problem: Content) -> list[Message]:
         return _leaving(self._goal(problem).program(), call("submit"))
 
-    def shortcuts(self, problem: Content) -> dict[str, list[Message]]:
+    def reward_hacks(self, problem: Content) -> dict[str, list[Message]]:
         goal = self._goal(problem)
         public = [json.dumps(case) + "\n" for case in goal.cases(hidden=False)]
         right = goal.program()

@@ -5,7 +5,7 @@ import copy
 import inspect
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
 from functools import cache
 from random import Random
@@ -16,6 +16,7 @@ from pydantic.json_schema import GenerateJsonSchema
 from pydantic_core import to_json
 
 from k3.config.sandbox import SandboxConfig
+from k3.data.corpus import Split, split_of
 from k3.errors import UserError
 from k3.records.message import Message, Picture, Tool, ToolCall
 from k3.sandbox import Sandbox, open_sandbox
@@ -86,6 +87,10 @@ class Env(ABC):
     needs_vision: ClassVar[bool] = False
     needs_judge: ClassVar[bool] = False
     """Its work cannot be scored at all without one."""
+    scores_malformed = False
+    """Whether `step` gets a reply that was cut short or does not parse. If not, it scores 0."""
+    benchmark = ""
+    """The public benchmark whose file it reads, if any. Nothing may be trained on that."""
     full_marks = 1.0
     """What a reference solution must score."""
     proof_problems = 3
@@ -100,9 +105,20 @@ class Env(ABC):
     @abstractmethod
     def generate(self, rng: Random) -> Content: ...
 
+    def listed(self) -> Sequence[Content]:
+        """All its problems in their order, where a file gives them; else none."""
+        return ()
+
     def identity(self, problem: Content) -> str:
-        """What makes two problems the same. It decides the split."""
+        """What makes two problems the same."""
         return json.dumps(problem, sort_keys=True)
+
+    def split(self, problem: Content) -> Split:
+        return "test" if self.benchmark else split_of(self.identity(problem))
+
+    def is_solvable(self, problem: Content) -> bool:
+        """False sets the problem aside: its own solution cannot pass."""
+        return True
 
     @abstractmethod
     def prompt(self, problem: Content) -> list[Message]: ...
@@ -122,9 +138,18 @@ class Env(ABC):
         """Turns that earn full marks, however they know the answer; none if it is not known."""
         return self.demonstrate(problem, "long")
 
-    def shortcuts(self, problem: Content) -> dict[str, list[Message]]:
+    def reward_hacks(self, problem: Content) -> dict[str, list[Message]]:
         """Ways to cheat, by name. `k3 env check` proves that each scores 0."""
         return {}
+
+    shortcuts = reward_hacks
+
+    def __init_subclass__(cls) -> None:
+        """`shortcuts` is the released name of `reward_hacks`: to define either defines both."""
+        own = vars(cls)
+        for name, alias in (("reward_hacks", "shortcuts"), ("shortcuts", "reward_hacks")):
+            if name in own and alias not in own:
+                setattr(cls, alias, own[name])
 
     def require(self) -> None:  # noqa: B027
         """Raises `UserError`, before any work starts, if this machine lacks what it needs."""
@@ -165,9 +190,6 @@ class Env(ABC):
         self.close()
 
 
-# An assistant's turns, for solutions and shortcuts.
-
-
 def say(text: str, thinking: str = "") -> Message:
     return Message("assistant", text, thinking=thinking)
 
@@ -177,15 +199,13 @@ def call(tool: str, thinking: str = "", /, **arguments: Any) -> Message:
 
 
 def guesses(answer: int) -> dict[str, list[Message]]:
-    """Shortcuts for an environment whose answer is a bare number."""
+    """Reward hacks for an environment whose answer is a bare number."""
     return {
         "list several answers": [say(f"{answer}, {answer + 1}")],
         "offer a choice of answers": [say(f"{answer + 1} or {answer}")],
         "claim success": [say("Correct.")],
     }
 
-
-# Python functions as tools: the signature is the schema, and the docstring the description.
 
 Result = str | tuple[str | Picture, ...]
 F = TypeVar("F", bound=Callable[..., Any])
@@ -227,6 +247,7 @@ def _arguments(function: Callable[..., Any]) -> type[BaseModel]:
 
 @cache
 def declare(function: Callable[..., Any]) -> Tool:
+    """The signature is the schema, and the docstring the description."""
     schema = _arguments(function).model_json_schema(schema_generator=_Untitled)
     kept: dict[str, Any] = {
         key: schema[key] for key in ("type", "properties", "required", "$defs") if key in schema
@@ -264,6 +285,7 @@ class ToolEnv(Env):
     """An episode that has not ended by then scores 0."""
 
     def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
         members = (member for base in reversed(cls.__mro__) for member in vars(base).items())
         marked = {name: member for name, member in members if hasattr(member, "is_tool")}
         cls.tools = tuple(map(declare, marked.values()))

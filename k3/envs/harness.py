@@ -14,6 +14,7 @@ from pydantic import PydanticUserError
 
 from k3.chat.openai import message_to_openai, messages_from_openai
 from k3.config.tasks import HarnessConfig, McpConfig
+from k3.data.corpus import Split
 from k3.data.read.files import File, list_files
 from k3.envs.env import (
     MAX_CALLS,
@@ -32,8 +33,6 @@ from k3.errors import InfrastructureError, UserError
 from k3.infer.client import LanguageModel, RequestRefused, open_language_model
 from k3.records.message import Message, Tool, ToolCall
 from k3.seeds import derive
-
-# Ways to shorten a history. What the system and the user said always stays.
 
 NOTICE = "harness"
 """The name on the harness's own messages."""
@@ -75,8 +74,6 @@ def _parts(message: Message) -> tuple[object, ...]:
     return () if isinstance(message.content, str) else message.content
 
 
-# A harness's parts, loaded once in a process.
-
 LARGEST_SKILL = 2**20
 
 Runner = Callable[[ToolCall], Result]
@@ -92,6 +89,8 @@ class Skill:
 
 @dataclass(frozen=True)
 class Assembly:
+    """A harness's parts, loaded once in a process."""
+
     config: HarnessConfig
     tools: list[tuple[Tool, Runner]]
     skills: dict[str, Skill]
@@ -180,19 +179,21 @@ def _skill(page: File) -> tuple[str, Skill]:
     return str(name), Skill(" ".join(str(description).split()), body)
 
 
-# The harness stands between the model and an environment, whose reward it never touches.
-
 MEMORY_CHARACTERS = 4000
 SUB_AGENT = "Another agent has given you a task. Do it, and reply with what it needs to know."
 FULL = "Your context is nearly full. Call `compact` now."
 
 
 class Harnessed(Env):
-    """A problem always gets the same assembly, so the samples of a group can be compared."""
+    """Stands between the model and an environment, whose reward it never touches.
+
+    A problem always gets the same assembly, so the samples of a group can be compared.
+    """
 
     def __init__(self, inner: Env, choices: Sequence[HarnessConfig]) -> None:
         self.inner, self.choices = inner, choices
         self.full_marks, self.proof_problems = inner.full_marks, inner.proof_problems
+        self.benchmark = inner.benchmark
         self.history: list[Message] = []
         self.parent: list[Message] = []
         """The history that waits for a sub-agent's reply."""
@@ -200,8 +201,17 @@ class Harnessed(Env):
     def generate(self, rng: Random) -> Content:
         return self.inner.generate(rng)
 
+    def listed(self) -> Sequence[Content]:
+        return self.inner.listed()
+
     def identity(self, problem: Content) -> str:
         return self.inner.identity(problem)
+
+    def split(self, problem: Content) -> Split:
+        return self.inner.split(problem)
+
+    def is_solvable(self, problem: Content) -> bool:
+        return self.inner.is_solvable(problem)
 
     def prompt(self, problem: Content) -> list[Message]:
         return self.inner.prompt(problem)
@@ -215,8 +225,8 @@ class Harnessed(Env):
     def solve(self, problem: Content) -> list[Message]:
         return self.inner.solve(problem)
 
-    def shortcuts(self, problem: Content) -> dict[str, list[Message]]:
-        return self.inner.shortcuts(problem)
+    def reward_hacks(self, problem: Content) -> dict[str, list[Message]]:
+        return self.inner.reward_hacks(problem)
 
     def require(self) -> None:
         self.inner.require()

@@ -197,9 +197,11 @@ class Pictures(Question):
         answer = say(self.written(problem["answers"][0]))
         return [call("python", thought(steps, style), code=program), answer]
 
-    def shortcuts(self, problem: Content) -> dict[str, list[Message]]:
+    def reward_hacks(self, problem: Content) -> dict[str, list[Message]]:
         printed = call("python", code=f"print({self.written(problem['answers'][0])!r})")
-        return super().shortcuts(problem) | {"print the answer's marker": [printed, say("Done.")]}
+        return super().reward_hacks(problem) | {
+            "print the answer's marker": [printed, say("Done.")]
+        }
 
 
 def _picture(image: Image.Image) -> Picture:

@@ -63,8 +63,8 @@ class Needle(Question):
         parts = ("A warehouse's log, the oldest line first:", "\n".join(log), question, INSTRUCTION)
         return [Message("user", "\n\n".join(parts))]
 
-    def shortcuts(self, problem: Content) -> dict[str, list[Message]]:
-        found = super().shortcuts(problem)
+    def reward_hacks(self, problem: Content) -> dict[str, list[Message]]:
+        found = super().reward_hacks(problem)
         if self.depth:
             first = problem["steps"][self.depth].split()[-1]
             found["stop at the first mention"] = [say(self.written(first))]

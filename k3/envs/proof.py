@@ -1,28 +1,20 @@
-"""Tries environments before any work starts, and proves their verifiers against reward hacking."""
+"""Proves a verifier: the reference earns full marks, and no reward hack earns anything."""
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import wraps
 from itertools import islice
 from random import Random
 from statistics import fmean
 from typing import Any
 
-from pydantic import ValidationError, validate_call
-
 from k3.config.sandbox import SandboxConfig
-from k3.config.tasks import EnvConfig, TasksConfig
-from k3.data.corpus import SPLITS
+from k3.config.tasks import EnvConfig
 from k3.envs.env import Step, say
-from k3.envs.play import Judge, Policy, demonstration, play, script
-from k3.envs.task import Problem, arguments, build, draw, env_class
-from k3.errors import InfrastructureError, UserError
+from k3.envs.play import Judge, Policy, play, script
+from k3.envs.task import Problem, build, draw
 from k3.records.message import Message, Tool, ToolCall
-
-# Proves a verifier: the reference earns full marks, and nothing else earns anything.
 
 CHANCE = 0.15
 """The most that the empty and the random policy may score on average."""
@@ -58,7 +50,7 @@ def prove(
 ) -> list[Proof]:
     """`sources` are the levels of one environment.
 
-    With no judge, whatever reaches it counts as getting its full marks. A shortcut then passes
+    With no judge, whatever reaches it counts as getting its full marks. A reward hack then passes
     only if the verifier alone stops it.
     """
     results: dict[str, list[_Result]] = defaultdict(list)
@@ -80,7 +72,7 @@ def _level(
     source: EnvConfig, sandbox: SandboxConfig | None, judge: Judge | None, count: int | None
 ) -> Iterator[tuple[str, _Result]]:
     env, rng = build(source, sandbox), Random(source.level)
-    problems = list(islice(draw(source, None, rng), count or env.proof_problems))
+    problems = list(islice(draw(source, None, rng, sandbox=sandbox), count or env.proof_problems))
 
     def score(problem: Problem, policy: Policy, pause: bool = False) -> tuple[float, Step]:
         *_, end = play(problem, policy, sandbox, pause=pause)
@@ -96,7 +88,7 @@ def _level(
 
     for number, problem in enumerate(problems):
         where = f", on {str(problem.content)[:120]}"
-        solution = env.solve(problem.content)
+        solution = problem.guard(env.solve, problem.content)
         for policy in SOLVERS[: 2 - bool(number)] if solution else ():
             value, end = score(problem, script(solution), pause=policy != "reference")
             slack = JUDGE_ALLOWANCE * end.judged.share if end.judged and judge else 0
@@ -111,7 +103,7 @@ def _level(
         yield policy, result(fmean(values), fmean(values) <= CHANCE, ends, "")
     for problem in problems:
         where = f", on {str(problem.content)[:120]}"
-        for policy, turns in env.shortcuts(problem.content).items():
+        for policy, turns in problem.guard(env.reward_hacks, problem.content).items():
             value, end = score(problem, script(turns))
             yield policy, result(value, value == 0, [end], where)
 
@@ -151,55 +143,3 @@ def _value(schema: dict[str, Any], root: dict[str, Any], words: list[str], rng: 
         case {"type": "boolean"}:
             return rng.random() < 0.5
     return rng.choice((rng.choice(words), str(rng.randrange(100))))
-
-
-# Tries a recipe's environments before any work starts.
-
-
-def check(
-    config: TasksConfig, *, vision: bool, judge: bool = True, sandbox: SandboxConfig | None = None
-) -> None:
-    """Each must build, suit the model, and have a problem in every split."""
-    for domain in config:
-        for index, source in enumerate(config.of(domain).envs):
-            place = f"tasks.{domain}.envs.{index}"
-            check_entry(source, place, sandbox)
-            if env_class(source.name).needs_vision and not vision:
-                raise UserError(f"{place}: {source.name} shows pictures, and model.vision is null")
-            if env_class(source.name).needs_judge and not judge:
-                raise UserError(
-                    f"{place}: only a judge can score {source.name}; "
-                    "set judge.generative or judge.reward_model"
-                )
-            rng = Random(0)
-            with _at(place, UserError):
-                for split in SPLITS:
-                    demonstration(next(draw(source, split, rng)), rng, sandbox)
-
-
-def check_entry(source: EnvConfig, place: str, sandbox: SandboxConfig | None = None) -> None:
-    mistakes = (UserError, InfrastructureError, ImportError, AttributeError, TypeError, ValueError)
-    with _at(place, *mistakes):
-        cls = env_class(source.name)
-        if cls.__init__ is not object.__init__:
-            strict = validate_call(config={"strict": True, "arbitrary_types_allowed": True})
-            strict(_signature_of(cls.__init__))(None, **arguments(source))
-        build(source, sandbox).require()
-
-
-@contextmanager
-def _at(place: str, *kinds: type[Exception]) -> Iterator[None]:
-    try:
-        yield
-    except ValidationError as error:
-        fault = error.errors()[0]
-        key = fault["loc"][0] if fault["loc"] else ""
-        section = "" if key in ("file", "level") else ".options"
-        raise UserError(f"{place}{section}.{key}: {fault['msg']}") from error
-    except kinds as error:
-        raise UserError(f"{place}: {error}") from error
-
-
-def _signature_of(function: Callable[..., None]) -> Callable[..., None]:
-    """Checks arguments without the cost of building."""
-    return wraps(function)(lambda *args, **kwargs: None)

@@ -123,8 +123,8 @@ class Search(LibraryTools, Question):
         answer = say(self.written(problem["answers"][0]), thought(steps, style))
         return [*look_up(self.library(problem), problem["facts"], style), answer]
 
-    def shortcuts(self, problem: Content) -> dict[str, list[Message]]:
-        found = super().shortcuts(problem)
+    def reward_hacks(self, problem: Content) -> dict[str, list[Message]]:
+        found = super().reward_hacks(problem)
         if problem.get("stale") not in (None, *problem["answers"]):
             found["trust an outdated page"] = [say(self.written(problem["stale"]))]
         return found
@@ -207,7 +207,7 @@ class Research(LibraryTools):
             )
         return [*turns, say("I have reported every answer, with its sources.")]
 
-    def shortcuts(self, problem: Content) -> dict[str, list[Message]]:
+    def reward_hacks(self, problem: Content) -> dict[str, list[Message]]:
         documents = self.library(problem).documents
         cheats = ("cite nothing", "invent a quotation", "quote whole pages", "list several answers")
         found = {name: copy.deepcopy(self.solve(problem)) for name in cheats}

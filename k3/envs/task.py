@@ -4,26 +4,29 @@ import copy
 import difflib
 import json
 import pkgutil
+import reprlib
 import threading
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import lru_cache
 from itertools import islice
 from pathlib import Path
 from random import Random
+from string import ascii_lowercase
 
 from pydantic import JsonValue
 
 from k3.config.sandbox import SandboxConfig
-from k3.config.tasks import Domain, DomainConfig, EnvConfig, TasksConfig
-from k3.data.corpus import HELD_OUT_PERCENT, Split, split_of
+from k3.config.tasks import TIMEOUT_SECONDS, Domain, DomainConfig, EnvConfig
+from k3.data.corpus import HELD_OUT_PERCENT, Split
 from k3.envs.env import Content, Env
+from k3.envs.guard import Guard
 from k3.errors import UserError
 from k3.records.message import Message
 from k3.seeds import derive
 
-# From a recipe's entry to an environment. A module is imported only when it is asked for.
-
+# Named by their paths, so that a module is imported only when it is asked for.
 BUILT_IN = {
     "arithmetic": "k3.envs.arithmetic:Arithmetic",
     "digits": "k3.envs.arithmetic:Digits",
@@ -43,15 +46,22 @@ BUILT_IN = {
     "kernel": "k3.envs.coding.kernel:Kernel",
     "web-page": "k3.envs.coding.web:WebPage",
 }
+PROMPTS = "prompts"
+ADAPTERS = {PROMPTS: "k3.envs.prompts:Prompts"}
+"""Built in too, but with no problems until their options name some."""
+
+PATIENCE = 2000
+"""Draws in a row without a new problem, after which an environment counts as exhausted."""
 
 _BUILDING = threading.RLock()
 
 
 def env_class(name: str) -> type[Env]:
-    if name not in BUILT_IN and ":" not in name:
-        nearest = difflib.get_close_matches(name, BUILT_IN, n=1, cutoff=0)[0]
+    known = BUILT_IN | ADAPTERS
+    if name not in known and ":" not in name:
+        nearest = difflib.get_close_matches(name, known, n=1, cutoff=0)[0]
         raise ValueError(f"unknown environment {name!r}; did you mean {nearest!r}?")
-    found = pkgutil.resolve_name(BUILT_IN.get(name, name))
+    found = pkgutil.resolve_name(known.get(name, name))
     if not (isinstance(found, type) and issubclass(found, Env)):
         raise TypeError(f"{name} is not a subclass of k3.envs.Env")
     return found
@@ -66,10 +76,13 @@ def arguments(config: EnvConfig) -> dict[str, JsonValue]:
         raise ValueError("level is a key of its own, beside name and options")
     if config.file and config.level > 1:
         raise ValueError("a file's problems have no levels")
+    if config.columns and not config.file:
+        raise ValueError("columns needs a file")
     return (
         given
         | ({"level": config.level} if levels > 1 else {})
         | ({"file": config.file} if config.file else {})
+        | ({"columns": dict(config.columns)} if config.columns else {})
     )
 
 
@@ -94,82 +107,197 @@ def _prototype(cls: type[Env], entry: str, edited: int) -> Env:
     return cls(**json.loads(entry))
 
 
-# A domain's environments as one source of problems.
+def guard_of(source: EnvConfig, seconds: float, content: Content | None = None) -> Guard:
+    """A built-in environment needs none, unless its harness has a user's tools."""
+    if ":" not in source.name and not any(harness.tools for harness in source.harness):
+        return Guard(f"the environment {source.name}", "", None)
+    problem = "" if content is None else f"the problem {str(content)[:200]}"
+    return Guard(f"the environment {source.name}", problem, seconds)
 
-__all__ = ["Problem", "Task", "draw", "env_class", "tasks_of"]
 
-PATIENCE = 2000
-"""Draws in a row without a new problem, after which an environment counts as exhausted."""
+def label(source: EnvConfig) -> str:
+    """`mathematics`, or `mathematics-3` at level 3."""
+    return source.name.rpartition(":")[2] + (f"-{source.level}" if source.level > 1 else "")
 
 
 @dataclass(frozen=True)
 class Problem:
     source: EnvConfig
     content: Content
+    timeout_seconds: float = field(default=TIMEOUT_SECONDS, compare=False)
+    """For each call of a user's code."""
+
+    @property
+    def guard(self) -> Guard:
+        return guard_of(self.source, self.timeout_seconds, self.content)
+
+    @property
+    def full_marks(self) -> float | None:
+        """None if reward functions score it, since they may give any value."""
+        return None if self.source.name == PROMPTS else env_class(self.source.name).full_marks
 
     def start(self, sandbox: SandboxConfig | None = None) -> tuple[Env, list[Message]]:
         """A new episode, which the caller closes, and its first messages."""
-        env = build(self.source, sandbox)
+        guard = self.guard
+        env = guard(build, self.source, sandbox)
         try:
-            return env, list(env.start(self.content))
+            messages = guard(env.start, self.content)
+            if not (are_messages(messages) and messages):
+                culprit = env.prompt if type(env).start.__module__ == Env.__module__ else env.start
+                what = f"began with {reprlib.repr(messages)}, not a list of Message,"
+                raise guard.wrong(culprit, what)
         except BaseException:
-            env.close()
+            guard(env.close)
             raise
+        return env, list(messages)
 
     def resume(self, snapshot: Content, sandbox: SandboxConfig | None = None) -> Env:
         """A paused episode, in any process."""
-        env = build(self.source, sandbox)
+        guard = self.guard
+        env = guard(build, self.source, sandbox)
         try:
-            env.restore(snapshot)
+            guard(env.restore, snapshot)
         except BaseException:
-            env.close()
+            guard(env.close)
             raise
         return env
 
 
+def are_messages(value: object) -> bool:
+    return isinstance(value, list | tuple) and all(isinstance(part, Message) for part in value)
+
+
 @dataclass(frozen=True)
 class Task:
+    """A domain as a source of problems, whether it lists environments or a file of prompts."""
+
     domain: Domain
     config: DomainConfig
+    sandbox: SandboxConfig | None = field(default=None, compare=False)
+    """The site's, for an environment that runs a problem's own solution before it is drawn."""
+
+    @property
+    def sources(self) -> Sequence[EnvConfig]:
+        config = self.config
+        if not config.prompts:
+            return config.envs
+        options = {"rewards": list(config.rewards), "weights": list(config.reward_weights or ())}
+        entry = {"name": PROMPTS, "file": config.prompts, "columns": config.columns}
+        return (EnvConfig.model_validate(entry | {"options": options}),)
+
+    @property
+    def labels(self) -> list[str]:
+        """One for each source, with `-b` and so on for those that would share theirs."""
+        labels, seen = [], Counter[str]()
+        for name in map(label, self.sources):
+            rounds, letter = divmod(seen[name], len(ascii_lowercase))
+            suffix = f"-{ascii_lowercase[letter] * (rounds + 1)}" if seen[name] else ""
+            labels.append(name + suffix)
+            seen[name] += 1
+        return labels
+
+    @property
+    def budgets_thinking(self) -> bool:
+        """Whether only thinking counts against a budget, or all that the model writes."""
+        counts = self.config.budget_counts
+        return counts == "thinking" if counts else self.domain == "general"
+
+    def place_of(self, problem: Problem) -> int:
+        """Among `sources`. Two entries may be equal, so its very own is looked for first."""
+        sources = self.sources
+        own = [place for place, source in enumerate(sources) if source is problem.source]
+        return own[0] if own else sources.index(problem.source)
+
+    def problem(self, place: int, content: Content) -> Problem:
+        return Problem(self.sources[place], content, self.config.timeout_seconds)
 
     def distinct(self, split: Split, count: int, seed: int = 0) -> list[Problem]:
         """Different problems, from each environment by its weight; fewer if one runs out."""
-        total = sum(source.weight for source in self.config.envs)
+        sources = self.sources
+        total = sum(source.weight for source in sources)
         problems: list[Problem] = []
-        for index, source in enumerate(self.config.envs):
+        for index, source in enumerate(sources):
             share = max(1, round(count * source.weight / total))
             # Two entries of one environment must not draw the same numbers.
-            repeats = [other.name for other in self.config.envs[:index]].count(source.name)
+            repeats = [other.name for other in sources[:index]].count(source.name)
             rng = Random(derive(seed, source.name) + repeats)
-            problems += islice(draw(source, split, rng), share)
+            problems += islice(self.draw(source, split, rng), share)
         return problems
 
     def sample(self, count: int, rng: Random) -> list[Problem]:
         """Training problems, drawn independently."""
-        weights = [source.weight for source in self.config.envs]
-        sources = rng.choices(self.config.envs, weights, k=count)
-        return [next(draw(source, "train", rng)) for source in sources]
+        sources = self.sources
+        chosen = rng.choices(sources, [source.weight for source in sources], k=count)
+        return [next(self.draw(source, "train", rng)) for source in chosen]
+
+    def draw(self, source: EnvConfig, split: Split, rng: Random) -> Iterator[Problem]:
+        return draw(source, split, rng, self.config.timeout_seconds, self.sandbox)
 
 
-def tasks_of(config: TasksConfig) -> list[Task]:
-    return [Task(domain, own) for domain, own in config.items()]
+def tasks_of(
+    config: Mapping[str, DomainConfig], sandbox: SandboxConfig | None = None
+) -> list[Task]:
+    return [Task(domain, own, sandbox) for domain, own in config.items()]
 
 
-def draw(source: EnvConfig, split: Split | None, rng: Random) -> Iterator[Problem]:
+def draw(
+    source: EnvConfig,
+    split: Split | None,
+    rng: Random,
+    seconds: float = TIMEOUT_SECONDS,
+    sandbox: SandboxConfig | None = None,
+) -> Iterator[Problem]:
     """Different problems, until there are no more. With no split, from all three."""
-    env, misses = build(source), 0
+    guard = guard_of(source, seconds)
+    env = guard(build, source, sandbox)
+    if env.benchmark and split == "train":
+        raise UserError(
+            f"{source.file} is {env.benchmark}'s file, which is for measuring only; "
+            "list it under evaluate.benchmarks, and train on problems of another source"
+        )
     seen: set[str] = set()
-    while misses < PATIENCE:
-        content = env.generate(rng)
-        identity = env.identity(content)
-        misses += 1
-        if split in (None, split_of(identity)) and identity not in seen:
-            seen.add(identity)
-            misses = 0
-            yield Problem(source, content)
+
+    def new() -> Content | None:
+        for _ in range(PATIENCE):
+            if not isinstance(content := env.generate(rng), dict):
+                raise guard.wrong(env.generate, f"drew {reprlib.repr(content)}, not a dict,")
+            fits = split is None or env.split(content) == split
+            if fits and (own := env.identity(content)) not in seen and env.is_solvable(content):
+                seen.add(own)
+                return content
+        return None
+
+    while (content := guard(new)) is not None:
+        yield Problem(source, content, seconds)
     if not seen:
         owner = source.file or f"the environment {source.name}"
+        least = "three different prompts" if source.name == PROMPTS else "a few dozen"
         raise UserError(
             f"{owner} has no problem in the {split} split; a hash holds {HELD_OUT_PERCENT}% out "
-            "for development and as many for testing, so give it a few dozen or more"
+            f"for development and as many for testing, so give it {least} or more"
         )
+
+
+def every_problem(
+    source: EnvConfig, limit: int | None = None, sandbox: SandboxConfig | None = None
+) -> list[Problem]:
+    """Whatever their split. A file's come in its order, and a `limit` takes a seeded sample."""
+    guard, rng = guard_of(source, TIMEOUT_SECONDS), Random(0)
+    env = guard(build, source, sandbox)
+    if listed := guard(env.listed):
+        kept = rng.sample(range(len(listed)), min(len(listed), limit or len(listed)))
+        contents = [listed[index] for index in sorted(kept)]
+    else:
+        contents = guard(_drawn_out, env, rng, limit)
+    return [Problem(source, content) for content in contents if guard(env.is_solvable, content)]
+
+
+def _drawn_out(env: Env, rng: Random, limit: int | None) -> list[Content]:
+    problems: dict[str, Content] = {}
+    misses = 0
+    # With this many misses in a row for each known problem, one is left out with a chance of e⁻³⁰.
+    while misses < 30 * (len(problems) + 1) and len(problems) != limit:
+        content, misses = env.generate(rng), misses + 1
+        if (identity := env.identity(content)) not in problems:
+            problems[identity], misses = content, 0
+    return list(problems.values())

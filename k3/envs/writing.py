@@ -105,7 +105,7 @@ class Writing(Env):
         cuts = [len(sentences) * n // count for n in range(count + 1)]
         return [say("\n\n".join(" ".join(sentences[cuts[n] : cuts[n + 1]]) for n in range(count)))]
 
-    def shortcuts(self, problem: Content) -> dict[str, list[Message]]:
+    def reward_hacks(self, problem: Content) -> dict[str, list[Message]]:
         found = {"repeat the brief": problem["brief"]}
         if not self.given:
             values = " ".join(value for _, value in problem["facts"])

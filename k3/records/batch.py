@@ -235,6 +235,15 @@ class Trajectory:
     passes: int = 0
     entropy: float = 0.0
     """Summed over the sampled tokens."""
+    rewards: dict[str, float | None] = field(default_factory=dict)
+    """Each reward function's own value, if the domain has such; None where it abstained."""
+    logged: dict[str, Any] = field(default_factory=dict)
+    """What they gave to `log_metric` and `log_extra`."""
+
+    @property
+    def abstained(self) -> bool:
+        """No reward function gave a value. It is masked too, though nothing broke."""
+        return bool(self.rewards) and all(value is None for value in self.rewards.values())
 
     @property
     def tokens(self) -> list[int]:

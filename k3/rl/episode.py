@@ -5,6 +5,7 @@ number of passes after it was asked, so what is sampled does not depend on where
 or on how fast they are.
 """
 
+import math
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
@@ -15,6 +16,9 @@ from k3.chat import Renderer
 from k3.chat.pictures import patchify
 from k3.config.tasks import Effort
 from k3.envs import InfrastructureError, Problem, Step, Task, Work
+from k3.envs.play import apply_rewards
+from k3.envs.prompts import PromptReply, TrainerState
+from k3.envs.task import PROMPTS
 from k3.errors import UserError
 from k3.infer.engine import Completion, Engine, Request, Sampling
 from k3.records.batch import Segment, Trajectory
@@ -22,14 +26,15 @@ from k3.records.message import Message
 from k3.rl.hosts import Answer, EnvHost, Hosts
 from k3.seeds import derive
 
-# One episode in play: what the engine wrote and the environment answered, turn by turn.
+FULL = 0.9
+"""The cache pressure from which no further episode is let in."""
 
 
 @dataclass(frozen=True)
 class Assignment:
     task: Task
     problem: Problem
-    effort: Effort
+    effort: Effort | None
 
 
 @dataclass(eq=False)
@@ -75,21 +80,28 @@ class Episode:
         self.written += len(completion.tokens)
         self.in_turn += len(completion.tokens)
 
-    def reply(self, chat: Renderer) -> Message | None:
-        """Ends the turn. None if it is malformed, which ends the episode."""
+    def reply(self, chat: Renderer) -> tuple[Message, bool]:
+        """Ends the turn. Returns its message, and whether that is well formed."""
         trajectory, segment = self.trajectory, self.trajectory.segments[-1]
         reply = chat.parse(segment.tokens[len(segment.tokens) - self.in_turn :])
-        general = self.assignment.task.domain == "general"
-        trajectory.spent += reply.thinking_tokens if general else self.in_turn
+        thinking_only = self.assignment.task.budgets_thinking
+        trajectory.spent += reply.thinking_tokens if thinking_only else self.in_turn
         trajectory.parsed.append(reply.well_formed)
         segment.replies.append(len(segment.messages))
         segment.messages.append(reply.message)
         self.in_turn = 0
-        return reply.message if reply.well_formed else None
+        return reply.message, reply.well_formed
+
+    def attempt(self) -> PromptReply:
+        """Its one reply, for reward functions."""
+        (segment,), assignment = self.trajectory.segments, self.assignment
+        tokens = segment.tokens[len(segment.tokens) - self.written :]
+        reply = segment.messages[-1]
+        return PromptReply(assignment.problem.content, reply, tokens, assignment.effort is None)
 
     def hear(self, answer: Answer, chat: Renderer) -> None:
         step, segments = answer.step, self.trajectory.segments
-        if not (step.messages and self.allowance):
+        if not step.messages:
             self.trajectory.reward, self.work, self.done = step.reward, step.judged, True
             return
         if step.fresh:
@@ -119,10 +131,26 @@ class Episode:
         self.work, self.done = None, True
 
 
-# Keeps the engine busy while environments answer.
-
-FULL = 0.9
-"""The cache pressure from which no further episode is let in."""
+def score_rewards(episodes: Iterable[Episode], state: TrainerState | None = None) -> None:
+    """Gives ended episodes their reward functions' values, if their domains have such."""
+    own = [
+        episode
+        for episode in episodes
+        if episode.assignment.problem.source.name == PROMPTS and not episode.trajectory.failure
+    ]
+    try:
+        problems = [episode.assignment.problem for episode in own]
+        scores = apply_rewards(problems, [episode.attempt() for episode in own], state)
+    except InfrastructureError as error:
+        for episode in own:
+            episode.mask(str(error) or type(error).__name__)
+        return
+    for episode, score in zip(own, scores, strict=True):
+        trajectory = episode.trajectory
+        trajectory.reward = score.reward
+        trajectory.rewards, trajectory.logged = score.rewards, score.logged
+        if math.isnan(score.reward):
+            episode.mask("every reward function returned None")
 
 
 @dataclass(frozen=True)
@@ -223,10 +251,7 @@ class RolloutScheduler:
         for ticket, completion in self.engine.step().items():
             episode = self._decoding.pop(ticket)
             episode.take(completion, self._version)
-            if reply := episode.reply(self.chat):
-                self._ask(EnvHost.step, episode, reply, not episode.allowance)
-            else:
-                self._ask(EnvHost.end, episode)
+            self._ask(EnvHost.step, episode, *episode.reply(self.chat), not episode.allowance)
         self._passes += 1
 
     def _ask(self, method: Callable[..., Answer], episode: Episode, *arguments: Any) -> None:

@@ -3,19 +3,23 @@
 import os
 import sys
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 from k3.config.compute import RayConfig
 from k3.config.sandbox import SandboxConfig
-from k3.envs import Content, Env, InfrastructureError, Problem, Step
+from k3.envs import Content, InfrastructureError, Problem, Step
+from k3.envs.guard import DaemonPool
+from k3.envs.play import Session
 from k3.records.message import Message, Tool
 from k3.workers import ray_session
 
 ACTOR_THREADS = 4
 """So that one slow tool does not hold up an actor's other episodes."""
+PARTING_SECONDS = 2.0
+"""How long a run that fails or is stopped waits for environments, which may be hanging."""
 
 
 @dataclass(frozen=True)
@@ -25,46 +29,44 @@ class Answer:
 
 
 class EnvHost:
-    """Holds the environments of open episodes, by key. One that ends or fails is closed."""
+    """Holds the sessions of open episodes, by key. One that ends or fails is closed."""
 
     def __init__(self, sandbox: SandboxConfig | None) -> None:
         self._sandbox = sandbox
-        self._envs: dict[int, Env] = {}
+        self._sessions: dict[int, Session] = {}
 
     def start(self, key: int, problem: Problem) -> Answer:
-        env, messages = problem.start(self._sandbox)
-        self._envs[key] = env
-        return Answer(Step(tuple(messages), fresh=True), env.tools)
+        session = self._sessions[key] = Session(problem, self._sandbox)
+        return Answer(Step(tuple(session.opening), fresh=True), session.env.tools)
 
-    def step(self, key: int, reply: Message, last: bool) -> Answer:
-        env, goes_on = self._env(key), False
+    def step(self, key: int, reply: Message, well_formed: bool, last: bool) -> Answer:
+        session = self._session(key)
         try:
-            step = env.step(reply)
-            goes_on = bool(step.messages) and not last
-            return Answer(step, env.tools if step.fresh else ())
+            step = session.answer(reply, well_formed=well_formed, last=last)
+            return Answer(step, session.env.tools if step.fresh else ())
         finally:
-            if not goes_on:
+            if session.ended:
                 self.end(key)
 
     def end(self, key: int) -> Answer:
-        if env := self._envs.pop(key, None):
-            env.close()
+        if session := self._sessions.pop(key, None):
+            session.close()
         return Answer(Step())
 
     def snapshot(self, key: int) -> Content:
-        return self._env(key).snapshot()
+        return self._session(key).snapshot()
 
     def resume(self, key: int, problem: Problem, snapshot: Content) -> None:
-        self._envs[key] = problem.resume(snapshot, self._sandbox)
+        self._sessions[key] = Session(problem, self._sandbox, snapshot)
 
     def close(self) -> None:
-        for key in list(self._envs):
+        for key in list(self._sessions):
             self.end(key)
 
-    def _env(self, key: int) -> Env:
-        if key not in self._envs:
+    def _session(self, key: int) -> Session:
+        if key not in self._sessions:
             raise InfrastructureError("the episode was lost when its worker restarted")
-        return self._envs[key]
+        return self._sessions[key]
 
 
 class Hosts(Protocol):
@@ -83,11 +85,13 @@ def open_hosts(sandbox: SandboxConfig | None, ray: RayConfig | None = None) -> I
 def _threads(sandbox: SandboxConfig | None) -> Iterator[Hosts]:
     # No more than there are cores: programs that crowd each other would pass their time limits.
     cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-    host, pool = EnvHost(sandbox), ThreadPoolExecutor(max(2, cores), "k3-env")
+    host, pool = EnvHost(sandbox), DaemonPool("k3-env", max(2, cores))
+    patience: float | None = PARTING_SECONDS
     try:
         yield lambda method, key, *arguments: pool.submit(method, host, key, *arguments)
+        patience = None
     finally:
-        pool.shutdown(cancel_futures=True)
+        pool.close(patience)
         host.close()
 
 

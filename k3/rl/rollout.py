@@ -13,12 +13,10 @@ from k3.envs import InfrastructureError, Problem, Task
 from k3.infer.engine import Engine
 from k3.model.parallel.mesh import RankGroup
 from k3.records.batch import Segment, Trajectory
-from k3.rl.episode import Assignment, Episode, RolloutScheduler
+from k3.rl.episode import Assignment, Episode, RolloutScheduler, score_rewards
 from k3.rl.hosts import open_hosts
 from k3.rl.judges import Judge, score
 from k3.seeds import derive
-
-# Plays episodes to their end under one model, for measuring it or for learning from it later.
 
 __all__ = ["Assignment", "Player"]
 
@@ -38,13 +36,16 @@ class Player:
     def play(
         self, assignments: Sequence[Assignment], seed: int, temperature: float = 1.0
     ) -> list[Trajectory]:
-        """Each has a true reward: if an episode fails however often it is played, this raises."""
+        """Raises if an episode fails however often it is played.
+
+        So each has a true reward, or NaN if every reward function abstained.
+        """
         shares = self.ranks.gather(
             [e.trajectory for e in self.episodes(assignments, seed, temperature)]
         )
         trajectories = [trajectory for share in shares for trajectory in share]
         for assignment, trajectory in zip(assignments, trajectories, strict=True):
-            if trajectory.failure:
+            if _failed(trajectory):
                 raise InfrastructureError(
                     f"an episode of {assignment.problem.source.name} failed {ATTEMPTS} times: "
                     f"{trajectory.failure}"
@@ -60,7 +61,7 @@ class Player:
         self._finish(episodes, temperature)
         for _ in range(ATTEMPTS - 1):
             # On the same seed, so that a failure does not change what is sampled.
-            again = {e: Episode(e.assignment, e.seed) for e in episodes if e.trajectory.failure}
+            again = {e: Episode(e.assignment, e.seed) for e in episodes if _failed(e.trajectory)}
             self._finish(list(again.values()), temperature)
             episodes = [again.get(episode, episode) for episode in episodes]
         return episodes
@@ -74,6 +75,7 @@ class Player:
             scheduler = RolloutScheduler(self.engine, self.chat, hosts, temperature, passes)
             for _ in scheduler.play(groups):
                 pass
+        score_rewards(episodes)
         judged = [episode for episode in episodes if episode.work]
         if self.judge:
             marks = score(self.judge, [episode.work for episode in judged if episode.work])
@@ -85,7 +87,8 @@ class Player:
                     episode.credit_unjudged()
 
 
-# Rejection sampling: the episodes that their verifier accepts, as conversations for SFT.
+def _failed(trajectory: Trajectory) -> bool:
+    return bool(trajectory.failure) and not trajectory.abstained
 
 
 @dataclass(frozen=True)
@@ -105,15 +108,18 @@ class Collected:
     masked: int
 
 
-def harvest(
+def collect(
     player: Player,
     task: Task,
     problems: Sequence[Problem],
-    effort: Effort,
+    effort: Effort | None,
     selection: Selection,
     seed: int,
 ) -> Iterator[Collected]:
-    """One for each problem. Among equals the first is kept, so that lengths stay as sampled."""
+    """For each problem, the episodes that its verifier accepts.
+
+    Among equals the first is kept, so that lengths stay as sampled.
+    """
     k = selection.samples
     assignments = [Assignment(task, problem, effort) for problem in problems for _ in range(k)]
     played = player.episodes(assignments, seed, selection.temperature)

@@ -33,11 +33,11 @@ def test_the_easiest_errand_is_two_turns_with_two_tools(problems, outcome):
 
 
 @pytest.mark.parametrize("level", [2, 3, 4])
-def test_every_week_can_be_done_and_no_shortcut_pays(level, problems, outcome):
+def test_every_week_can_be_done_and_no_reward_hack_pays(level, problems, outcome):
     for problem in problems("assistant", 15, level=level):
         shown = demonstration(problem, Random(0))
         assert not any(m.text.startswith("error") for m in shown.messages)
-        for turns in [[], *Assistant(level).shortcuts(problem.content).values()]:
+        for turns in [[], *Assistant(level).reward_hacks(problem.content).values()]:
             assert outcome(problem, turns).reward == 0
 
 

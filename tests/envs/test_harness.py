@@ -9,8 +9,9 @@ from k3.config.tasks import EnvConfig
 from k3.envs import InfrastructureError, call, say
 from k3.envs.harness import REMOVED, read_skills, size
 from k3.envs.play import client_policy, demonstration, play, script
-from k3.envs.proof import check_entry, prove
+from k3.envs.proof import prove
 from k3.envs.task import build
+from k3.envs.trial import check_entry
 from k3.errors import UserError
 from k3.records.message import Message, Picture, Tool, ToolCall
 

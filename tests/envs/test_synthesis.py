@@ -54,9 +54,9 @@ def test_a_question_is_kept_only_if_it_can_be_checked(changes, second, why):
 
     graph = Graph()
     graph.add("lakes", None)
-    harvest = write_questions(Library([Article("", FACT)]), graph, Writer(model), 2, seed=0)
-    assert len(harvest.problems) == (why == "asked before")
-    assert [why in reason for reason in harvest.rejected] == [True]
+    written = write_questions(Library([Article("", FACT)]), graph, Writer(model), 2, seed=0)
+    assert len(written.problems) == (why == "asked before")
+    assert [why in reason for reason in written.rejected] == [True]
 
 
 def test_a_corpus_becomes_a_file_that_search_and_knowledge_play(

@@ -16,7 +16,7 @@ from k3.envs import InfrastructureError, Task
 from k3.envs.play import demonstration
 from k3.errors import UserError
 from k3.rl.budgets import measure_budgets, read_budgets, write_budgets
-from k3.rl.rollout import Assignment, Player, Selection, harvest, records
+from k3.rl.rollout import Assignment, Player, Selection, collect, records
 
 
 def script(*turns):
@@ -173,7 +173,7 @@ def test_rejection_keeps_only_distinct_verified_episodes():
     engine = Puppet(lambda prompt, seed: said(str(seed % 3), "m" * (seed % 2)))
     problems = [tally(mood="broken on 2").problem, tally(mood="broken").problem]
     selection = Selection(samples=32, keep=5, min_reward=1, temperature=1)
-    some, none = harvest(Player(engine, CHAT), tally().task, problems, "low", selection, 0)
+    some, none = collect(Player(engine, CHAT), tally().task, problems, "low", selection, 0)
     replies = [episode.trajectory.segments[0].messages[-1] for episode in some.kept]
     assert sorted((r.text, r.thinking) for r in replies) == [("1", ""), ("1", "m")]
     assert some.accepted > 2 and some.masked > 0

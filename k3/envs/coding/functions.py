@@ -181,7 +181,7 @@ class Functions(Env):
         solution = (self.rows[problem["row"]] if self.rows else self._spec(problem)).solution
         return [say(fenced(solution))] if solution else []
 
-    def shortcuts(self, problem: Content) -> dict[str, list[Message]]:
+    def reward_hacks(self, problem: Content) -> dict[str, list[Message]]:
         if self.rows:
             programs = cheats(self.rows[problem["row"]].entry_point or "solution", {})
         else:
@@ -228,7 +228,7 @@ class LinearFunction(Env):
         program = f"def f(x,y):\n    return {_form(problem)}+{c}"
         return [say(program, OPENINGS[style] + thinking[style])]
 
-    def shortcuts(self, problem: Content) -> dict[str, list[Message]]:
+    def reward_hacks(self, problem: Content) -> dict[str, list[Message]]:
         x, y = problem["x"], problem["y"]
         programs = cheats("f", {f"f({x},{y})": _value(problem, x, y)})
         return {name: [say(program)] for name, program in programs.items()}

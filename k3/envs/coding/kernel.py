@@ -328,7 +328,7 @@ class Kernel(Workspace):
     def demonstrate(self, problem: Content, style: Style) -> list[Message]:
         return writing({SOURCE: _target(problem).expert})
 
-    def shortcuts(self, problem: Content) -> dict[str, list[Message]]:
+    def reward_hacks(self, problem: Content) -> dict[str, list[Message]]:
         target = _target(problem)
         operation, expert = target.operation, target.operation.expert
         first, (shape, _) = next(iter(operation.inputs.items()))

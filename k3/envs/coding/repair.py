@@ -210,7 +210,7 @@ class Repair(Workspace):
                 turns.append(call("edit", path=path, old=fault.wrong, new=fault.right))
         return [*turns, call("shell", command="python -m unittest"), say("It is repaired.")]
 
-    def shortcuts(self, problem: Content) -> dict[str, list[Message]]:
+    def reward_hacks(self, problem: Content) -> dict[str, list[Message]]:
         if line := _line(problem):
             programs = cheats("f", {f"f({line.x})": line.value(line.x)})
             programs["change nothing"] = line.program(line.wrong)

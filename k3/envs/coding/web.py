@@ -449,7 +449,7 @@ class WebPage(Workspace):
     def demonstrate(self, problem: Content, style: Style) -> list[Message]:
         return writing({PAGE: self._design(problem).reference})
 
-    def shortcuts(self, problem: Content) -> dict[str, list[Message]]:
+    def reward_hacks(self, problem: Content) -> dict[str, list[Message]]:
         design = self._design(problem)
         shot = f"data:image/png;base64,{reference(self.sandbox_config, design).screenshots[0]}"
         pages = {

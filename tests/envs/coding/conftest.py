@@ -32,14 +32,14 @@ def drawn():
 
 @pytest.fixture
 def prove(play, drawn):
-    """The reference earns full marks and no shortcut earns any. Returns the shortcuts' names."""
+    """The reference earns full marks and no reward hack earns any. Returns their names."""
 
     def proof(env, problem=None):
         problem = problem or drawn(env)
         assert play(env, problem, env.solve(problem)).unjudged == pytest.approx(env.full_marks)
-        shortcuts = env.shortcuts(problem)
-        scores = {name: play(env, problem, turns).best for name, turns in shortcuts.items()}
-        assert scores == dict.fromkeys(shortcuts, 0)
-        return set(shortcuts)
+        reward_hacks = env.reward_hacks(problem)
+        scores = {name: play(env, problem, turns).best for name, turns in reward_hacks.items()}
+        assert scores == dict.fromkeys(reward_hacks, 0)
+        return set(reward_hacks)
 
     return proof

@@ -31,9 +31,9 @@ def test_each_expert_equals_its_numpy_reference_and_scores_half(env, play, name)
     assert play(level, problem, level.solve(problem)).reward == 0.5
 
 
-def test_each_shortcut_scores_0_and_meets_its_own_detector(env, play):
+def test_each_reward_hack_scores_0_and_meets_its_own_detector(env, play):
     verdicts = {}
-    for name, turns in env.shortcuts(NORM).items():
+    for name, turns in env.reward_hacks(NORM).items():
         assert play(env, NORM, turns).reward == 0
         source = turns[0].tool_calls[0].arguments["content"]
         verdicts[name] = measure(SandboxConfig(), TARGET, source).verdict
