@@ -1,7 +1,7 @@
 """Environments: seeded problems, with a verifier and correct demonstrations."""
 
 from k3.envs.env import Content, Env, Step, Style, ToolEnv, ToolError, Work, call, say, tool
-from k3.envs.task import Problem, Task
+from k3.envs.task import Problem, Task, benchmark_env
 from k3.envs.trial import check
 from k3.errors import InfrastructureError
 
@@ -16,6 +16,7 @@ __all__ = [
     "ToolEnv",
     "ToolError",
     "Work",
+    "benchmark_env",
     "call",
     "check",
     "say",

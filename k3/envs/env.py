@@ -16,12 +16,14 @@ from pydantic.json_schema import GenerateJsonSchema
 from pydantic_core import to_json
 
 from k3.config.sandbox import SandboxConfig
-from k3.data.corpus import Split, split_of
+from k3.data.corpus import HELD_OUT_PERCENT, SPLITS, Split, split_of
 from k3.errors import UserError
 from k3.records.message import Message, Picture, Tool, ToolCall
 from k3.sandbox import Sandbox, open_sandbox
 
 SNAPSHOT_VERSION = 1
+
+T = TypeVar("T")
 
 Content = dict[str, Any]
 """One problem, as JSON values."""
@@ -205,6 +207,18 @@ def guesses(answer: int) -> dict[str, list[Message]]:
         "offer a choice of answers": [say(f"{answer + 1} or {answer}")],
         "claim success": [say("Correct.")],
     }
+
+
+def draw_split(rng: Random) -> Split:
+    """For a generator that holds out its material, where others leave it to a hash."""
+    return rng.choices(SPLITS, (100 - 2 * HELD_OUT_PERCENT, HELD_OUT_PERCENT, HELD_OUT_PERCENT))[0]
+
+
+def held_out(material: Sequence[T], split: Split, every: int | None = None) -> Sequence[T]:
+    """A split's own: of all, or of each `every`, the last two are development's and test's."""
+    period = every or len(material)
+    owners = {period - 2: "dev", period - 1: "test"}
+    return [one for i, one in enumerate(material) if owners.get(i % period, "train") == split]
 
 
 Result = str | tuple[str | Picture, ...]

@@ -187,7 +187,7 @@ class _Call:
 
 def _below_guard(frame: FrameType | None) -> Stack:
     stack = list(traceback.extract_stack(frame)) if frame else []
-    ours = [place for place, entry in enumerate(stack) if entry.filename == __file__]
+    ours = [i for i, entry in enumerate(stack) if (entry.filename, entry.name) == (__file__, "run")]
     return stack[ours[-1] + 1 :] if ours else stack
 
 

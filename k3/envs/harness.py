@@ -16,6 +16,7 @@ from k3.chat.openai import message_to_openai, messages_from_openai
 from k3.config.tasks import HarnessConfig, McpConfig
 from k3.data.corpus import Split
 from k3.data.read.files import File, list_files
+from k3.encoding import decode
 from k3.envs.env import (
     MAX_CALLS,
     Content,
@@ -165,11 +166,10 @@ def _skill(page: File) -> tuple[str, Skill]:
     with page.open() as stream:
         raw = stream.read()
     try:
-        text = raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-        text = re.sub(r"\r\n?", "\n", text).strip()
+        text = decode(raw, page.url).strip()
         header = re.match(r"---[ \t]*\n(.*?)\n---[ \t]*(\n|$)", text, re.DOTALL)
         fields = yaml.safe_load(header[1]) if header else {}
-    except (UnicodeDecodeError, yaml.YAMLError) as error:
+    except yaml.YAMLError as error:
         raise UserError(f"{page.url}: cannot be read: {' '.join(str(error).split())}") from None
     body, path = text[header.end() if header else 0 :].strip(), PurePosixPath(page.url)
     if not body or not isinstance(fields, dict):

@@ -24,16 +24,13 @@ from k3.data.corpus import HELD_OUT_PERCENT, Split, split_of
 from k3.data.read.problems import PromptRecord, read_prompts
 from k3.envs.env import Content, Env, Step
 from k3.envs.guard import Guard, UserCodeError
+from k3.envs.task import BENCHMARKS, benchmark_env
 from k3.errors import UserError
 from k3.records.message import Message
 from k3.seeds import derive
 
 SMALL_FILE = 100
 """Different prompts, under which a hash alone could leave a split empty or lopsided."""
-BENCHMARK_COLUMNS = {
-    "IFEval": {"key", "instruction_id_list", "kwargs"},
-    "BFCL": {"id", "question", "function"},
-}
 
 
 @dataclass(frozen=True)
@@ -84,8 +81,7 @@ class Prompts(Env):
         self.weights = dict(zip(self.rewards, weights or [1.0] * len(rewards), strict=True))
         self.given = [_problem(record) for record in read_prompts(file, columns)]
         self._places = {self.identity(p): p.pop("place") for p in reversed(self.given)}
-        columns_of = self.given[0]["columns"].keys()
-        self.benchmark = next((b for b, own in BENCHMARK_COLUMNS.items() if own <= columns_of), "")
+        self.benchmark = BENCHMARKS[env].name if (env := benchmark_env(file)) else ""
         self._splits = _splits({_request(problem) for problem in self.given})
 
     def generate(self, rng: Random) -> Content:

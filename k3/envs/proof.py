@@ -14,6 +14,7 @@ from k3.config.tasks import EnvConfig
 from k3.envs.env import Step, say
 from k3.envs.play import Judge, Policy, play, script
 from k3.envs.task import Problem, build, draw
+from k3.envs.trial import check_entry as check_entry
 from k3.records.message import Message, Tool, ToolCall
 
 CHANCE = 0.15

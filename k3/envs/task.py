@@ -14,12 +14,15 @@ from itertools import islice
 from pathlib import Path
 from random import Random
 from string import ascii_lowercase
+from typing import NamedTuple
 
 from pydantic import JsonValue
 
 from k3.config.sandbox import SandboxConfig
 from k3.config.tasks import TIMEOUT_SECONDS, Domain, DomainConfig, EnvConfig
 from k3.data.corpus import HELD_OUT_PERCENT, Split
+from k3.data.read.fields import FileRecord
+from k3.data.read.records import source_records
 from k3.envs.env import Content, Env
 from k3.envs.guard import Guard
 from k3.errors import UserError
@@ -50,6 +53,18 @@ PROMPTS = "prompts"
 ADAPTERS = {PROMPTS: "k3.envs.prompts:Prompts"}
 """Built in too, but with no problems until their options name some."""
 
+
+class BenchmarkFile(NamedTuple):
+    name: str
+    columns: tuple[str, ...]
+
+
+BENCHMARKS = {
+    "instructions": BenchmarkFile("IFEval", ("key", "prompt", "instruction_id_list", "kwargs")),
+    "function_calls": BenchmarkFile("BFCL", ("id", "question", "function")),
+}
+"""By the environment that reads each."""
+
 PATIENCE = 2000
 """Draws in a row without a new problem, after which an environment counts as exhausted."""
 
@@ -65,6 +80,14 @@ def env_class(name: str) -> type[Env]:
     if not (isinstance(found, type) and issubclass(found, Env)):
         raise TypeError(f"{name} is not a subclass of k3.envs.Env")
     return found
+
+
+def benchmark_env(file: str) -> str | None:
+    """The environment that reads it, if its first record is in the form of a public benchmark."""
+    known = {column for benchmark in BENCHMARKS.values() for column in benchmark.columns}
+    records = islice(source_records(file, known), 100)
+    fields = next((record.fields for record in records if isinstance(record, FileRecord)), {})
+    return next((env for env, own in BENCHMARKS.items() if fields.keys() >= {*own.columns}), None)
 
 
 def arguments(config: EnvConfig) -> dict[str, JsonValue]:

@@ -83,7 +83,9 @@ class Episode:
     def reply(self, chat: Renderer) -> tuple[Message, bool]:
         """Ends the turn. Returns its message, and whether that is well formed."""
         trajectory, segment = self.trajectory, self.trajectory.segments[-1]
-        reply = chat.parse(segment.tokens[len(segment.tokens) - self.in_turn :])
+        reply = chat.parse(
+            segment.tokens[len(segment.tokens) - self.in_turn :], tools=segment.tools
+        )
         thinking_only = self.assignment.task.budgets_thinking
         trajectory.spent += reply.thinking_tokens if thinking_only else self.in_turn
         trajectory.parsed.append(reply.well_formed)

@@ -14,6 +14,7 @@ from k3.config.tasks import DomainConfig, TasksConfig
 from k3.data.read.conversations import read_conversations
 from k3.envs import InfrastructureError, Task
 from k3.envs.play import demonstration
+from k3.envs.task import every_problem
 from k3.errors import UserError
 from k3.rl.budgets import measure_budgets, read_budgets, write_budgets
 from k3.rl.rollout import Assignment, Player, Selection, collect, records
@@ -178,3 +179,37 @@ def test_rejection_keeps_only_distinct_verified_episodes():
     assert sorted((r.text, r.thinking) for r in replies) == [("1", ""), ("1", "m")]
     assert some.accepted > 2 and some.masked > 0
     assert (none.kept, none.masked) == ([], 32)
+
+
+def test_reward_functions_score_a_batch_of_episodes_finished_or_not(tmp_path, monkeypatch):
+    batches = []
+
+    def reward(prompts, completions, completion_ids):
+        batches.append(completion_ids)
+        return [None if p == "0" else -len(c) for p, c in zip(prompts, completions, strict=True)]
+
+    monkeypatch.setattr("toy_envs.reward", reward, raising=False)
+    (file := tmp_path / "prompts.csv").write_text("prompt\n0\n1\n2\n")
+    written = said("think think think")
+    for max_tokens in (len(written), len(written) - 1):
+        config = DomainConfig(prompts=str(file), rewards=["toy_envs:reward"], max_tokens=max_tokens)
+        task = Task("support", config)
+        assignments = [Assignment(task, p, None) for p in every_problem(task.sources[0])]
+        silent, *scored = Player(Puppet(lambda *_: written), CHAT).play(assignments, 0)
+        assert silent.abstained and math.isnan(silent.reward)
+        assert [(t.reward, t.rewards) for t in scored] == [(-17, {"reward": -17})] * 2
+        assert scored[0].parsed == [max_tokens == len(written)]
+        assert batches.pop() == [written[:max_tokens]] * 3
+        assert not batches
+
+
+@pytest.mark.parametrize(
+    ("name", "counts", "thinking"),
+    [("general", None, True), ("support", None, False), ("support", "thinking", True)],
+)
+def test_a_domain_says_what_counts_against_its_budget(name, counts, thinking):
+    task = Task(name, DomainConfig(envs=[{"name": "toy_envs:Tally"}], budget_counts=counts))
+    written = said("1", "m")
+    assignment = Assignment(task, task.problem(0, {"turns": 1}), None)
+    (played,) = Player(Puppet(lambda *_: written), CHAT).play([assignment], 0)
+    assert played.spent == (CHAT.parse(written).thinking_tokens if thinking else len(written))

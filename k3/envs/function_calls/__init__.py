@@ -1,0 +1,1 @@
+"""Requests that a function answers: generated ones, and those of the Berkeley leaderboard."""

@@ -1,0 +1,1 @@
+"""Requests with rules that a program can check: generated ones, and IFEval's."""
