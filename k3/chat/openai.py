@@ -4,13 +4,19 @@ import base64
 import json
 import math
 import reprlib
+from collections.abc import Iterator, Mapping
 from typing import Any, TypeVar
 
 from k3.chat.images import png_bytes, read_image
 from k3.errors import UserError
 from k3.records.message import Image, Message, Role, Tool, ToolCall
 
-# The JSON in a tool call.
+Schema = Mapping[str, Any]
+
+JSON_TYPES = ("string", "number", "boolean", "null", "object", "array")
+SCHEMA_NOTES = {"type", "title", "description", "default", "examples", "$schema"}
+SCHEMA_NOTES |= {"$defs", "definitions"}
+"""Beside the type, the keywords that do not narrow what a schema allows."""
 
 
 def json_type(value: object) -> str:
@@ -26,6 +32,25 @@ def json_type(value: object) -> str:
         case dict():
             return "object"
     return "array"
+
+
+def schema_variants(schema: Schema, root: Schema) -> Iterator[tuple[str, Schema]]:
+    """A schema as alternatives of one type each, by the names that JSON's types have."""
+    said = schema.keys() - SCHEMA_NOTES
+    if said == {"$ref"}:
+        _, section, name = [*str(schema["$ref"]).split("/", 2), "", ""][:3]
+        if isinstance(target := root.get(section, {}).get(name), dict):
+            yield from schema_variants(target, root)
+    elif said == {"anyOf"} and "type" not in schema:
+        for choice in schema["anyOf"]:
+            yield from schema_variants(choice, root)
+    else:
+        listed = schema.get("enum", [schema["const"]] if "const" in schema else None)
+        given = schema.get("type", JSON_TYPES)
+        for kind in [given] if isinstance(given, str) else given:
+            name = "number" if kind == "integer" else kind
+            if listed is None or name in map(json_type, listed):
+                yield name, {**schema, "type": kind}
 
 
 def read_json(text: str) -> Any:
@@ -61,8 +86,6 @@ def _finite(text: str) -> float:
 
 _DECODER = json.JSONDecoder(parse_float=_finite, parse_constant=_finite)
 
-
-# Messages and tools in the JSON of OpenAI's chat API, both ways.
 
 _T = TypeVar("_T", str, list[Any], dict[str, Any])
 

@@ -195,7 +195,7 @@ def _call(
             keys = {json.dumps(item, sort_keys=True): key for key, item in value.items()}
             roles = [keys.get(json.dumps(part, sort_keys=True)) for part in (_ARGUMENTS, name)]
             if roles[0] and roles[1]:
-                return JsonCall(roles[0], roles[1]), brace.start(), end
+                return JsonCall(roles[0], roles[1], "id" in value), brace.start(), end
     if found := PythonCall().read(text, at, ()):
         return PythonCall(), at, found[1]
     tagged = re.compile(f"{name}(.*?)qcount(.+?)4321(.+?)qtext(.+?)Qvalue", re.DOTALL)

@@ -12,7 +12,15 @@ from dataclasses import dataclass
 from functools import cache, cached_property
 from typing import Any, Literal
 
-from k3.chat.openai import read_arguments, read_json, read_json_at, tool_to_openai
+from k3.chat.openai import (
+    Schema,
+    json_type,
+    read_arguments,
+    read_json,
+    read_json_at,
+    schema_variants,
+    tool_to_openai,
+)
 from k3.chat.published import TransformersTokenizer
 from k3.chat.renderer import Delta, Reply
 from k3.records.message import Message, Tool, ToolCall
@@ -35,6 +43,7 @@ class JsonCall:
 
     arguments_key: str
     name_key: str
+    has_id: bool
 
     def read(self, text: str, at: int, tools: Sequence[Tool]) -> Found:
         fields, end = read_json_at(text, at)
@@ -86,13 +95,12 @@ class TaggedCall:
         name = _NAME.match(text, at)
         if not name or not (found := _loose(self.after_name).match(text, name.end())):
             return None
-        schemas = next((t.parameters.get("properties") for t in tools if t.name == name[0]), None)
+        schema = next((tool.parameters for tool in tools if tool.name == name[0]), {})
         arguments, end = {}, found.end()
         while found := self._argument.match(text, end):
             (key, as_text, value), end = found.groups(), found.end()
             if self.before_text == self.before_json:
-                schema = (schemas or {}).get(key)
-                as_text = isinstance(schema, dict) and schema.get("type") == "string"
+                as_text = _means_text(value, key, schema)
             arguments[key] = value if as_text else _value(value)
         return ToolCall(name[0], arguments), end
 
@@ -132,6 +140,14 @@ def _keywords(source: str) -> dict[str, Any] | None:
             given = {keyword.arg: ast.literal_eval(keyword.value) for keyword in call.keywords}
             return dict(read_json(json.dumps(given)))
     return None
+
+
+def _means_text(written: str, key: str, schema: Schema) -> bool:
+    try:
+        kinds = {kind for kind, _ in schema_variants(schema["properties"][key], schema)}
+    except (LookupError, TypeError, AttributeError, RecursionError):  # It is no schema of this.
+        return False
+    return "string" in kinds and json_type(_value(written)) not in kinds - {"string"}
 
 
 def _value(text: str) -> Any:

@@ -151,6 +151,8 @@ class ServeConfig(Section):
     """The longest reply, and the default."""
     body_mb: PositiveInt = 16
     """The largest request, pictures included."""
+    image_tokens: PositiveInt = 1024
+    """A larger image is scaled down to so many tokens of 28 x 28 pixels, over all its frames."""
     prefill_tokens: PositiveInt = 256
     """Tokens of prompts that one pass reads."""
     long_prefill_tokens: PositiveInt = 16

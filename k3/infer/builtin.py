@@ -180,7 +180,20 @@ class BuiltinEngine(Engine):
             images = Images.pack(
                 [p for job, end in chunks.items() for p in job.prompt.pictures_in(job.read, end)]
             )
-        self._target.read(rows, Batch(torch.from_numpy(tokens), torch.from_numpy(bounds), images))
+        batch = Batch(torch.from_numpy(tokens), torch.from_numpy(bounds), images)
+        hidden = self._target.read(rows, batch)
+        for (job, end), first in zip(chunks.items(), bounds[-len(chunks) - 1 :], strict=False):
+            if job.sampling.score_prompt:
+                self._score_prompt(job, hidden[first:], job.prompt.tokens[job.read + 1 : end + 1])
+
+    def _score_prompt(self, job: OpenRequest, hidden: Tensor, targets: Ints) -> None:
+        if not len(targets):
+            return
+        log_probs = self._target.logits(hidden[: len(targets)]).log_softmax(1)
+        own = torch.from_numpy(targets[:, None]).to(log_probs.device)
+        ids = torch.cat([log_probs.topk(job.sampling.alternatives).indices, own], 1)
+        pairs = zip(ids.tolist(), log_probs.gather(1, ids).tolist(), strict=True)
+        job.prompt_scores += [dict(zip(*pair, strict=True)) for pair in pairs]
 
     def _start(self, jobs: Sequence[OpenRequest]) -> Ints:
         for job in jobs:
@@ -208,6 +221,7 @@ class BuiltinEngine(Engine):
         self._scheduler.remove(jobs)
         for job in jobs:
             del self._jobs[job.ticket]
+            self._sampler.steerers.pop(job.row, None)
 
     def _writing(self, job: OpenRequest) -> bool:
         return job.row >= 0 and not job.marks
@@ -237,4 +251,5 @@ class BuiltinEngine(Engine):
             written.entropies[span].copy(),
             job.cached if job.row >= 0 else 0,
             written.alternatives[job.row][start:] if writing else [],
+            [] if start else job.prompt_scores,
         )

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Mapping, Sequence, Sized
 from dataclasses import dataclass, field, replace
-from typing import Literal, Protocol
+from typing import TYPE_CHECKING, Literal, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,6 +10,9 @@ from torch import Tensor
 
 from k3.records.batch import Example, Patches
 from k3.seeds import derive
+
+if TYPE_CHECKING:
+    from k3.infer.steering import Steerer
 
 Finish = Literal["stop", "length", "paused"]
 
@@ -43,6 +46,10 @@ class Sampling:
     """0 keeps every token."""
     alternatives: int = 0
     """How many of the likeliest tokens to report at each position."""
+    steerer: "Steerer | None" = None
+    """Changes the logits of one request. Only the built-in engine takes one."""
+    score_prompt: bool = False
+    """Only the built-in engine does. It then reads the whole prompt, whatever is cached."""
 
     @property
     def stop_ids(self) -> list[int]:
@@ -70,6 +77,8 @@ class Completion:
     """Tokens of the prompt that the prefix cache supplied."""
     alternatives: list[dict[int, float]] = field(default_factory=list)
     """Log-probabilities of the likeliest tokens at each position, if they were asked for."""
+    prompt_scores: list[dict[int, float]] = field(default_factory=list)
+    """The same at temperature 1 for each token of the prompt but the first, that token's too."""
 
 
 class Engine(Protocol):

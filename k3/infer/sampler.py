@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from k3.infer.engine import Sampling
+from k3.infer.steering import Steerer
 from k3.kernels.sample import sample
 from k3.model.cache import Ints
 
@@ -31,6 +32,7 @@ class Sampler:
         self.seeds, self.top_k, self.alternatives = np.zeros((3, rows), np.int64)
         self.ranks = np.zeros(rows, bool)
         """Whether a row needs its logits sorted."""
+        self.steerers: dict[int, Steerer] = {}
 
     def assign(self, row: int, sampling: Sampling, seed: int) -> None:
         self.temperatures[row] = sampling.temperature if sampling.temperature >= COLDEST else 0
@@ -38,9 +40,28 @@ class Sampler:
         self.top_p[row], self.top_k[row] = sampling.top_p, sampling.top_k
         self.alternatives[row] = sampling.alternatives
         self.ranks[row] = sampling.top_p < 1 or sampling.top_k or sampling.alternatives
+        if sampling.steerer:
+            self.steerers[row] = sampling.steerer
 
     def draw(self, logits: Tensor, rows: Ints, positions: Ints) -> Draws:
         """logits: [draws, vocabulary], for the token at `positions[i]` of row `rows[i]`."""
+        if not self.steerers:
+            return self._draw(logits, rows, positions)
+        latest: dict[int, int] = {}
+        for draw, row in enumerate(rows.tolist()):
+            if steerer := self.steerers.get(row):
+                # A guess stands only if it is the draw before, so that draw is what to go on from.
+                if row in latest:
+                    own = slice(latest[row], latest[row] + 1)
+                    steerer.add(int(self._draw(logits[own], rows[own], positions[own]).tokens[0]))
+                steerer.adjust(logits[draw], int(positions[draw]), float(self.temperatures[row]))
+                latest[row] = draw
+        draws = self._draw(logits, rows, positions)
+        for row, draw in latest.items():
+            self.steerers[row].add(int(draws.tokens[draw]))
+        return draws
+
+    def _draw(self, logits: Tensor, rows: Ints, positions: Ints) -> Draws:
         floors, alternatives = np.full(len(rows), -np.inf, np.float32), {}
         if len(ranked := self.ranks[rows].nonzero()[0]):
             floors[ranked], likeliest = self._rank(logits[ranked], rows[ranked])

@@ -291,6 +291,7 @@ class OpenRequest:
     handed: PrefixEntry | None = None
     """What its leader read for it, which the prefix cache may have been too small to keep."""
     long: bool = False
+    prompt_scores: list[dict[int, float]] = field(default_factory=list)
 
     @property
     def claim(self) -> int:
@@ -367,13 +368,14 @@ class Scheduler:
             if job.leader and job.leader.ticket in self.reading and job.leader.saved <= job.saved:
                 continue
             hits = [hit for hit in (self.prefixes.find(job.chain), job.handed) if hit]
-            entry = max(hits, key=lambda hit: hit.length, default=None)
+            reuses = self.prefixes.enabled and not job.sampling.score_prompt
+            entry = max(hits, key=lambda hit: hit.length, default=None) if reuses else None
             job.cached = job.read = job.saved = entry.length if entry else 0
             job.long = len(job.chain) - job.read > self.long_from
             job.leader = None
             if job.read < len(job.chain):
                 leader = leaders.setdefault(job.outlook, job)
-                if leader is not job and self.prefixes.enabled and self._follow(job, leader):
+                if leader is not job and reuses and self._follow(job, leader):
                     continue
                 self.reading[job.ticket] = job
                 job.marks = self._marks(job)

@@ -40,8 +40,10 @@ class Target:
     def new_cache(self, rows: int = 0) -> Cache:
         return (Cache if isinstance(self.model, K3) else PagedCache)(rows, self.model.device)
 
-    def read(self, rows: Ints, batch: Batch) -> None:
-        self._note(rows, self.feed(rows, batch), batch.cu_seqlens.numpy()[1:] - 1)
+    def read(self, rows: Ints, batch: Batch) -> Tensor:
+        hidden = self.feed(rows, batch)
+        self._note(rows, hidden, batch.cu_seqlens.numpy()[1:] - 1)
+        return hidden
 
     def feed(self, rows: Ints, batch: Batch, *, tentative: bool = False) -> Tensor:
         """Returns the head's input, [tokens, hidden_size]."""

@@ -120,6 +120,11 @@ class VLLMEngine(Engine):
     def submit(self, request: Request, sampling: Sampling) -> int:
         from vllm.sampling_params import RequestOutputKind, SamplingParams
 
+        if sampling.steerer or sampling.score_prompt:
+            raise UserError(
+                "penalties, logit_bias, min_p, an enforced format or tool call, and a prompt's "
+                "log-probabilities need the built-in engine, and this site's is vLLM"
+            )
         prompt = Prompt.of(request, self.limits, self.compute.engine.vllm.context)
         stops = [*sampling.stop_ids, self.limits.placeholder]
         parameters = SamplingParams(
