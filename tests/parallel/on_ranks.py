@@ -18,6 +18,7 @@ from k3.config.compute import Compute, ParallelConfig
 from k3.config.model import LoRAConfig, ModelConfig
 from k3.config.optimizer import OptimizerConfig
 from k3.config.rl import PolicyConfig
+from k3.model.balance import QuantileBalancer
 from k3.model.lora import merge_lora
 from k3.model.parallel.mesh import Mesh
 from k3.pipeline.job import Job
@@ -25,10 +26,8 @@ from k3.records.batch import Batch, Example
 from k3.records.storage import Storage
 from k3.records.store import WorkFolder
 from k3.rl.loss import PolicyLoss
-from k3.train import Learner
-from k3.train import loading as opening
+from k3.train import Learner, loading
 from k3.train.acceptance import Acceptance
-from k3.train.balance import QuantileBalancer
 from k3.train.next_token import NextToken, read
 
 SHAPE = ModelConfig(
@@ -45,7 +44,7 @@ SHAPE = ModelConfig(
 # The threshold is low enough for QK-clip to act. With the usual epsilon, AdamW would turn an error
 # of 1e-9 in a gradient that happens to be near zero into a tenth of a step.
 OPTIMIZER = OptimizerConfig(lr=3e-3, qk_clip=0.5, epsilon=1e-6)
-TIMINGS = {"tokens_per_second", "peak_share", "peak_memory"}
+TIMINGS = {"tokens_per_second", "mfu", "peak_share", "peak_memory"}
 TIMINGS |= {"sampling_seconds", "grading_seconds", "training_seconds"}
 LENGTHS = ((47, 3, 25, 2, 31, 12, 9), (4, 3), (2,), (26, 26, 19))
 """Of each step's examples: more than ranks, fewer, and fewer tokens than ranks."""
@@ -74,7 +73,7 @@ def serve(pipe, link):
 
 def store_parent(folder, shape=SHAPE):
     """Its mixes are not neutral, and its first two experts, a whole rank's, are never chosen."""
-    model, generator = opening.fresh(shape, Compute(), 0), torch.Generator().manual_seed(0)
+    model, generator = loading.fresh(shape, Compute(), 0), torch.Generator().manual_seed(0)
     for name, tensor in model.state_dict().items():
         if "res_proj" in name or "correction_bias" in name:
             tensor.normal_(0, 0.1, generator=generator)
@@ -143,9 +142,9 @@ class Training:
 
     def learner(self, parent, site):
         if self.kind == "draft":
-            model = opening.drafting(parent, site, 0)
+            model = loading.drafting(parent, site, 0)
         else:
-            model = opening.stored(parent, site, 0, qat=self.qat, lora=self.lora)
+            model = loading.stored(parent, site, 0, qat=self.qat, lora=self.lora)
         balancer = QuantileBalancer() if self.kind == "pretrain" else None
         learner = Learner(model, OPTIMIZER, 30, site, balancer)
         learner.pinned = Pinned(parent) if balancer and site.precision == "fp32" else None
@@ -153,7 +152,7 @@ class Training:
 
     def step(self, learner, index):
         if getattr(learner, "pinned", None):
-            learner.balancer = learner.pinned.balancer(learner.model, index)
+            learner.model.balance_with(learner.pinned.balancer(learner.model, index))
         batch = examples(index, replay=self.kind == "rl")
         objective = {
             "pretrain": NextToken(0.3),
@@ -179,6 +178,24 @@ def train(parent, site, training=Training(), first=0, restore=None, save=None):
     reading = read(learner.model, examples(0), site)
     metrics.append({"nats": reading.nats, "tokens": reading.tokens})
     return metrics, weights(learner) | {"loads": reading.loads}
+
+
+def train_published(folder, site, name, lora, out):
+    """Two steps on groups that share a prompt, with a checkpoint and a new learner in between."""
+    config = OptimizerConfig(name=name, lr=3e-3, epsilon=1e-4)
+    losses, rng = [], np.random.default_rng(0)
+    for step in range(2):
+        learner = Learner(loading.stored(folder, site, 0, lora=lora), config, 30, site)
+        if step:
+            learner.restore(out)
+        prompts = rng.integers(64, size=(3 - 2 * step, 5)).tolist()
+        weights = np.array([0, 0, 0, 0, 1, 1, 1], np.float32)
+        group = [Example([*p, *rng.integers(64, size=3)], weights) for p in prompts for _ in "abc"]
+        losses.append(learner.step(NextToken(), group)["loss"])
+        learner.save(out)
+        learner.mesh.world.wait()
+    checkpoint.save(learner.model, out / "model")
+    return losses
 
 
 def train_and_export(parent, site, training, folder, packed):
@@ -231,9 +248,9 @@ class Allocations(TorchDispatchMode):
 def build(source, site):
     with Allocations() as allocations:
         if isinstance(source, Path):
-            model = opening.stored(source, site, 0)
+            model = loading.stored(source, site, 0)
         else:
-            model = opening.fresh(source, site, 0)
+            model = loading.fresh(source, site, 0)
     return allocations.peak, dict(model.state_dict())
 
 

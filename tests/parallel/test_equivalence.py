@@ -16,7 +16,7 @@ from k3.config.model import LoRAConfig
 from k3.model import K3
 from k3.model.initialize import initialize
 from k3.model.lora import add_lora
-from k3.train import loading as opening
+from k3.train import loading
 
 MESHES = {
     "zero-1": {"data": 4},
@@ -149,10 +149,10 @@ def test_a_fresh_model_on_any_mesh_is_the_one_that_a_process_draws(ranks):
     assert seen == whole.keys()
 
 
-def test_opening_with_lora_equals_adding_it_to_a_loaded_model(parent):
+def test_loading_with_lora_equals_adding_it_to_a_loaded_model(parent):
     expected = checkpoint.load(parent)
     add_lora(expected, LORA, 5)
-    opened = opening.stored(parent, compute(), 5, lora=LORA)
+    opened = loading.stored(parent, compute(), 5, lora=LORA)
     torch.testing.assert_close(opened.state_dict(), expected.state_dict(), atol=0, rtol=0)
     trains = [[p.requires_grad for p in model.parameters()] for model in (opened, expected)]
     assert trains[0] == trains[1]
@@ -222,6 +222,31 @@ def test_on_the_same_mesh_a_rank_reads_only_its_part_and_goes_on_bit_for_bit(
         ranks(train, parent, site, Training(steps=2)),
     )
     torch.testing.assert_close(resumed[0][1], unbroken[0][1], atol=0, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("kind", "mesh", "optimizer", "lora"),
+    [
+        ("llama", "zero-1", "adamw", None),
+        ("granitemoe", "zero-2", "muon", None),
+        ("lfm2", "zero-2", "adamw", LORA),
+    ],
+)
+def test_a_published_model_on_four_ranks_equals_one_process(
+    ranks, published, tmp_path, kind, mesh, optimizer, lora
+):
+    folder, one, four = published(kind), tmp_path / "one", tmp_path / "four"
+    one.mkdir(), four.mkdir()
+    losses = on_ranks.train_published(folder, compute(), optimizer, lora, one)
+    for own in ranks(
+        on_ranks.train_published, folder, compute(**MESHES[mesh]), optimizer, lora, four
+    ):
+        assert own == pytest.approx(losses, rel=1e-4)
+    start, ours, theirs = (
+        checkpoint.load(f).state_dict() for f in (folder, four / "model", one / "model")
+    )
+    torch.testing.assert_close(ours, theirs, atol=2e-5, rtol=0)
+    assert max((ours[name] - start[name]).abs().max() for name in start) > 1e-3
 
 
 def test_ranks_with_different_examples_say_so(ranks, parent):
