@@ -8,8 +8,10 @@ import json
 import logging
 import math
 import shutil
+import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 from huggingface_hub.errors import StrictDataclassError
@@ -66,8 +68,11 @@ def parameter_counts(folder: Path) -> tuple[int, int]:
 
 
 def meta_module(folder: Path) -> PreTrainedModel:
-    with torch.device("meta"):
-        return _unfilled(folder)
+    try:
+        with torch.device("meta"):
+            return _unfilled(folder)
+    except (ArithmeticError, KeyError, RuntimeError, TypeError, ValueError) as error:
+        raise UserError(f"{folder / CONFIG}: describes no possible model: {error!r}") from None
 
 
 def _unfilled(folder: Path) -> PreTrainedModel:
@@ -108,10 +113,14 @@ def _read_config(folder: Path) -> PreTrainedConfig:
             if isinstance(layers, int) and layers > MOST_LAYERS:
                 raise UserError(f"{path}: {key} is {layers}, and k3 takes at most {MOST_LAYERS}")
     try:
-        config: PreTrainedConfig = AutoConfig.from_pretrained(
-            folder, trust_remote_code=hub.trusts_remote_code()
-        )
-    except (ValueError, TypeError, KeyError, StrictDataclassError) as error:
+        config: PreTrainedConfig
+        if brings_code and hub.trusts_remote_code():
+            config = AutoConfig.from_pretrained(folder, trust_remote_code=True)
+        else:
+            with tempfile.TemporaryDirectory() as clean:  # The library takes no byte-order mark.
+                _write_options(options, Path(clean))
+                config = AutoConfig.from_pretrained(clean, trust_remote_code=False)
+    except (ArithmeticError, KeyError, TypeError, ValueError, StrictDataclassError) as error:
         raise UserError(f"{path}: {' '.join(str(error).split())}") from None
     has_class = type(config) in MODEL_FOR_CAUSAL_LM_MAPPING
     if config.is_encoder_decoder or not (has_class or (brings_code and hub.trusts_remote_code())):
@@ -153,10 +162,12 @@ def _scan(folder: Path) -> dict[str, shards.TensorLocation]:
 
 def _read_plain(folder: Path) -> PreTrainedModel:
     _scan(folder)
+    config = _read_config(folder)
     module: PreTrainedModel
     module, report = AutoModelForCausalLM.from_pretrained(
         folder,
-        config=_read_config(folder),
+        config=config,
+        generation_config=_read_generation(folder, config),
         dtype=torch.float32,
         use_safetensors=True,
         trust_remote_code=hub.trusts_remote_code(),
@@ -191,9 +202,18 @@ def _read_packed(folder: Path) -> PreTrainedModel:
         values = packed[name].upright(unpack_mxfp4(*parts)) if name in packed else parts[0]
         _refuse(folder, [f"misshapen {name}"] * (values.shape != target.shape))
         target.copy_(values)
-    if (folder / GENERATION).is_file():
-        module.generation_config = GenerationConfig.from_pretrained(folder)
+    module.generation_config = _read_generation(folder, module.config)
     return module
+
+
+def _read_generation(folder: Path, config: PreTrainedConfig) -> GenerationConfig:
+    """The library would pass over a file that it cannot parse, and lose its stop ids."""
+    if not (path := folder / GENERATION).is_file():
+        return GenerationConfig.from_model_config(config)
+    try:
+        return GenerationConfig.from_dict(schema.parse(schema.read_bytes(path), path))
+    except (TypeError, ValueError) as error:
+        raise UserError(f"{path}: {' '.join(str(error).split())}") from None
 
 
 def _untied(state: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -211,9 +231,11 @@ def save(
     alone: bool = False,
     shard_bytes: float = 5e9,
 ) -> None:
-    """The first rank writes. With `rounded`, the weights are those that QAT computes with, as
-    another tool needs them; without it, those that training goes on from. With `alone`,
-    this rank writes, and waits for no other."""
+    """The first rank writes; with `alone` this one does, and waits for no other.
+
+    With `rounded` the weights are those that QAT computes with, as another tool needs them, and
+    without it those that training goes on from.
+    """
     assert isinstance(model, TransformersLM)
     precision = Quantization(model.precision.weights or packed, model.precision.activations)
     hf_weights.check_quantization(model.matrices, precision)
@@ -224,9 +246,9 @@ def save(
             (folder / PACKED).mkdir()
             shards.write(_packed_state(model), folder / PACKED, shard_bytes, RankGroup())
             model.module.config.save_pretrained(folder)
+            model.module.generation_config.to_json_file(folder / GENERATION)
         else:
             _save_pretrained(model.module, model.plain_state(rounded=rounded), folder, shard_bytes)
-        model.module.generation_config.to_json_file(folder / GENERATION)
         _record(folder, Quantization() if rounded else precision)
         if model.draft:
             model.draft.save(folder)
@@ -264,6 +286,7 @@ def _save_pretrained(
             module.save_pretrained(folder, state_dict=state, max_shard_size=int(shard_bytes))
     finally:
         module.generation_config = generation
+    generation.to_json_file(folder / GENERATION)
     for path in folder.glob("*.safetensors"):
         shutil.copymode(folder / CONFIG, path)
 
@@ -276,6 +299,10 @@ def _record(folder: Path, precision: Quantization) -> None:
             mxfp4_weights=precision.weights, mxfp8_activations=precision.activations
         )
         options["k3"] = settings.model_dump(exclude={"draft_fusion"})
+    _write_options(options, folder)
+
+
+def _write_options(options: dict[str, Any], folder: Path) -> None:
     (folder / CONFIG).write_text(json.dumps(options, indent=2, sort_keys=True) + "\n")
 
 
@@ -288,10 +315,7 @@ def copy(source: Path, destination: Path, shard_bytes: float) -> None:
     tensors = ((name, tensor.read()) for name, tensor in stored.items())
     shards.write(tensors, weights, shard_bytes, RankGroup())
     _copy_draft(source, destination)
-    if hub.trusts_remote_code():
-        for path in source.glob("*.py"):
-            shutil.copyfile(path, destination / path.name)
-    shutil.copyfile(source / CONFIG, destination / CONFIG)
+    _write_options(hub.read_options(source), destination)
 
 
 def export(source: Path, destination: Path) -> None:

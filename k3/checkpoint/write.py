@@ -1,5 +1,6 @@
 """From a model, or from another checkpoint, to a folder in the official layout."""
 
+import codecs
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
@@ -86,7 +87,9 @@ def copy_companions(source: Path, destination: Path) -> None:
     """The tokenizer, the licence and the like; a published model's code only if it is trusted."""
     patterns = (*COMPANIONS, *["*.py"] * (hub.trusts_remote_code() and hub.is_published(source)))
     for path in {path for pattern in patterns for path in source.glob(pattern)}:
-        if path.is_file():
+        if path.suffix == ".json" and path.is_file():  # `transformers` takes no byte-order mark.
+            (destination / path.name).write_bytes(path.read_bytes().removeprefix(codecs.BOM_UTF8))
+        elif path.is_file():
             shutil.copyfile(path, destination / path.name)
 
 

@@ -58,7 +58,7 @@ class Learner:
     ) -> None:
         """`steps` is the schedule's length. Without a balancer the routers' biases stay frozen."""
         self.model, self.config, self.steps, self.compute = model, config, steps, compute
-        self.balancer, self.mesh = balancer, model.mesh
+        self.mesh = model.mesh
         self.optimizer = ShardedMuon(model, config)
         self.meter = Meter(meta_model_of(model), compute, self.mesh.world.size)
         self.done = 0

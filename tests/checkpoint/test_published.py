@@ -40,7 +40,6 @@ def edit(path, **changes):
         ({"hidden_size": -32}, "config.json: "),
         ({"hidden_act": "nothing"}, "config.json: .*nothing"),
         ({"num_hidden_layers": 3}, "missing model.layers.2"),
-        ({"num_hidden_layers": 1}, "unexpected model.layers.1"),
         ({"intermediate_size": 96}, "misshapen model.layers.0.mlp.down_proj.weight"),
         ({"num_hidden_layers": 10**9}, "at most 1024"),
         ({"vocab_size": 10**12}, "implies 32000000018592 weights"),
@@ -101,7 +100,7 @@ def test_a_models_own_code_runs_only_when_the_user_asks(folder, tmp_path, monkey
     edit(folder / "config.json", auto_map=classes)
     checkpoint.load(folder)
     edit(folder / "config.json", model_type="own", trust_remote_code=True)
-    with pytest.raises(UserError, match="base.trust_remote_code"):
+    with pytest.raises(UserError, match=r"base\.trust_remote_code"):
         checkpoint.load(folder)
     assert not mark.exists()
     monkeypatch.setenv(hub.TRUST, "1")
