@@ -62,6 +62,11 @@ SAVED = {
     "a.jsonl.bz2": bz2.compress(LINES.encode()),
     "a.jsonl.xz": lzma.compress(LINES.encode()),
     "pasted.jsonl": f"```json\n// exported today\n{LINES}# end\n```",
+    "comma.jsonl": LINES.replace("}", ", }"),
+    "typed.json": f"[\n{LINES.replace('}', ',},')}]",
+    "no-commas.json": f"[\n{LINES}]",
+    "pretty.jsonl": ",\n".join(json.dumps({"text": t}, indent=2) for t in TEXTS),
+    "glued.jsonl": LINES.replace("\n", "", 1) + '{"text": null}',
     "clean.csv": TABLE,
     "pasted.csv": f"```csv\n{TABLE}```\n",
     "spaced.csv": f'id, text\n1, "{TEXTS[0]}"\n2, two\n',
@@ -77,6 +82,18 @@ SAVED = {
 @pytest.mark.parametrize("name", SAVED)
 def test_a_file_as_people_save_it_reads_like_the_clean_one(save, name):
     assert texts(save(name, SAVED[name])) == TEXTS
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "cp1252", "utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("text", ["São João não é", "Perché è così?", "It is 20° and £5", "año"])
+def test_a_short_text_is_not_taken_for_another_encoding(save, text, encoding):
+    assert texts(save("a.txt", text.encode(encoding))) == [text]
+
+
+def test_an_accent_after_a_long_run_of_ascii_decides_the_encoding(save, monkeypatch):
+    monkeypatch.setattr(limits, "CHUNK", 64)
+    text = "plain words\n" * 100 + "mañana\n"
+    assert texts(save("a.txt", text.encode("cp1252"))) == [text]
 
 
 def test_another_script_in_a_legacy_encoding_is_recognised_and_said_so(save, caplog):

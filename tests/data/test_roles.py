@@ -245,7 +245,7 @@ def test_a_problem_keeps_its_whole_statement_and_gold(problem, record, question,
 )  # fmt: skip
 def test_a_gold_that_may_have_a_decimal_comma_is_named(save, caplog, table, warned):
     read_records(save("a.csv", table), problem_of, KEYS)
-    assert ("a.csv:2: an answer's comma" in caplog.text) == warned
+    assert ("a.csv:2: an answer is ambiguous" in caplog.text) == warned
 
 
 def test_assertions_are_tests(problem):

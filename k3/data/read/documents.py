@@ -19,18 +19,19 @@ from k3.encoding import DAMAGE, decode
 from k3.errors import UserError
 
 _MARKUP = ("text/html", "application/xhtml+xml")
-OPEN_TAGS = 1024
-"""The time to parse a page grows with its size times its depth."""
+OPEN_TAGS = 512
+"""The time to parse a page grows with its size times its depth. Browsers stop here too."""
 _TAG = re.compile(
-    r"<!--.*?(?:-->|\Z)|<(script|style)\b.*?(?:</\1|\Z)|<(/?)([a-z][^\s/<>]*+)[^<>]*+>",
+    r"<!--.*?(?:-->|\Z)|<(script|style)\b.*?(?:</\1|\Z)|<(/?)([a-z][^\s/<>]*+)([^<>]*+)>",
     re.DOTALL | re.IGNORECASE,
 )
-_CLOSE_THEMSELVES = frozenset(
+_NEVER_NEST = frozenset(
     """
-    area base br col embed hr img input link meta param source track wbr a p li dd dt option tr td
-    th tbody thead tfoot path circle ellipse line polygon polyline rect stop use
+    area base br col embed hr img input link meta param source track wbr
+    a p li dd dt option tr td th tbody thead tfoot
     """.split()  # noqa: SIM905
 )
+_SHAPES = ("path", "circle", "ellipse", "line", "polygon", "polyline", "rect", "stop", "use")
 
 
 def html_text(markup: str) -> str:
@@ -95,9 +96,14 @@ def _decoded(raw: bytes, charset: str | None) -> str:
 def _too_deep(markup: str) -> bool:
     if markup.count("<") <= OPEN_TAGS:
         return False
-    unclosed, depth = Counter[str](), 0
-    for _, closing, name in _TAG.findall(markup):
-        if (name := name.lower()) and name not in _CLOSE_THEMSELVES:
+    unclosed, depth, item = Counter[str](), 0, ""
+    for _, closing, name, rest in _TAG.findall(markup):
+        name = name.lower()
+        # An item ends the one before it, unless that is of another kind of list.
+        nests = not closing and item == "li" and name in ("dd", "dt")
+        item = "" if closing else name if name in ("li", "dd", "dt") else item
+        closed = name in _NEVER_NEST or (name in _SHAPES and rest.endswith("/"))
+        if nests or (name and not closed):
             step = -min(1, unclosed[name]) if closing else 1
             unclosed[name] += step
             if (depth := depth + step) > OPEN_TAGS:

@@ -56,7 +56,7 @@ def json_records(file: File, keys: Collection[str]) -> Iterator[FileRecord | Bro
 
 def _json_line(place: Place, line: str) -> Iterator[FileRecord | Broken]:
     """One record, or two where files were joined without a line break."""
-    at = 0
+    at, line = 0, _TOKEN.sub(_strict_token, line) if re.search(r",\s*[\]}]", line) else line
     while (gap := _GAP.match(line, at + line.startswith(",", at))) and gap.end() < len(line):
         try:
             value, at = _DECODER.raw_decode(line, gap.end())

@@ -44,8 +44,6 @@ LONGEST_ANSWER = 200
 
 _BOX = re.compile(r"\\(?:boxed|fbox)(?![a-zA-Z])\s*")
 _LETTERED = re.compile(r"\(?([A-Z])[.):]\s*(.*)", re.DOTALL)
-_DECIMAL_COMMA = re.compile(r"-?\d+(\.\d{3})*,\d+")
-_THOUSANDS = re.compile(r"-?[1-9]\d{0,2},\d{3}")
 
 
 @dataclass(frozen=True)
@@ -141,11 +139,11 @@ def problem_of(record: FileRecord) -> ProblemRecord | Exercise:
         lines = {name: f"{name}. {text}" for name, text in choices.items()}
         question = "\n".join([question, *lines.values(), "Answer with the letter."])
         answers = [letter, lines[letter]]
-    elif _DECIMAL_COMMA.fullmatch(gold := answers[0]) and (
-        record.separator == ";" or not _THOUSANDS.fullmatch(gold)
-    ):
-        doubt = "an answer's comma is not read as a decimal mark; if it is one, write a point"
-        record.doubts[doubt] = repr(gold)
+    elif record.separator and re.fullmatch(r"-?\d+\.0", answers[0]):  # A column of floats.
+        answers.append(answers[0].removesuffix(".0"))
+    elif _is_ambiguous(answers[0], record.separator):
+        doubt = "an answer is ambiguous as a number, and is read as written; write it like -1234.5"
+        record.doubts[doubt] = repr(answers[0])
     return ProblemRecord(record.place, question, tuple(answers), working.strip(), tuple(earlier))
 
 
@@ -205,6 +203,14 @@ def _gold(record: FileRecord) -> tuple[list[str], str]:
     if not answer.strip():
         raise record.lacks("`answer` or `tests`")
     return [answer.strip(), *listed[1:]], working
+
+
+def _is_ambiguous(gold: str, separator: str) -> bool:
+    """`2,5` is a decimal or a list. Where cells end in `;`, a comma and a point may swap roles."""
+    if re.fullmatch(r"-?[1-9]\d{0,2}[.,]\d{3}", gold):
+        return separator == ";"
+    accountants = separator and re.fullmatch(r"\([\d.]+\)|[\d.]+-|-?\d{1,3}(\s\d{3})+", gold)
+    return bool(accountants or re.fullmatch(r"-?\d+(\.\d{3})*,\d+", gold))
 
 
 def _listed_answers(record: FileRecord) -> list[str]:
