@@ -14,6 +14,7 @@ from pydantic import (
 )
 
 from k3.config.client import LanguageModelConfig
+from k3.config.data import Columns
 from k3.config.inputs import Files, ImportPath
 from k3.config.model import LoRAConfig
 from k3.config.optimizer import LoopConfig, OptimizerConfig, ReplayConfig
@@ -253,6 +254,8 @@ class PairsConfig(LoopConfig):
 
     pairs: Files
     """Preference pairs."""
+    columns: Columns = {}
+    """Names of their columns, each with its role."""
     steps: PositiveInt | None = None
     """Optimiser steps, in place of `epochs`."""
     epochs: PositiveFloat | None = None

@@ -2,14 +2,16 @@
 
 import json
 import logging
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import ArrayLike, NDArray
 
 from k3.config.rl import BudgetsConfig
-from k3.config.tasks import Domain, TasksConfig
+from k3.config.tasks import Domain, Effort, TasksConfig
 from k3.envs import InfrastructureError, Problem, Task
 from k3.errors import UserError
 from k3.rl.rollout import Assignment, Player
@@ -21,20 +23,38 @@ FORMAT_VERSION = 2
 @dataclass(frozen=True)
 class Budgeted:
     problem: Problem
-    base: float
+    base: float = math.inf
     length: float | None = None
     """Characters of what a judge would read, if any sample ended with that."""
 
 
+def over_budget(spent: ArrayLike, base: ArrayLike, multiple: float) -> NDArray[np.bool_]:
+    """The one rule, for training and for evaluation."""
+    return np.asarray(np.greater(spent, np.multiply(multiple, base)))
+
+
+def budgeted_rewards(rewards: Sequence[float], over: Sequence[bool]) -> list[float]:
+    """A response over budget gets −1, or 1 less than its group's lowest reward if that is < 0."""
+    penalty = min([0.0, *rewards]) - 1
+    return [penalty if late else reward for reward, late in zip(rewards, over, strict=True)]
+
+
 def measure_budgets(
-    player: Player, task: Task, problems: Sequence[Problem], config: BudgetsConfig, seed: int
+    player: Player,
+    task: Task,
+    problems: Sequence[Problem],
+    config: BudgetsConfig,
+    seed: int,
+    effort: Effort | None = "max",
 ) -> list[Budgeted]:
     """A malformed sample says little of what a problem needs, so it counts only if all are.
 
     A problem whose samples are all masked takes the median of its domain.
     """
     k = config.samples
-    played = player.episodes([Assignment(task, p, "max") for p in problems for _ in range(k)], seed)
+    played = player.episodes(
+        [Assignment(task, p, effort) for p in problems for _ in range(k)], seed
+    )
 
     def quantile(values: Sequence[int]) -> float | None:
         return max(1.0, float(np.quantile(values, config.quantile))) if values else None
@@ -63,7 +83,7 @@ def write_budgets(
     rows = {
         domain: [
             {
-                "env": tasks.of(domain).envs.index(b.problem.source),
+                "env": Task(domain, tasks[domain]).place_of(b.problem),
                 "problem": b.problem.content,
                 "base": b.base,
                 "length": b.length,
@@ -80,6 +100,6 @@ def read_budgets(folder: Path, task: Task) -> list[Budgeted]:
     if (version := document.get("version")) != FORMAT_VERSION:
         raise UserError(f"{folder / FILE}: version: this k3 reads {FORMAT_VERSION}, got {version}")
     return [
-        Budgeted(Problem(task.config.envs[row["env"]], row["problem"]), row["base"], row["length"])
+        Budgeted(task.problem(row["env"], row["problem"]), row["base"], row["length"])
         for row in document["domains"][task.domain]
     ]

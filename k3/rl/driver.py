@@ -1,24 +1,37 @@
-"""The on-policy round: sample under the current weights, grade, update."""
+"""One step of on-policy training: sample under the current weights, grade, update."""
 
 import logging
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import torch
 
 from k3.chat import Renderer
-from k3.config.rl import PolicyConfig, RolloutsConfig
+from k3.config.rl import RolloutsConfig
 from k3.envs import InfrastructureError
+from k3.envs.prompts import TrainerState
 from k3.infer.builtin import BuiltinEngine
+from k3.infer.engine import Engine
 from k3.infer.site import open_engine
-from k3.rl.diagnostics import GroupStats, means, tally
-from k3.rl.episode import RolloutScheduler
+from k3.records.batch import Example
+from k3.rl import partial
+from k3.rl.advantages import log_probs_under
+from k3.rl.diagnostics import GroupStats, Monitor, group_stats, means
+from k3.rl.distillation import Replay
+from k3.rl.episode import RolloutScheduler, score_rewards
 from k3.rl.groups import PromptSampler
 from k3.rl.hosts import Hosts
-from k3.rl.loss import PolicyLoss
+from k3.rl.loss import kl_estimate
 from k3.rl.partial import RolloutGroup, Rollouts
 from k3.train import Learner
 
-LOST_ROUNDS = 3
-"""Rounds in a row with every episode masked, after which the stage stops."""
+LOST_STEPS = 3
+"""Steps in a row with every episode masked, after which the stage stops."""
+PROBES = 4
+STATE = "on-policy.json"
 
 
 class OnPolicy:
@@ -29,63 +42,114 @@ class OnPolicy:
         learner: Learner,
         chat: Renderer,
         hosts: Hosts,
-        curriculum: PromptSampler,
-        policy: PolicyConfig,
+        sampler: PromptSampler,
         config: RolloutsConfig,
+        reference: Engine | None = None,
+        replay: Replay | None = None,
     ) -> None:
-        self.learner, self.curriculum, self.policy = learner, curriculum, policy
+        """`reference` is the starting model, which `policy.kl` needs."""
+        self.learner, self.sampler, self.policy = learner, sampler, sampler.policy
+        self.reference, self.replay, self.monitor = reference, replay, Monitor()
         self.engine = open_engine(learner.replica(), learner.compute)
         scheduler = RolloutScheduler(
-            self.engine, chat, hosts, policy.temperature, config.tool_passes
+            self.engine, chat, hosts, self.policy.temperature, config.tool_passes
         )
         world = learner.mesh.world
-        self.rollouts = Rollouts(scheduler, curriculum.workload, config, world.rank, world.size)
+        self.rollouts = Rollouts(scheduler, sampler.prompts, config, world.rank, world.size)
         self.latest: list[RolloutGroup] = []
-        """This rank's groups of the last round."""
+        """This rank's groups of the last step."""
+        self._probes: list[Example] = []
+        """Responses of the starting model, by which its KL is measured without a copy of it."""
         self._lost = 0
 
     def step(self, index: int) -> dict[str, float]:
-        """The learner's metrics are the last update's, but the gap is the first's."""
         started, model = time.perf_counter(), self.learner.replica()
         self.engine.load_weights(model.state_dict())
+        drift = self._drift()
         groups = self.latest = self.rollouts.collect(index)
         self.engine.sleep()
         sampled = time.perf_counter()
-        stale = any(group.first_round < index for group in groups)
+        state = TrainerState(index, self.learner.steps // self.policy.updates)
+        score_rewards((episode for group in groups for episode in group.episodes), state)
+        stale = any(group.first_step < index for group in groups)
         moved = BuiltinEngine(model, self.learner.compute) if stale else None
-        lessons = self.curriculum.grade(groups, moved)
-
         own = [
-            (group.number, lesson.examples, tally(group, index, lesson.measured))
-            for group, lesson in zip(groups, lessons, strict=True)
+            (group.number, self._with_reference(s.examples), group_stats(group, index, s.measured))
+            for group, s in zip(groups, self.sampler.grade(groups, moved), strict=True)
         ]
+
         world = self.learner.mesh.world
         shares, paused = zip(*world.gather((own, self.rollouts.unfinished)), strict=True)
         read = [len(s.tokens) for g in groups for e in g.episodes for s in e.trajectory.segments]
         self.learner.meter.count([length for part in world.gather(read) for length in part])
         graded = sorted((entry for share in shares for entry in share), key=lambda entry: entry[0])
-        tallies = [entry[2] for entry in graded]
+        stats = [entry[2] for entry in graded]
         useful = [examples for _, examples, _ in graded if examples]
-        trained = (e.weights.sum() for examples in useful for e in examples)
-        metrics = means(tallies) | {"paused": sum(paused), "trained_tokens": float(sum(trained))}
-        self._watch(tallies, metrics["masked"])
+        trained = float(sum(example.weights.sum() for group in useful for example in group))
+        metrics = means(stats) | {"kl_from_start": drift}
+        metrics |= {"paused": sum(paused), "trained_tokens": trained}
+        self._require_episodes(stats, metrics["masked"])
+        self.monitor.add_step(metrics, stats)
+        # Until a step has something to train on, the weights are the starting model's.
+        self._probes = self._probes or [group[0] for group in useful[:PROBES]]
 
-        gaps, updates, ready = [], self.policy.updates, time.perf_counter()
+        ready = time.perf_counter()
+        metrics |= self._update(useful)
+        metrics["sampling_seconds"], metrics["grading_seconds"] = sampled - started, ready - sampled
+        return metrics | {"training_seconds": time.perf_counter() - ready}
+
+    def warnings(self, final: bool) -> Iterator[tuple[str, str]]:
+        return self.monitor.warnings(final)
+
+    def _update(self, groups: Sequence[Sequence[Example]]) -> dict[str, float]:
+        """The metrics are the last update's, but the gap is the first's."""
+        metrics: dict[str, float] = {}
+        gaps, updates = [], self.policy.updates
         for update in range(updates):
-            examples = [example for group in useful[update::updates] for example in group]
-            learned = self.learner.step(PolicyLoss(self.policy), examples)
+            examples = [example for group in groups[update::updates] for example in group]
+            learned = self.learner.step(
+                self.sampler.objective(examples),
+                examples,
+                share_prefixes=True,
+                auxiliary=self.replay.term(self.learner.done) if self.replay else None,
+            )
             gaps += [learned.pop("log_prob_gap")] if "log_prob_gap" in learned else []
             metrics |= learned
-        metrics["sampling_seconds"], metrics["grading_seconds"] = sampled - started, ready - sampled
-        metrics["training_seconds"] = time.perf_counter() - ready
         return metrics | ({"log_prob_gap": gaps[0], "last_log_prob_gap": gaps[-1]} if gaps else {})
 
-    def _watch(self, tallies: Sequence[GroupStats], masked: float) -> None:
-        failure = next(filter(None, (own.failure for own in tallies)), None)
+    def _with_reference(self, examples: list[Example]) -> list[Example]:
+        if self.reference is None:
+            return examples
+        scores = log_probs_under(self.reference, examples, self.policy.temperature)
+        return [replace(e, reference_log_probs=s) for e, s in zip(examples, scores, strict=True)]
+
+    def _drift(self) -> float:
+        """KL(starting model ‖ policy), in nats a token."""
+        if not self._probes:
+            return 0.0
+        now = np.concatenate(log_probs_under(self.engine, self._probes, self.policy.temperature))
+        start = np.concatenate([np.asarray(probe.log_probs) for probe in self._probes])
+        used = np.flatnonzero(np.concatenate([np.asarray(probe.weights) for probe in self._probes]))
+        return float(kl_estimate(torch.from_numpy(start[used]), torch.from_numpy(now[used])).mean())
+
+    def _require_episodes(self, stats: Sequence[GroupStats], masked: float) -> None:
+        failure = next(filter(None, (own.failure for own in stats)), None)
         self._lost = self._lost + 1 if masked == 1 else 0
-        if self._lost == LOST_ROUNDS:
-            raise InfrastructureError(f"every episode of {LOST_ROUNDS} rounds failed: {failure}")
+        if self._lost == LOST_STEPS:
+            raise InfrastructureError(f"every episode of {LOST_STEPS} steps failed: {failure}")
         if failure and self.learner.mesh.world.rank == 0:
             logging.getLogger(__name__).warning(
-                "masked %.0f%% of a round's episodes: %s", 100 * masked, failure
+                "masked %.0f%% of a step's episodes: %s", 100 * masked, failure
             )
+
+    def save(self, folder: Path) -> None:
+        self.rollouts.save(folder)
+        if self.learner.mesh.world.rank == 0:
+            probes = [(list(p.tokens), p.weights, p.pictures, p.log_probs) for p in self._probes]
+            partial.write(folder / STATE, {"probes": probes, "monitor": vars(self.monitor)})
+
+    def restore(self, folder: Path) -> None:
+        self.rollouts.restore(folder)
+        state = partial.read(folder / STATE)
+        self._probes = [Example(*probe[:3], log_probs=probe[3]) for probe in state["probes"]]
+        self.monitor = Monitor(**state["monitor"])

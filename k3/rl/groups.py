@@ -1,78 +1,99 @@
-"""What a policy practises on, and where its advantages come from: rewards, or teachers."""
+"""The prompts that a policy answers, and where its advantages come from: rewards, or teachers."""
 
 import functools
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
 from random import Random
 from typing import Protocol
 
-from k3.config.rl import DistillConfig, JudgeConfig
-from k3.config.tasks import Domain, Effort
+import numpy as np
+from numpy.typing import NDArray
+
+from k3.config.rl import DistillConfig, JudgeConfig, PolicyConfig
+from k3.config.tasks import Effort
 from k3.data.shards import shuffled
 from k3.envs import Task
+from k3.infer.builtin import BuiltinEngine
 from k3.infer.engine import Engine
 from k3.records.batch import Example
-from k3.rl.advantages import OVER_BUDGET, against_group, against_teacher, budgeted_reward
-from k3.rl.budgets import Budgeted
+from k3.rl.advantages import against_teacher, group_advantages, group_examples
+from k3.rl.budgets import Budgeted, budgeted_rewards, over_budget
+from k3.rl.distillation import SoftTargets, Teacher
 from k3.rl.episode import Assignment
 from k3.rl.judges import Contest, Judge, tournaments
+from k3.rl.loss import PolicyLoss
 from k3.rl.partial import PromptSource, RolloutGroup
 from k3.seeds import derive
+from k3.train import Objective
 
 
 @dataclass(frozen=True)
 class ScoredGroup:
-    """What a group teaches. Its examples share an update."""
-
     examples: list[Example]
-    measured: dict[str, list[float]] = field(default_factory=dict)
-    """Values whose mean over the round is a metric."""
+    """They share an update, and follow each other, so that their prompt is trained once."""
+    measured: Mapping[str, Sequence[float]] = field(default_factory=dict)
+    """Values whose mean over the step is a metric."""
 
 
 class PromptSampler(Protocol):
     @property
-    def workload(self) -> PromptSource: ...
+    def prompts(self) -> PromptSource: ...
+
+    @property
+    def policy(self) -> PolicyConfig: ...
 
     def grade(self, groups: Sequence[RolloutGroup], moved: Engine | None) -> list[ScoredGroup]:
         """`moved` is the policy, if some of the tokens come from earlier weights."""
 
+    def objective(self, examples: Sequence[Example]) -> Objective:
+        """For one update."""
+
 
 @dataclass(frozen=True)
 class Rewards:
-    """RL: each response against the others to its problem."""
+    """RL: each response against the others in its group."""
 
     task: Task
-    effort: Effort
-    pool: Sequence[Budgeted]
-    budget: float
+    effort: Effort | None
+    pool: Sequence[Budgeted] | None
+    """Visited once an epoch. Without one, each group gets a newly generated problem."""
+    budget: float | None
     problems: int
     samples: int
     seed: int
     judge: tuple[Judge, JudgeConfig] | None = None
+    policy: PolicyConfig = field(default_factory=PolicyConfig)
 
     @property
-    def workload(self) -> PromptSource:
+    def prompts(self) -> PromptSource:
         return PromptSource(self._assignment, self.problems, self.samples, self.seed)
 
     def grade(self, groups: Sequence[RolloutGroup], moved: Engine | None) -> list[ScoredGroup]:
         self._credit([group for group in groups if any(e.work for e in group.episodes)])
-        lessons = []
-        for group in groups:
-            kept = [episode.trajectory for episode in group.kept]
-            limit = self.budget * self._drawn(group.number).base
-            rewards = [budgeted_reward(trajectory, limit) for trajectory in kept]
-            examples = against_group(kept, rewards)
-            measured: dict[str, list[float]] = {
-                "reward": rewards,
-                "over_budget": [reward == OVER_BUDGET for reward in rewards],
-                "groups_without_signal": [not examples],
-            }
-            lessons.append(ScoredGroup(examples, measured))
-        return lessons
+        return [self._score(group) for group in groups]
+
+    def objective(self, examples: Sequence[Example]) -> Objective:
+        return PolicyLoss.over(examples, self.policy, self.task.config.max_tokens)
+
+    def _score(self, group: RolloutGroup) -> ScoredGroup:
+        kept = [episode.trajectory for episode in group.kept]
+        rewards = [trajectory.reward for trajectory in kept]
+        measured: dict[str, Sequence[float]] = {}
+        if self.budget:
+            base = self._drawn(group.number).base
+            over = [bool(over_budget(trajectory.spent, base, self.budget)) for trajectory in kept]
+            rewards, measured["over_budget"] = budgeted_rewards(rewards, over), over
+        advantages = group_advantages(rewards, self.policy)
+        measured |= {"reward": rewards, "groups_without_signal": [not any(advantages)]}
+        # These two terms have a gradient even where no advantage has.
+        trains = any(advantages) or self.policy.kl or self.policy.entropy
+        return ScoredGroup(group_examples(kept, advantages) if trains else [], measured)
 
     def _drawn(self, number: int) -> Budgeted:
+        if self.pool is None:
+            return Budgeted(*self.task.sample(1, Random(derive(self.seed, number))))
         return self.pool[shuffled(len(self.pool), number, 1, self.seed)[0]]
 
     def _assignment(self, number: int) -> Assignment:
@@ -102,43 +123,65 @@ class Teachers:
 
     def __init__(
         self,
-        tasks: Sequence[Task],
-        teacher: Callable[[Domain, Effort], Engine],
+        specialties: Sequence[tuple[Task, Effort | None]],
+        teacher: Callable[[str, Effort | None], Teacher],
         config: DistillConfig,
         seed: int,
     ) -> None:
-        self.teacher, self.config = teacher, config
-        size = len(tasks) * sum(config.problems.values())
+        self.teacher, self.config, self.policy = teacher, config, config.policy
+        self.max_tokens = max(task.config.max_tokens for task, _ in specialties)
+        size = sum(config.problems_at(effort) for _, effort in specialties)
 
         @functools.lru_cache(maxsize=2)
         def block(index: int) -> list[Assignment]:
             rng = Random(derive(seed, index))
             return [
                 Assignment(task, problem, effort)
-                for task in tasks
-                for effort, count in sorted(config.problems.items())
-                for problem in task.sample(count, rng)
+                for task, effort in specialties
+                for problem in task.sample(config.problems_at(effort), rng)
             ]
 
-        self.workload = PromptSource(
+        self.prompts = PromptSource(
             lambda number: block(number // size)[number % size], size, 1, seed
         )
 
     def grade(self, groups: Sequence[RolloutGroup], moved: Engine | None) -> list[ScoredGroup]:
-        pupils = defaultdict(list)
+        by_teacher = defaultdict(list)
         for group in groups:
             for episode in group.kept:
-                taught = episode.assignment.task.domain, episode.assignment.effort
-                pupils[taught].append((group.number, episode.trajectory.examples()))
-        lessons = {}
-        temperature, clip = self.config.policy.temperature, self.config.reward_clip
-        for taught, own in pupils.items():
+                specialty = episode.assignment.task.domain, episode.assignment.effort
+                by_teacher[specialty].append((group.number, episode.trajectory.examples()))
+        scored = {}
+        for specialty, own in by_teacher.items():
             flat = [example for _, examples in own for example in examples]
-            scored = iter(against_teacher(flat, self.teacher(*taught), temperature, clip, moved))
+            taught = iter(self._teach(flat, self.teacher(*specialty), moved))
             for number, segments in own:
-                examples = list(islice(scored, len(segments)))
-                gained = sum(
-                    float(e.advantages.sum()) for e in examples if e.advantages is not None
-                )
-                lessons[number] = ScoredGroup(examples, {"episode_kl": [-gained]})
-        return [lessons.get(group.number) or ScoredGroup([]) for group in groups]
+                examples = list(islice(taught, len(segments)))
+                divergences = np.concatenate([_divergences(example) for example in examples])
+                measured = {"episode_kl": [divergences.sum()], "teacher_kl": divergences.tolist()}
+                scored[number] = ScoredGroup(examples, measured)
+        return [scored.get(group.number) or ScoredGroup([]) for group in groups]
+
+    def objective(self, examples: Sequence[Example]) -> Objective:
+        if self.config.top_k:
+            return SoftTargets(temperature=self.policy.temperature)
+        return PolicyLoss.over(examples, self.policy, self.max_tokens)
+
+    def _teach(
+        self, examples: list[Example], teacher: Teacher, moved: Engine | None
+    ) -> list[Example]:
+        temperature = self.policy.temperature
+        if self.config.top_k:
+            return teacher.label(examples, self.config.top_k, temperature)
+        # A teacher only scores, which needs no serving engine.
+        engine = BuiltinEngine(teacher.model, teacher.compute)
+        return against_teacher(examples, engine, temperature, self.config.reward_clip, moved)
+
+
+def _divergences(example: Example) -> NDArray[np.float64]:
+    """log π_student − log π_teacher of each sampled token, whose mean is KL(student ‖ teacher)."""
+    if example.teacher_log_probs is None:
+        values = -np.asarray(example.advantages, float)
+    else:
+        values = np.asarray(example.log_probs, float) - example.teacher_log_probs[:, 0]
+    return values[np.flatnonzero(np.asarray(example.weights))]

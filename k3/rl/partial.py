@@ -20,8 +20,6 @@ from k3.rl.episode import Assignment, Episode, RolloutScheduler
 from k3.rl.hosts import EnvHost
 from k3.seeds import derive
 
-# Episodes on disk: a JSON document, with its arrays in a safetensors file beside it.
-
 FORMAT_VERSION = 1
 
 # Reading builds these and nothing else, so a checkpoint cannot run code.
@@ -31,6 +29,7 @@ _RECORDS: dict[str, Any] = {
 
 
 def write(path: Path, value: object) -> None:
+    """A JSON document, with its arrays in a safetensors file beside it."""
     arrays: dict[str, NDArray[Any]] = {}
 
     def encode(x: Any) -> Any:
@@ -81,9 +80,6 @@ def read(path: Path) -> Any:
     return decode(document["value"])
 
 
-# Rounds of sampling that need not wait for their longest episodes.
-
-
 @dataclass(frozen=True)
 class PromptSource:
     """An endless series of problems, each of which is answered `samples` times."""
@@ -99,7 +95,7 @@ class PromptSource:
 @dataclass(frozen=True)
 class RolloutGroup:
     number: int
-    first_round: int
+    first_step: int
     episodes: list[Episode]
 
     @property
@@ -113,19 +109,19 @@ class RolloutGroup:
 
 
 class Rollouts:
-    """One rank's share of a workload. With `finish` at 1, each round plays all of it to its end."""
+    """One rank's share of the prompts. With `finish` at 1, each step plays all of it to its end."""
 
     def __init__(
         self,
         scheduler: RolloutScheduler,
-        workload: PromptSource,
+        prompts: PromptSource,
         config: RolloutsConfig,
         rank: int = 0,
         ranks: int = 1,
     ) -> None:
-        self.scheduler, self.workload, self.config = scheduler, workload, config
+        self.scheduler, self.prompts, self.config = scheduler, prompts, config
         self.groups: list[RolloutGroup] = []
-        self._places = range(rank, workload.problems, ranks)
+        self._places = range(rank, prompts.problems, ranks)
         self._name = f"rollouts-{rank}-of-{ranks}.json"
         self._drawn = 0
 
@@ -134,12 +130,12 @@ class Rollouts:
         return sum(group.unfinished for group in self.groups)
 
     def collect(self, index: int) -> list[RolloutGroup]:
-        """Samples round `index` under the engine's weights, and returns the complete groups."""
+        """Samples step `index` under the engine's weights, and returns the complete groups."""
         if self.config.tool_passes is not None:
             self.scheduler.settle()
         in_flight = self._top_up(index)
         wanted, limit = math.ceil(self.config.finish * in_flight), self.config.max_staleness
-        overdue = [g for g in self.groups if limit is not None and index - g.first_round >= limit]
+        overdue = [g for g in self.groups if limit is not None and index - g.first_step >= limit]
         ending = self.scheduler.play([group.episodes for group in self.groups], index)
         for ended, _ in enumerate(ending, 1):
             if (
@@ -154,7 +150,7 @@ class Rollouts:
         return complete
 
     def _top_up(self, index: int) -> int:
-        work, share = self.workload, len(self._places)
+        work, share = self.prompts, len(self._places)
         in_flight = self.unfinished
         while in_flight + work.samples <= share * work.samples:
             block, place = divmod(self._drawn, share)
@@ -179,7 +175,7 @@ class Rollouts:
                 episode.mask(str(error))
                 self.scheduler.hosts(EnvHost.end, episode.seed)
         groups = [
-            [g.number, g.first_round, [[_progress(e), snapshots.get(e)] for e in g.episodes]]
+            [g.number, g.first_step, [[_progress(e), snapshots.get(e)] for e in g.episodes]]
             for g in self.groups
         ]
         state = {"drawn": self._drawn, "share": len(self._places), "groups": groups}
@@ -197,10 +193,10 @@ class Rollouts:
             self._drawn = blocks * len(self._places)
             groups = sorted(group for s in states for group in s["groups"])[rank::ranks]
         resuming = {}
-        for number, first_round, saved in groups:
-            assignment = self.workload.assignment(number)
+        for number, first_step, saved in groups:
+            assignment = self.prompts.assignment(number)
             episodes = [Episode(assignment, **progress) for progress, _ in saved]
-            self.groups.append(RolloutGroup(number, first_round, episodes))
+            self.groups.append(RolloutGroup(number, first_step, episodes))
             for e, (_, snapshot) in zip(episodes, saved, strict=True):
                 if snapshot:
                     problem = assignment.problem

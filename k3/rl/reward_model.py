@@ -1,10 +1,11 @@
 """A reward model, trained on preference pairs.
 
-It is a K3 like any other. Its score is the logit of a reserved token that no conversation holds,
-after the conversation's last token, so it needs no weight and no file format of its own.
+It is a language model like any other. Its score is the logit, after a conversation's last token,
+of a token that no conversation holds, so it needs no weight of its own.
 """
 
-from collections.abc import Sequence
+import json
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -18,44 +19,64 @@ from k3.chat import Renderer, load_renderer
 from k3.chat.pictures import patchify
 from k3.config.compute import Compute
 from k3.envs import Work
-from k3.model import K3
+from k3.errors import UserError
+from k3.model import CausalLM
 from k3.model.device import autocast, prepare
-from k3.model.k3 import Output
 from k3.records.batch import Batch, Example, micro_batches
 from k3.records.message import Message, Tool
 from k3.rl.judges import Case
 from k3.train import Loss
 
+FILE = "score.json"
+FORMAT_VERSION = 1
 
-def score_token(chat: Renderer) -> int:
-    return chat.tokenizer.pad
+
+def unused_token(chat: Renderer, examples: Iterable[Example]) -> int:
+    """Where embeddings are tied, the row that learns to score is also that token's embedding."""
+    used = {int(token) for example in examples for token in example.tokens[:-1]}
+    candidates = (chat.tokenizer.pad, *reversed(range(chat.tokenizer.vocab_size)))
+    return next(token for token in candidates if token not in used)
+
+
+def write_token(folder: Path, token: int) -> None:
+    (folder / FILE).write_text(json.dumps({"version": FORMAT_VERSION, "token": token}))
+
+
+def read_token(folder: Path, chat: Renderer) -> int:
+    if not (folder / FILE).exists():
+        return chat.tokenizer.pad
+    document = json.loads((folder / FILE).read_text())
+    if (version := document.get("version")) != FORMAT_VERSION:
+        raise UserError(f"{folder / FILE}: version: this k3 reads {FORMAT_VERSION}, got {version}")
+    return int(document["token"])
 
 
 def to_score(chat: Renderer, messages: Sequence[Message], tools: Sequence[Tool] = ()) -> Example:
-    """Without the thinking, which a judge is never shown."""
+    """Without the thinking, which a judge is never shown. Its last target is never read."""
     rendered = chat.render(messages, tools=tools, thinking=False, prompt=False)
     weights = np.zeros(len(rendered.tokens), np.float32)
     weights[-1] = 1
-    pictures = [patchify(picture) for picture in rendered.pictures]
-    return Example([*rendered.tokens, score_token(chat)], weights, pictures)
+    images = [patchify(image) for image in rendered.pictures]
+    return Example([*rendered.tokens, chat.tokenizer.pad], weights, images)
 
 
-def _scores(model: K3, batch: Batch, output: Output) -> Tensor:
+def _scores(model: CausalLM, batch: Batch, hidden: Tensor, token: int) -> Tensor:
     """[sequences]"""
-    last = (batch.cu_seqlens[1:] - 1).to(output.hidden.device)
-    rows = model.lm_head.weight[batch.whole(batch.targets)[last]]
-    return (batch.whole(output.hidden)[last].float() * rows.float()).sum(-1)
+    last = (batch.cu_seqlens[1:] - 1).to(hidden.device)
+    logits: Tensor = model.lm_head(batch.whole(hidden)[last])
+    return logits[:, token].float()
 
 
 @dataclass(frozen=True)
 class BradleyTerry:
     """−log σ(chosen − rejected), over a batch that holds each chosen one before its rejected."""
 
+    token: int
     centring: float
 
-    def __call__(self, model: K3, batch: Batch) -> Loss:
+    def __call__(self, model: CausalLM, batch: Batch) -> Loss:
         output = model(batch)
-        chosen, rejected = _scores(model, batch, output).view(-1, 2).unbind(1)
+        chosen, rejected = _scores(model, batch, output.hidden, self.token).view(-1, 2).unbind(1)
         losses = torch.nn.functional.softplus(rejected - chosen)
         total = (losses + self.centring * (chosen + rejected).square()).sum()
         right = (chosen > rejected).sum().float()
@@ -64,21 +85,24 @@ class BradleyTerry:
 
 @dataclass(frozen=True)
 class RewardModel:
-    model: K3
+    model: CausalLM
     chat: Renderer
+    token: int
     compute: Compute
 
     @classmethod
     def load(cls, folder: Path, compute: Compute) -> Self:
         model = checkpoint.load_frozen(folder, prepare(compute))
-        return cls(model, load_renderer(folder), compute)
+        chat = load_renderer(folder)
+        return cls(model, chat, read_token(folder, chat), compute)
 
     def scores(self, examples: Sequence[Example]) -> Tensor:
         parts = [torch.empty(0)]
         with self.model.frozen(), autocast(self.compute):
             for packed in micro_batches(examples, self.compute.micro_batch_tokens):
                 batch = packed.to(self.model.device)
-                parts.append(_scores(self.model, batch, self.model(batch)).cpu())
+                hidden = self.model(batch).hidden
+                parts.append(_scores(self.model, batch, hidden, self.token).cpu())
         return torch.cat(parts)
 
     def marks(self, cases: Sequence[Case]) -> list[list[float] | None]:
@@ -91,5 +115,5 @@ class RewardModel:
 
 
 def _conversation(work: Work) -> list[Message]:
-    """Like the pairs that it learned from, which have neither criteria nor an output's pictures."""
+    """Like the pairs that it learned from, which have neither criteria nor an output's images."""
     return [Message("user", work.task), Message("assistant", work.text)]

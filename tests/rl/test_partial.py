@@ -14,8 +14,7 @@ from k3.config.rl import RolloutsConfig
 from k3.errors import UserError
 from k3.rl import partial as stored
 from k3.rl.budgets import Budgeted
-from k3.rl.diagnostics import means, transcripts
-from k3.rl.diagnostics import tally as tally_of
+from k3.rl.diagnostics import group_stats, means, transcripts
 from k3.rl.episode import RolloutScheduler
 from k3.rl.groups import Rewards
 from k3.rl.hosts import open_hosts
@@ -80,7 +79,7 @@ def test_pausing_changes_no_episode_and_loses_none(finish, tool_passes):
         whole = by_number(play(synchronous, range(9)))
     numbers = [g.number for groups in (*rounds, rollouts.groups) for g in groups]
     assert all(rounds) and sorted(numbers) == list(range(len(numbers)))
-    assert any(g.first_round < index for index, groups in enumerate(rounds) for g in groups)
+    assert any(g.first_step < index for index, groups in enumerate(rounds) for g in groups)
     assert by_number(rounds) == {number: whole[number] for number in by_number(rounds)}
 
 
@@ -118,7 +117,7 @@ def test_a_round_waits_for_groups_that_would_grow_too_stale():
     def oldest(limit):
         with rollouts_of(finish=0.2, max_staleness=limit) as rollouts:
             rounds = play(rollouts, range(20))
-        return max(index - g.first_round for index, groups in enumerate(rounds) for g in groups)
+        return max(index - g.first_step for index, groups in enumerate(rounds) for g in groups)
 
     assert oldest(2) == 2 < oldest(None)
 
@@ -217,7 +216,7 @@ def test_actors_give_the_same_results_and_a_dead_one_masks_its_episodes(tmp_path
 
         with pytest.raises(UserError) as raised:
             one("wrong")
-        assert str(raised.value) == "a mistake of the user's"
+        assert "Tally failed (a mistake of" in str(raised.value)
         assert not one("broken").kept and not one("fatal").kept
         assert one(None).kept
 
@@ -225,23 +224,23 @@ def test_actors_give_the_same_results_and_a_dead_one_masks_its_episodes(tmp_path
 def graded(mood, budget=1000.0, judge=None, **content):
     assignment = tally(mood=mood, **content)
     pool = [Budgeted(assignment.problem, 1.0, 1.0)]
-    curriculum = Rewards(assignment.task, "max", pool, budget, 1, 12, 0, judge)
+    sampler = Rewards(assignment.task, "max", pool, budget, 1, 12, 0, judge)
     engine = Puppet(lambda prompt, seed: said(str(seed % 3)))
-    with rollouts_of(curriculum.workload.assignment, engine, (1, 12), finish=1) as rollouts:
+    with rollouts_of(sampler.prompts.assignment, engine, (1, 12), finish=1) as rollouts:
         groups = rollouts.collect(4)
-    return groups[0], curriculum.grade(groups, None)[0]
+    return groups[0], sampler.grade(groups, None)[0]
 
 
 def test_masked_episodes_are_in_no_baseline_and_no_mean():
-    group, lesson = graded("broken on 2")
+    group, scored = graded("broken on 2")
     texts = [episode.trajectory.segments[0].messages[1].text for episode in group.episodes]
     zeros, ones, twos = map(texts.count, "012")
     mean = ones / (zeros + ones)
-    assert twos and sorted((e.advantages[-1], e.weights[-1]) for e in lesson.examples) == [
+    assert twos and sorted((e.advantages[-1], e.weights[-1]) for e in scored.examples) == [
         (pytest.approx(-mean), zeros),
         (pytest.approx(1 - mean), ones),
     ]
-    metrics = means([tally_of(group, 6, lesson.measured)])
+    metrics = means([group_stats(group, 6, scored.measured)])
     assert metrics["success"] == metrics["reward"] == metrics["Tally/reward"] == pytest.approx(mean)
     assert (metrics["masked"], metrics["staleness"], metrics["entropy"]) == (twos / 12, 2, 0.5)
     assert (metrics["over_budget"], metrics["groups_without_signal"]) == (0, 0)
@@ -252,9 +251,9 @@ def test_masked_episodes_are_in_no_baseline_and_no_mean():
 
 
 def test_a_group_over_budget_has_no_signal_and_says_so():
-    group, lesson = graded(None, budget=2)
-    metrics = means([tally_of(group, 4, lesson.measured)])
-    assert not lesson.examples
+    group, scored = graded(None, budget=2)
+    metrics = means([group_stats(group, 4, scored.measured)])
+    assert not scored.examples
     assert [metrics[name] for name in ("reward", "over_budget", "groups_without_signal")] == [
         -1,
         1,

@@ -11,7 +11,9 @@ from k3.infer.builtin import BuiltinEngine
 from k3.infer.engine import Request, Sampling
 from k3.model import Quantization
 from k3.records.batch import Batch, Segment, Trajectory
-from k3.rl.advantages import against_group, against_teacher, budgeted_reward
+from k3.rl.advantages import against_teacher, group_advantages, group_examples
+from k3.rl.budgets import budgeted_rewards, over_budget
+from k3.rl.distillation import SoftTargets, Teacher
 from k3.rl.loss import PolicyLoss
 from k3.train import Learner
 
@@ -28,6 +30,10 @@ def sample(model, count=4, temperature=1.0, seed=0, length=12):
 
 def examples_of(trajectories):
     return [example for t in trajectories for example in t.examples()]
+
+
+def against_group(group, rewards):
+    return group_examples(group, group_advantages(rewards, PolicyConfig()))
 
 
 def batch_of(trajectories, advantage=1.0):
@@ -77,11 +83,13 @@ def test_each_baseline_is_the_mean_of_its_own_group(tiny):
     assert [e.advantages[-1] for e in pair] == [0.5, -0.5]
     assert [(e.advantages[-1], e.weights[-1]) for e in four] == [(0.75, 2), (-1.25, 1), (-0.25, 1)]
     assert not four[0].weights[:2].any()
-    assert against_group([a, b], [-1, -1]) == []
+    assert group_advantages([0.1] * 3, PolicyConfig()) == [0, 0, 0]
 
 
-def test_a_success_over_budget_scores_minus_one():
-    assert [budgeted_reward(Trajectory(reward=1, spent=n), 10) for n in (10, 11)] == [1, -1]
+def test_a_response_over_budget_scores_below_every_other():
+    over = over_budget([10, 11], 5, 2.0)
+    assert budgeted_rewards([1, 1], over) == [1, -1]
+    assert budgeted_rewards([-7, 100], over) == [-7, -8]
 
 
 def test_a_teachers_reward_is_the_clipped_log_ratio(tiny):
@@ -123,3 +131,23 @@ def test_distillation_moves_the_student_to_its_teacher(tiny):
         divergences.append(-np.mean([e.advantages.sum() for e in examples]))
         learner.step(PolicyLoss(PolicyConfig()), examples)
     assert np.mean(divergences[-5:]) < 0.3 * divergences[0]
+
+
+@pytest.mark.parametrize("top_k", [5, 1000])
+def test_soft_targets_are_the_kl_divergence_or_with_few_tokens_a_lower_bound(tiny, top_k):
+    student, teacher = tiny(), tiny(seed=1)
+    played = sample(student, 3)
+    labelled = Teacher(teacher, Compute(micro_batch_tokens=16)).label(examples_of(played), top_k)
+    loss = SoftTargets(0.5, cross_entropy=1)(student, Batch.pack(labelled))
+    tokens = torch.tensor([t.tokens for t in played])
+    ours, theirs = (m.logits(tokens)[:, 2:-1].log_softmax(-1) for m in (student, teacher))
+    kl = torch.nn.functional.kl_div(ours, theirs.detach(), reduction="sum", log_target=True)
+    entropy = -ours.gather(2, tokens[:, 3:, None]).sum()
+    torch.testing.assert_close(loss.sums["next_token_loss"], entropy)
+    if top_k == 5:
+        assert 0 < loss.sums["kl"] < 0.9 * kl
+        return
+    torch.testing.assert_close(loss.total, 0.5 * kl + entropy)
+    weight = student.embed_tokens.weight
+    own, expected = (torch.autograd.grad(x, weight)[0] for x in (loss.total, 0.5 * kl + entropy))
+    assert (own - expected).norm() < 1e-4 * expected.norm()

@@ -172,10 +172,10 @@ def measure(compute: Compute) -> Iterator[Ratio]:
 def _loop(
     start: K3, chat: ChatFormat, compute: Compute, hosts: Hosts, updates: int, finish: float
 ) -> _Loop:
-    unlimited = TASK.config.max_tokens
-    pool = [Budgeted(problem, unlimited) for problem in TASK.distinct("train", POOL)]
-    curriculum = Rewards(TASK, "max", pool, 1.0, PROBLEMS, SAMPLES, seed=0)
+    pool = [Budgeted(problem) for problem in TASK.distinct("train", POOL)]
+    policy = PolicyConfig(updates=updates)
+    sampler = Rewards(TASK, "max", pool, None, PROBLEMS, SAMPLES, seed=0, policy=policy)
     learner = Learner(copy.deepcopy(start), OPTIMIZER, 2 * ROUNDS, compute)
     # These tools answer at once, and the synchronous loop should not wait for them.
-    policy, rollouts = PolicyConfig(updates=updates), RolloutsConfig(finish=finish, tool_passes=0)
-    return _Loop(OnPolicy(learner, chat, hosts, curriculum, policy, rollouts))
+    rollouts = RolloutsConfig(finish=finish, tool_passes=0)
+    return _Loop(OnPolicy(learner, chat, hosts, sampler, rollouts))
