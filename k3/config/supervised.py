@@ -2,7 +2,14 @@
 
 from typing import Literal, Self
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, model_validator
+from pydantic import (
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
 
 from k3.config.data import Columns, TextDomain
 from k3.config.inputs import Files, ImportPath
@@ -83,10 +90,10 @@ class ConversationFiles(Section):
     """Conversations in any shape that k3 reads; of a preference pair, the chosen side."""
     columns: Columns = {}
     """Column names, each with its role."""
-    per_step: PositiveInt
-    """Conversations in a step."""
-    effort: Effort = "max"
-    """The effort that they are shown with, unless a record gives its own."""
+    per_step: PositiveInt | None = None
+    """Conversations in a step; files with null share `sft.batch_conversations`, by their size."""
+    effort: Effort | None = None
+    """The effort of those that give none; null is `max`, or none in a recipe without efforts."""
     max_tokens: PositiveInt = 8192
     """A longer conversation is reported and left out, never cut."""
     held_out: float = Field(0.02, ge=0, le=0.25)
@@ -96,12 +103,16 @@ class ConversationFiles(Section):
 
 
 class SFTConfig(LoopConfig):
-    steps: PositiveInt
-    """Optimiser steps."""
+    steps: PositiveInt | None = None
+    """Optimiser steps, in place of `epochs`."""
+    epochs: PositiveFloat | None = None
+    """Passes over `files`, until each has had so many; one, if `steps` is null too."""
     conversations: dict[Domain, NonNegativeInt] = {}
     """Demonstrations of each domain in a step."""
     files: tuple[ConversationFiles, ...] = ()
     """Your own conversations."""
+    batch_conversations: PositiveInt = 16
+    """Conversations in a step, from the files that give no `per_step`."""
     objective: ImportPath | None = None
     """A function of your own from a model and a batch to a `Loss`; null predicts the next token."""
     balance: bool = False
@@ -118,3 +129,13 @@ class SFTConfig(LoopConfig):
     """Holds the model to what it predicted on ordinary text."""
     validation_problems: PositiveInt = 64
     """Problems of each domain, and held-out conversations of each file, in a measurement."""
+
+    @model_validator(mode="after")
+    def _keys_agree(self) -> Self:
+        if self.steps and self.epochs:
+            raise ValueError("give either steps or epochs; null drops an inherited one")
+        if not (self.steps or self.files):
+            raise ValueError("give steps; only files have epochs")
+        if self.kl and self.objective:
+            raise ValueError("your own objective takes the place of kl; give only one")
+        return self

@@ -1,4 +1,4 @@
-"""A user's conversations as memory-mapped tokens, and those that a step of SFT trains on."""
+"""A user's conversations as memory-mapped tokens."""
 
 import logging
 from collections.abc import Sequence
@@ -18,7 +18,7 @@ from k3.data.read.conversations import KEYS, Conversation, conversation_of
 from k3.data.read.fields import Broken
 from k3.data.read.records import Reading, file_records, hopeless, parsed, record_files
 from k3.data.report import RecordOrigin, Tally
-from k3.data.shards import ShardWriter, Tokens, TokenShard, shuffled
+from k3.data.shards import ShardWriter, Tokens, TokenShard
 from k3.errors import UserError
 from k3.records.message import Picture
 from k3.seeds import derive
@@ -58,14 +58,18 @@ class Chats:
         if self.tally.kept < self.tally.records - len(self.tally.broken):
             logging.getLogger(__name__).warning("%s: %s", config.path, self.tally.summary())
         self._shards = [TokenShard(scratch, name) for name in _SHARDS]
-        held = (draws < config.held_out) & (draws < draws.max())
+        # However small the file, one conversation is held out and one is trained on.
+        held = (draws < config.held_out) | ((draws == draws.min()) & bool(config.held_out))
+        held &= draws < draws.max()
         self._train, self._held = np.flatnonzero(~held), np.flatnonzero(held)
         self.tally.facts = {"held_out": len(self._held)}
 
-    def step(self, index: int, seed: int) -> list[Tokenised]:
-        count = self.config.per_step
-        places = shuffled(len(self._train), index * count, count, seed)
-        return [self._load(self._train[place]) for place in places]
+    def __len__(self) -> int:
+        """Of those to train on."""
+        return len(self._train)
+
+    def __getitem__(self, place: int) -> Tokenised:
+        return self._load(self._train[place])
 
     def held_out(self, limit: int) -> list[Tokenised]:
         return [self._load(int(index)) for index in islice(self._held, limit)]

@@ -76,8 +76,13 @@ class Checkpoints(Protocol):
     def put(self, name: str, write: Callable[[Path], None]) -> dict[str, str]:
         """Any rank: `write` fills an empty folder with its part. Returns the files' digests."""
 
-    def commit(self, name: str, files: Mapping[str, str]) -> None:
-        """One rank, after every `put`: the checkpoint counts, and only the one before it stays."""
+    def commit(
+        self, name: str, files: Mapping[str, str], models: Mapping[int, Saved] | None = None
+    ) -> None:
+        """One rank, after every `put`: the checkpoint counts, and only the one before it stays.
+
+        `models` are other folders that were `put`, and stay with it.
+        """
 
     def saved(self) -> list[Saved]:
         """The checkpoints that count, newest first."""

@@ -1,16 +1,27 @@
 """Finds the run or the model that a user names."""
 
 import json
+import re
+from collections.abc import Collection
 from itertools import islice
 from pathlib import Path
 
+from k3.checkpoint import hub
 from k3.config.load import suggest
 from k3.errors import UserError
 from k3.pipeline.run import Journal, RunRecord
 from k3.records.manifest import Manifest
-from k3.records.store import MANIFEST, Store, parse_manifest
+from k3.records.store import MANIFEST, Store, WorkFolder, parse_manifest
 
 CONFIG = "config.json"
+CHECKPOINTS = "checkpoints"
+"""In an artifact, the folder of the models that `save_every` kept."""
+KEPT_STEP = "kept_step"
+"""The metric that says after which step a stage had the weights that it handed on."""
+
+
+def checkpoint_folder(step: int) -> str:
+    return f"{CHECKPOINTS}/step-{step}"
 
 
 def find_run(store: Store, run_id: str | None = None) -> RunRecord:
@@ -53,8 +64,51 @@ def find_artifact(store: Store, name: str) -> Manifest | Path:
     )
 
 
+def find_checkpoint(store: Store, name: str) -> Manifest | Path | None:
+    """`STAGE@STEP`, or an unfinished stage's newest checkpoint. None if `name` is neither."""
+    if Path(name).is_dir():
+        return None
+    parts = re.fullmatch(r"(.+)@([0-9]{1,12})", name)
+    stage, step = parts.groups() if parts else (name, "")
+    latest = next(iter(Journal(store.volume)), None)
+    if latest and stage in latest.begun:
+        work = WorkFolder(store.volume, latest.begun[stage].partition("/")[2])
+        models = {at: model for saved in work.saved() for at, model in saved.models.items()}
+        return work.fetch_all(models[_among(stage, step, models)])
+    if not step or not isinstance(manifest := find_artifact(store, stage), Manifest):
+        return None
+    kept = int(manifest.metrics.get(KEPT_STEP, -1))
+    found = (
+        re.fullmatch(rf"{CHECKPOINTS}/step-([0-9]+)/{CONFIG}", file) for file in manifest.files
+    )
+    steps = {int(match[1]) for match in found if match} | ({kept} if kept >= 0 else set())
+    chosen = _among(stage, step, steps)
+    return manifest if chosen == kept else store.fetch(manifest) / checkpoint_folder(chosen)
+
+
+def _among(stage: str, step: str, steps: Collection[int]) -> int:
+    if not steps:
+        raise UserError(
+            f"{stage} has saved no checkpoint; its key save_every says how often it does"
+        )
+    if step and int(step) not in steps:
+        known = ", ".join(f"{stage}@{own}" for own in sorted(steps))
+        raise UserError(f"{stage} has no checkpoint at step {step}; there are {known}")
+    return int(step) if step else max(steps)
+
+
+def on_the_hub(store: Store, name: str) -> bool:
+    """A mistyped path, or an artifact that is gone, is not asked for there."""
+    owner, _, rest = name.partition("/")
+    if not hub.is_name(name) or Path(owner).exists():
+        return False
+    return not re.fullmatch(r"[0-9a-f]{16}(@[0-9]+)?", rest) and not store.volume.names(owner)
+
+
 def find_model(store: Store, name: str) -> Manifest | Path:
-    found = find_artifact(store, name)
+    if on_the_hub(store, name):
+        return hub.locate(name)
+    found = find_checkpoint(store, name) or find_artifact(store, name)
     if isinstance(found, Manifest) and CONFIG not in found.files:
         raise UserError(f"the {found.stage} artifact holds no model")
     if isinstance(found, Path) and not (found / CONFIG).is_file():

@@ -8,7 +8,7 @@ import uuid
 from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import fsspec
@@ -48,6 +48,8 @@ class Saved:
     name: str
     files: dict[str, str]
     """Each file's SHA-256."""
+    models: dict[int, "Saved"] = field(default_factory=dict)
+    """Whole models that stay for as long as this checkpoint does, by step."""
 
 
 class Corrupt(Exception):

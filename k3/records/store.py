@@ -143,7 +143,7 @@ class WorkFolder:
 
     def tidy(self) -> None:
         """Keeps only the checkpoints that count."""
-        self._remove_all_but(*(saved.name for saved in self.saved()))
+        self._remove_all_but(self.saved())
 
     def put(self, name: str, write: Callable[[Path], None]) -> dict[str, str]:
         # A machine that never commits would else keep a copy of every checkpoint.
@@ -160,16 +160,21 @@ class WorkFolder:
             shutil.rmtree(folder, ignore_errors=True)
         return files
 
-    def commit(self, name: str, files: Mapping[str, str]) -> None:
-        kept = [Saved(name, dict(files)), *self.saved()][:KEPT]
+    def commit(
+        self, name: str, files: Mapping[str, str], models: Mapping[int, Saved] | None = None
+    ) -> None:
+        kept = [Saved(name, dict(files), dict(models or {})), *self.saved()][:KEPT]
         self._point_to(kept)
-        self._remove_all_but(OUT, *(saved.name for saved in kept))
+        self._remove_all_but(kept, OUT)
 
     def saved(self) -> list[Saved]:
         return self._pointer().checkpoints
 
     def fetch(self, saved: Saved, file: str) -> Path:
         return self._volume.get(f"{self._folder}/{saved.name}", {file: saved.files[file]}) / file
+
+    def fetch_all(self, saved: Saved) -> Path:
+        return self._volume.get(f"{self._folder}/{saved.name}", saved.files)
 
     def drop(self, saved: Saved) -> None:
         self._point_to([other for other in self.saved() if other.name != saved.name])
@@ -193,10 +198,11 @@ class WorkFolder:
         pointer = _Pointer(seconds=self.seconds, checkpoints=checkpoints)
         self._volume.write(f"{self._folder}/{POINTER}", pointer.model_dump_json())
 
-    def _remove_all_but(self, *kept: str) -> None:
+    def _remove_all_but(self, checkpoints: list[Saved], *others: str) -> None:
+        kept = (part.name for saved in checkpoints for part in (saved, *saved.models.values()))
         mirror = self._volume.local(self._folder)
         names = {*self._volume.names(self._folder), *(path.name for path in mirror.glob("*"))}
-        for name in names - {POINTER, *kept}:
+        for name in names - {POINTER, *kept, *others}:
             self._volume.remove(f"{self._folder}/{name}")
 
 

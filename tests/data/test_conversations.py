@@ -178,7 +178,7 @@ def test_what_cannot_be_trained_on_is_counted_and_never_cut(save, chat, tmp_path
         "too long": 1,
         "overlap": 1,
     }
-    [example], rendered = chats.step(5, seed=0), chat.render(PLAIN, prompt=False)
+    [example], rendered = chats, chat.render(PLAIN, prompt=False)
     assert example.tokens.tolist() == rendered.tokens
     assert example.weights.tolist() == rendered.mask[1:]
     with pytest.raises(UserError, match=r"nothing is left to train on.*too long"):
@@ -191,7 +191,7 @@ def test_a_turn_of_weight_zero_has_no_loss_and_pictures_survive(save, chat, tmp_
     shown = {"role": "user", "content": [{"type": "image_url", "image_url": {"url": url}}]}
     wrong = {"role": "assistant", "content": "WRONG", "weight": 0}
     path = save("a.jsonl", [{"messages": [shown, wrong, ASK, REPLY]}])
-    [example] = open_chats(path, chat, tmp_path).step(0, seed=0)
+    [example] = open_chats(path, chat, tmp_path)
     trained = chat.tokenizer.decode(example.tokens[1:][example.weights > 0])
     assert "A" in trained and "WRONG" not in trained
     assert np.array_equal(example.pictures[0].frames, picture.frames)
@@ -199,10 +199,10 @@ def test_a_turn_of_weight_zero_has_no_loss_and_pictures_survive(save, chat, tmp_
 
 def test_conversations_that_open_alike_are_held_out_together(save, chat, tmp_path):
     records = [{"prompt": f"Q{i % 40}?", "completion": f"A{i}"} for i in range(80)]
-    chats = open_chats(save("a.jsonl", records), chat, tmp_path, held_out=0.25, per_step=80)
+    chats = open_chats(save("a.jsonl", records), chat, tmp_path, held_out=0.25)
     held, trained = (
         {chat.tokenizer.decode(e.tokens).partition("?")[0] for e in examples}
-        for examples in (chats.held_out(80), chats.step(0, seed=0))
+        for examples in (chats.held_out(80), chats)
     )
     assert held and not held & trained and len(held | trained) == 40
 

@@ -3,6 +3,7 @@
 import os
 import signal
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import on_ranks
@@ -11,7 +12,7 @@ import torch
 from k3 import checkpoint
 from k3.pipeline.job import Job
 from k3.pipeline.ranks import launched, run_on_ranks
-from k3.pipeline.stages.training import fit
+from k3.pipeline.stages.training import Training, fit
 from k3.records.storage import Storage
 from k3.records.store import WorkFolder
 
@@ -72,9 +73,9 @@ def run(job, fault, marker):
             learner.model.layers[-1].block_sparse_moe.experts.w1.weight.data[0] = torch.nan
         return metrics
 
-    metrics = fit(job, learner, TRAINING.steps, step, diary)
+    save = partial(checkpoint.save, learner.model)
+    metrics = fit(job, learner, Training(TRAINING.steps, step, save, extra=diary))
     job.attach("note.txt", f"from rank {world.rank}")
-    checkpoint.save(learner.model, job.out)
     return metrics | {"steps": diary.steps}
 
 

@@ -3,6 +3,7 @@
 import json
 import re
 import threading
+from functools import partial
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from itertools import permutations
 from random import Random
@@ -10,6 +11,7 @@ from statistics import fmean
 
 import pytest
 import torch
+from stage_bench import Bench, Killed
 from toy_engine import tally
 
 from k3 import checkpoint
@@ -19,18 +21,15 @@ from k3.cli.main import main
 from k3.config import load_recipe
 from k3.config.compute import Compute
 from k3.config.optimizer import OptimizerConfig
-from k3.config.rl import DistillConfig, JudgeConfig, PolicyConfig, RewardModelConfig, RolloutsConfig
+from k3.config.rl import DistillConfig, JudgeConfig, RewardModelConfig, RLSettings, RolloutsConfig
 from k3.config.tasks import DomainConfig, TasksConfig
 from k3.data.read.conversations import read_conversations
 from k3.envs import InfrastructureError, Task, Work
 from k3.errors import UserError
 from k3.infer.builtin import BuiltinEngine
-from k3.pipeline.graph import SPECIALISTS, stages
-from k3.pipeline.job import Job
+from k3.pipeline.graph import DistillSettings, SpecialistSettings, stages
 from k3.pipeline.stages import distill, reward_model, specialist
 from k3.pipeline.stages.demonstrations import specimens
-from k3.records import store as work
-from k3.records.store import Store
 from k3.rl.budgets import Budgeted, write_budgets
 from k3.rl.episode import RolloutScheduler
 from k3.rl.hosts import open_hosts
@@ -39,7 +38,6 @@ from k3.rl.partial import PromptSource, Rollouts
 from k3.rl.rollout import Assignment, Player
 
 OPTIMIZER = OptimizerConfig(lr=1e-3, momentum=0.5, final_lr=1, weight_decay=0)
-TIMED = re.compile("second|peak_share")
 ESSAYS = Task("agent", DomainConfig(envs=[{"name": "toy_envs:Essay"}], max_tokens=32))
 
 
@@ -52,55 +50,33 @@ def sft(tmp_path_factory):
     return folder
 
 
-class Killed(Exception):
-    pass
-
-
-class Bench:
-    """Stands in for the runner: it keeps a stage's checkpoints, curves and attachments."""
-
-    def __init__(self, folder, **parents):
-        self.folder, self.parents = folder, parents
-        self.curve, self.attached = {}, {}
-
-    def job(self, dies_at=None):
-        def report(step, steps, metrics):
-            if step == dies_at:
-                raise Killed
-            self.curve[step] = {k: v for k, v in metrics.items() if not TIMED.search(k)}
-
-        (out := self.folder / "out").mkdir(parents=True, exist_ok=True)
-        compute = Compute(checkpoint_seconds=1e-9 if dies_at else 1e9)
-        kept, attach = (
-            work.WorkFolder(Store(str(self.folder)).volume, "key"),
-            self.attached.__setitem__,
-        )
-        return Job("stage", 0, self.parents, out, compute, kept, report, attach=attach)
-
-
-def specialise(bench, job, task=TASK, steps=4, finish=0.5, judge=None, problems=None):
+def specialise(bench, job, task=TASK, steps=4, finish=0.5, judge=None, problems=None, **keys):
     pool = [Budgeted(problem, 1000, 1) for problem in problems or task.distinct("train", 64)]
-    tasks = TasksConfig(general=task.config, agent=task.config, coding=task.config)
-    write_budgets(bench.folder, {"agent": pool}, tasks)
+    write_budgets(bench.folder, {"agent": pool}, TasksConfig({"agent": task.config}))
     bench.parents["budgets"] = bench.folder
-    sizes = (1.0, steps, 6, 4, True, None)
-    settings = (PolicyConfig(), RolloutsConfig(finish=finish), judge, OPTIMIZER)
-    return specialist.run(job, "agent", "max", task.config, *sizes, *settings)
+    keys = {"problems": 6, "samples": 4, "validation_problems": 0} | keys
+    config = RLSettings(rollouts={"finish": finish}, optimizer=OPTIMIZER, **keys)
+    own = {"domain": "agent", "effort": "max", "task": task.config, "budget": 1.0, "steps": steps}
+    return specialist.run(job, SpecialistSettings(**own, config=config, qat={}, judge=judge))
 
 
-def distil(bench, job):
+def distil(bench, job, **keys):
     config = DistillConfig(
-        steps=4, problems={"max": 3}, rollouts={"finish": 0.5}, optimizer=OPTIMIZER
+        steps=4, problems=4, rollouts={"finish": 0.5}, optimizer=OPTIMIZER, **keys
     )
-    tasks = TasksConfig(general=TASK.config, agent=TASK.config, coding=TASK.config)
-    return distill.run(job, config, True, tasks)
+    teachers = [
+        {"stage": "teacher", "domain": "agent", "effort": e, "problems": 4} for e in ("low", "max")
+    ]
+    tasks = {"agent": TASK.config}
+    return distill.run(job, DistillSettings(config=config, teachers=teachers, tasks=tasks, qat={}))
 
 
 @pytest.mark.parametrize("stage", [specialise, distil])
 def test_a_killed_stage_resumes_its_paused_episodes_and_ends_as_an_unbroken_one(
     sft, tmp_path, stage
 ):
-    parents = dict.fromkeys(["model", *SPECIALISTS], sft)
+    parents = {"model": sft, "teacher": sft}
+    stage = partial(stage, validation_problems=2, validate_every=2)
     unbroken, broken = Bench(tmp_path / "a", **parents), Bench(tmp_path / "b", **parents)
     stage(unbroken, unbroken.job())
     with pytest.raises(Killed):
@@ -116,20 +92,20 @@ def test_a_killed_stage_resumes_its_paused_episodes_and_ends_as_an_unbroken_one(
     assert not torch.equal(ours["lm_head.weight"], before["lm_head.weight"])
 
 
-def test_a_synchronous_round_is_on_policy_and_reports_its_diagnostics(sft, tmp_path):
+def test_a_synchronous_step_is_on_policy_and_reports_its_diagnostics(sft, tmp_path):
     bench = Bench(tmp_path, model=sft)
     metrics = specialise(bench, bench.job(), steps=2, finish=1)
-    assert list(metrics)[:2] == ["success", "tokens"]
+    assert bench.curve[1]["kl_from_start"] == 0 < metrics["kl_from_start"]
     assert (metrics["staleness"], metrics["paused"], metrics["masked"]) == (0, 0, 0)
     assert metrics["log_prob_gap"] < 1e-3 < metrics["entropy"]
     assert {"reward", "length", "over_budget", "Quiz/groups_without_signal"} < set(metrics)
     assert min(metrics[f"{part}_seconds"] for part in ("sampling", "grading", "training")) > 0
-    assert "=== Quiz, effort max" in bench.attached["transcripts/round-00002.txt"]
+    assert "=== Quiz, effort max" in bench.attached["transcripts/step-00002.txt"]
 
 
 def test_a_stage_whose_episodes_all_fail_stops(sft, tmp_path):
     bench, broken = Bench(tmp_path, model=sft), tally(mood="broken at the start")
-    with pytest.raises(InfrastructureError, match="3 rounds failed: the sandbox is down"):
+    with pytest.raises(InfrastructureError, match="3 steps failed: the sandbox is down"):
         specialise(bench, bench.job(), broken.task, problems=[broken.problem])
 
 

@@ -8,18 +8,23 @@ import numpy as np
 from k3.chat import Renderer
 from k3.chat.pictures import patchify
 from k3.config.sandbox import SandboxConfig
+from k3.config.tasks import EFFORTS, Effort
 from k3.envs import Problem
 from k3.envs.play import demonstration
 from k3.records.batch import Example
 
 
 def demonstrations(
-    chat: Renderer, problems: Iterable[Problem], rng: Random, sandbox: SandboxConfig | None = None
+    chat: Renderer,
+    problems: Iterable[Problem],
+    rng: Random,
+    sandbox: SandboxConfig | None = None,
+    efforts: Sequence[Effort] = EFFORTS,
 ) -> list[Example]:
     """With loss on the assistant's tokens. A problem without a demonstration is left out."""
     examples = []
     for problem in problems:
-        if not (shown := demonstration(problem, rng, sandbox)):
+        if not (shown := demonstration(problem, rng, sandbox, efforts)):
             continue
         rendered = chat.render(shown.messages, tools=shown.tools, effort=shown.effort, prompt=False)
         weights = np.array(rendered.mask[1:], np.float32)

@@ -1,46 +1,52 @@
-"""Multi-teacher on-policy distillation: nine specialists into one student."""
+"""Multi-teacher on-policy distillation (MOPD): the recipe's specialists into one student."""
 
 import functools
+from itertools import cycle
 
 import torch
 
 from k3.checkpoint import load_frozen
-from k3.config.recipe import specialist_name
-from k3.config.tasks import Domain, Effort
+from k3.config.tasks import Effort
 from k3.envs.task import tasks_of
-from k3.infer.builtin import BuiltinEngine
-from k3.infer.engine import Engine
-from k3.model import K3
-from k3.model.size import measure
+from k3.model import CausalLM
+from k3.model.parallel.shard import meta_model_of
 from k3.pipeline.graph import DistillSettings
 from k3.pipeline.job import Job, Metrics
 from k3.pipeline.stages.on_policy import train_on_policy
 from k3.pipeline.stages.training import open_model
+from k3.rl.distillation import Teacher
 from k3.rl.groups import Teachers
+from k3.rl.rollout import Assignment
 
 RESIDENT = 0.25
 """The share of a GPU's memory within which all teachers stay on it."""
 
 
 def run(job: Job, settings: DistillSettings) -> Metrics:
-    config, tasks, qat = settings.config, settings.tasks, bool(settings.qat)
-    model, chat = open_model(job, qat=qat, lora=config.lora)
+    config, sandbox = settings.config, job.compute.sandbox
+    tasks = {task.domain: task for task in tasks_of(settings.tasks, sandbox)}
+    folders = {(own.domain, own.effort): job.parents[own.stage] for own in settings.teachers}
+    model, chat = open_model(job, qat=settings.qat, lora=config.lora)
 
-    def load(domain: Domain, effort: Effort) -> Engine:
-        """A teacher only scores, which needs no serving engine."""
-        folder = job.parents[specialist_name(domain, effort)]
-        return BuiltinEngine(load_frozen(folder, model.device), job.compute)
+    def load(domain: str, effort: Effort | None) -> Teacher:
+        return Teacher(load_frozen(folders[domain, effort], model.device), job.compute)
 
-    teacher = functools.cache(load) if _all_fit(model, len(settings.teachers)) else load
-    curriculum = Teachers(tasks_of(tasks), teacher, config, job.seed)
-    return train_on_policy(
-        job, model, chat, curriculum, config.steps, config.policy, config.rollouts, config.optimizer
-    )
+    teacher = functools.cache(load) if _all_fit(model, len(folders)) else load
+    sampler = Teachers([(tasks[d], effort) for d, effort in folders], teacher, config, job.seed)
+    dev = [
+        Assignment(task, problem, effort)
+        for task in (tasks.values() if config.validation_problems else ())
+        for problem, effort in zip(
+            task.distinct("dev", config.validation_problems),
+            cycle(effort for domain, effort in folders if domain == task.domain),
+        )
+    ]
+    return train_on_policy(job, model, chat, sampler, config.steps, config, dev)
 
 
-def _all_fit(student: K3, teachers: int) -> bool:
+def _all_fit(student: CausalLM, teachers: int) -> bool:
     """If not, each teacher is loaded for as long as it scores."""
     if student.device.type == "cpu":
         return True
-    needed = teachers * 4 * measure(student.config).total
+    needed = teachers * sum(weight.nbytes for weight in meta_model_of(student).parameters())
     return bool(needed <= RESIDENT * torch.cuda.get_device_properties(student.device).total_memory)

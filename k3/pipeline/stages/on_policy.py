@@ -1,47 +1,88 @@
-"""What RL and distillation share: the rounds, with their actors, checkpoints and transcripts."""
+"""What RL and distillation share: the steps, with their actors, validation and transcripts."""
 
-import logging
+from collections.abc import Callable, Sequence
+from functools import partial
+from statistics import fmean
 
 from k3.chat import Renderer
-from k3.config.optimizer import OptimizerConfig
-from k3.config.rl import PolicyConfig, RolloutsConfig
-from k3.model import K3
+from k3.config.rl import OnPolicyConfig
+from k3.infer.builtin import BuiltinEngine
+from k3.model import CausalLM
 from k3.pipeline.job import Job, Metrics
-from k3.pipeline.stages.training import fit, save_model
-from k3.rl.diagnostics import transcripts
+from k3.pipeline.stages.training import (
+    Training,
+    Validation,
+    fit,
+    open_replay,
+    play_validation,
+    save_model,
+    starting_model,
+)
+from k3.records.batch import Trajectory
+from k3.rl.diagnostics import sample, transcripts
 from k3.rl.driver import OnPolicy
 from k3.rl.groups import PromptSampler
 from k3.rl.hosts import open_hosts
+from k3.rl.judges import Judge
+from k3.rl.rollout import Assignment, Player
 from k3.train import Learner
 
-TRANSCRIPT_ROUNDS = 25
+TRANSCRIPT_STEPS = 25
 
 
 def train_on_policy(
     job: Job,
-    model: K3,
+    model: CausalLM,
     chat: Renderer,
-    curriculum: PromptSampler,
-    rounds: int,
-    policy: PolicyConfig,
-    rollouts: RolloutsConfig,
-    optimizer: OptimizerConfig,
+    sampler: PromptSampler,
+    steps: int,
+    config: OnPolicyConfig,
+    dev: Sequence[Assignment],
+    judge: Judge | None = None,
+    rewards: Callable[[Sequence[Trajectory]], list[float]] = lambda played: [],
 ) -> Metrics:
-    learner = Learner(model, optimizer, rounds * policy.updates, job.compute)
+    """`rewards` gives those of validation, where they are not the episodes' own."""
+    policy, world = config.policy, model.mesh.world
+    replay = open_replay(job, model, chat, config.replay)
+    reference = BuiltinEngine(starting_model(job, model).model, job.compute) if policy.kl else None
+    learner = Learner(model, config.optimizer, steps * policy.updates, job.compute)
     with open_hosts(job.compute.sandbox, job.compute.ray) as hosts:
-        driver = OnPolicy(learner, chat, hosts, curriculum, policy, rollouts)
+        driver = OnPolicy(learner, chat, hosts, sampler, config.rollouts, reference, replay)
 
         def step(index: int) -> Metrics:
             metrics = driver.step(index)
-            if index % TRANSCRIPT_ROUNDS == 0 or index + 1 == rounds:
-                shown = transcripts(driver.latest, chat)
-                job.attach(f"transcripts/round-{index + 1:05}.txt", shown)
+            if shown := sample(driver.latest):
+                job.show(shown)
+            if index % TRANSCRIPT_STEPS == 0 or index + 1 == steps:
+                job.attach(f"transcripts/step-{index + 1:05}.txt", transcripts(driver.latest, chat))
             return metrics
 
-        metrics = fit(job, learner, rounds, step, driver.rollouts)
-    if not learner.optimizer.has_moved:
-        logging.getLogger(__name__).warning(
-            "%s learned nothing: in every group, all responses had the same reward", job.name
+        def validate() -> Metrics:
+            driver.engine.load_weights(learner.replica().state_dict())
+            player = Player(driver.engine, chat, job.compute.sandbox, judge, world)
+            by_domain = play_validation(player, dev, temperature=0)
+            driver.engine.sleep()
+            if not (played := [trajectory for own in by_domain.values() for trajectory in own]):
+                return {}
+            success = fmean(trajectory.reward for trajectory in played)
+            driver.monitor.add_validation(success)
+            metrics = {
+                "validation_reward": fmean(rewards(played) or [success]),
+                "validation_success": success,
+                "validation_length": fmean(sum(trajectory.sampled) for trajectory in played),
+            }
+            if len(by_domain) > 1:
+                for domain, own in by_domain.items():
+                    metrics[f"{domain}/validation_success"] = fmean(t.reward for t in own)
+            return metrics
+
+        training = Training(
+            steps,
+            step,
+            partial(save_model, job, model, chat),
+            config,
+            Validation(validate, "validation_reward", "highest") if dev else None,
+            extra=driver,
+            warnings=driver.warnings,
         )
-    save_model(job, model, chat)
-    return metrics
+        return fit(job, learner, training)

@@ -1,6 +1,7 @@
 """One context phase of pretraining. All four share one cosine and one optimiser."""
 
 from functools import partial
+from pathlib import Path
 
 from k3.chat import ChatFormat
 from k3.chat.pictures import patchify, read_picture
@@ -10,11 +11,19 @@ from k3.data.mix import DataMixture, Stream
 from k3.data.shards import CAPTIONS, PICTURES, TokenShard, shuffled
 from k3.pipeline.graph import PhaseSettings
 from k3.pipeline.job import Job, Metrics
-from k3.pipeline.stages.training import fit, new_model, open_model, save_model
+from k3.pipeline.stages.training import (
+    Training,
+    Validation,
+    fit,
+    new_model,
+    open_model,
+    save_model,
+    validate,
+)
 from k3.records.batch import Example
 from k3.train import Learner, Objective
 from k3.train.balance import QuantileBalancer, SignBalancer
-from k3.train.next_token import NextToken, WithBalanceLoss, read
+from k3.train.next_token import NextToken, WithBalanceLoss
 
 DRILL_CONTEXT = 128
 """Facts do not depend on each other, so longer windows would only cost more."""
@@ -55,16 +64,14 @@ def run(job: Job, settings: PhaseSettings) -> Metrics:
             for i in shuffled(len(captions), index * count, count, job.seed):
                 picture = read_picture(pictures.document(i).tobytes())
                 examples.append(Example(captions.document(i), pictures=[patchify(picture)]))
-        metrics = learner.step(objective, examples)
-        if (index + 1) % config.validate_every == 0 or index + 1 == steps:
-            reading = read(model, [Example(w) for w in dev], job.compute)
-            metrics["validation_loss"] = reading.nats / reading.tokens
-        return metrics
+        return learner.step(objective, examples)
 
-    metrics = fit(job, learner, steps, step)
-    save_model(job, model, chat)
-    learner.save_optimizer(job.out)
-    return metrics
+    def save(folder: Path) -> None:
+        save_model(job, model, chat, folder)
+        learner.save_optimizer(folder)
+
+    validation = Validation(lambda: validate(learner, NextToken(), [Example(w) for w in dev]))
+    return fit(job, learner, Training(steps, step, save, config, validation))
 
 
 def _method(config: PretrainSettings) -> tuple[Objective, QuantileBalancer | SignBalancer | None]:
