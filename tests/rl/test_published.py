@@ -93,7 +93,7 @@ def test_rl_raises_rewards_of_any_value_and_logs_each_function(run, domain):
 def test_a_kl_term_holds_the_policy_near_its_start(run, domain):
     def drift(kl):
         policy = {"algorithm": "grpo", "kl": kl}
-        rl = {"steps": 8, "problems": 4, "policy": policy, "optimizer": {"lr": 5e-3}}
+        rl = {"steps": 16, "problems": 4, "policy": policy, "optimizer": {"lr": 1e-3}}
         recipe = {"tasks": {"talk": domain("vowels")}, "rl": rl | {"validation_problems": 0}}
         return run("rl-talk", recipe, folder=str(kl)).metrics["kl_from_start"]
 
@@ -120,7 +120,7 @@ def test_sft_on_files_alone_takes_epochs_and_has_a_validation_loss(run, save):
 
 def test_replay_keeps_sft_from_moving_the_model_on_ordinary_text(run, save, published):
     sft = {"files": [{"path": conversations(save, 8)}], "steps": 20, "optimizer": {"lr": 3e-3}}
-    written = {"passages": 16, "context": 16, "weight": 10}
+    written = {"passages": 128, "per_step": 32, "context": 32, "weight": 10}
     given = written | {"text": save("text.jsonl", [{"text": TEXT}])}
     plain, *held = (
         divergence(run("sft", {"sft": sft | {"replay": replay}}, folder=str(n)).out, published())

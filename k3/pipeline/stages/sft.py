@@ -119,7 +119,8 @@ def _train(job: Job, settings: SFTSettings, scratch: Path) -> Metrics:
 
     save = partial(save_model, job, model, chat)
     metrics = fit(job, learner, Training(steps, step, save, config, Validation(measure)))
-    counted = totals(tallies) if files else {}
+    set_aside = sum(chats.tally.kept - len(chats) for chats in files.values())
+    counted = totals(tallies) | {"held_out": set_aside} if files else {}
     return metrics | {f"conversations_{name}": count for name, count in counted.items()}
 
 
