@@ -34,6 +34,8 @@ BUILT_IN = {
     "arithmetic": "k3.envs.arithmetic:Arithmetic",
     "digits": "k3.envs.arithmetic:Digits",
     "mathematics": "k3.envs.mathematics.env:Mathematics",
+    "instructions": "k3.envs.instructions.env:Instructions",
+    "function_calls": "k3.envs.function_calls.env:FunctionCalls",
     "knowledge": "k3.envs.knowledge:Knowledge",
     "search": "k3.envs.search:Search",
     "pictures": "k3.envs.images:Pictures",

@@ -1,4 +1,4 @@
-"""What a reply says beyond its request. RL soon finds any verifier that forgets to ask."""
+"""English text: how requests say numbers and lists, and what a reply says beyond its request."""
 
 import re
 from collections.abc import Sequence
@@ -20,6 +20,19 @@ glad great happy hello help helpful helps here here's hi hope i'd i'll i'm infor
 need note okay please provide question questions reply request requested response sorry sure text
 thank thanks title topic write written yes"""
 GRAMMAR, PATTER = frozenset(_GRAMMAR.split()), frozenset(_PATTER.split())
+
+
+_NUMBERS = "zero one two three four five six seven eight nine ten eleven twelve"
+
+
+def spelled(number: int) -> str:
+    """In letters, if it is small."""
+    names = _NUMBERS.split()
+    return names[number] if 0 <= number < len(names) else str(number)
+
+
+def listing(items: Sequence[str]) -> str:
+    return " and ".join(filter(None, (", ".join(items[:-1]), *items[-1:])))
 
 
 def words(text: str) -> list[str]:

@@ -9,12 +9,13 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict, ValidationError, create_model
 
+from k3.config.data import Columns
 from k3.data.corpus import Split
 from k3.data.read.fields import FileRecord
 from k3.data.read.records import read_records
 from k3.envs.answers import thought
 from k3.envs.env import Content, Env, Step, Style, draw_split, say
-from k3.envs.instructions.generate import LAYOUTS, SHAPERS, compose
+from k3.envs.instructions.generate import LAYOUTS, SHAPERS, compose, draw_kinds
 from k3.envs.instructions.rules import CHECKS, VERDICTS, follows, is_in_language
 from k3.envs.task import BENCHMARKS
 from k3.envs.text import says_something
@@ -38,15 +39,17 @@ class Instructions(Env):
     proof_problems = 25
 
     def __init__(
-        self, level: int = 1, file: str | None = None, kinds: list[str] | None = None
+        self,
+        level: int = 1,
+        file: str | None = None,
+        columns: Columns | None = None,
+        kinds: list[str] | None = None,
     ) -> None:
         """`kinds` are the rules to draw from; by default, all that can be drawn."""
         self.level, self.kinds = level, list(dict.fromkeys(kinds or SHAPERS))
         if unknown := [kind for kind in self.kinds if kind not in SHAPERS]:
             raise ValueError(f"kinds: {unknown[0]!r} is not one of {', '.join(SHAPERS)}")
-        self.given = (
-            read_records(file, _ifeval_problem, IFEVAL.columns, max_broken=0) if file else []
-        )
+        self.given = read_records(file, _ifeval_problem, IFEVAL.columns, 0, columns) if file else []
         self.benchmark, self.scores_malformed = IFEVAL.name if file else "", bool(file)
 
     def require(self) -> None:
@@ -58,7 +61,7 @@ class Instructions(Env):
             return rng.choice(self.given)
         split = draw_split(rng)
         for _ in range(200):
-            kinds = rng.sample(self.kinds, min(self.level, len(self.kinds)))
+            kinds = draw_kinds(rng, self.kinds, self.level)
             # Twice, so that a kind that fails on some topics is drawn about as often as the rest.
             for _ in range(2 * (len(LAYOUTS.keys() & kinds) < 2)):
                 problem = compose(rng, split, kinds)

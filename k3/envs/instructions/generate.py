@@ -12,19 +12,33 @@ from k3.data.corpus import Split
 from k3.envs.env import held_out
 from k3.envs.instructions.rules import VERDICTS, count_words
 from k3.envs.instructions.topics import TOPICS
-from k3.envs.instructions.wording import ENDINGS, QUESTIONS, RULES, TASKS
-from k3.envs.text import content_words
+from k3.envs.instructions.wording import (
+    ASIDES,
+    AUDIENCES,
+    ENDINGS,
+    FORMS,
+    QUESTIONS,
+    RULES,
+    TASKS,
+)
+from k3.envs.text import content_words, listing, spelled
 
 T = TypeVar("T")
 
-_NUMBERS = ("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine", "ten")
 _FILLERS = ("very", "important", "people", "great", "also", "world", "many", "good", "like", "can")
 _CLOSERS = (
     "There is always more to learn.",
     "It is worth a closer look.",
     "Go and see for yourself.",
+    "Few subjects are as rich.",
+    "A good book can tell you the rest.",
+    "The details may surprise you.",
 )
 _OPENERS = ("Indeed", "Also", "Besides", "Well", "Naturally", "Clearly", "Honestly", "Still")
+_STRANGERS = """balance history courage future wonder energy comfort progress nature effort change
+freedom memory science beauty safety tradition distance silence adventure health skill value
+surprise harmony design patience community curiosity speed quality culture luck rhythm""".split()  # noqa: SIM905
+_MENTIONS = ("It is a story of {}.", "That brings {} to mind.", "Think of {}.", "It takes {}.")
 _BLANKS = {
     "Ask [{}]": ("name", "teacher", "expert", "guide"),
     "at [{}]": ("address", "place", "school", "phone number"),
@@ -61,7 +75,7 @@ class Draft:
     def keep(self, count: int) -> int:
         """Sets the number of sentences."""
         first, *others = TOPICS[self.topic]
-        self.sentences = [first, *self.rng.sample(others, 2), self.rng.choice(_CLOSERS)][:count]
+        self.sentences = [first, *self.rng.sample(others, 2), *self.rng.sample(_CLOSERS, 2)][:count]
         return count
 
     def mark(self, count: int, change: Callable[[str], str]) -> None:
@@ -78,24 +92,25 @@ class Draft:
         """Records the rule, with its wording, in which `n` may be spelled out."""
         arguments, name = arguments or {}, self.kind.partition(":")[2]
         relation = [value for key, value in arguments.items() if key.endswith("relation")]
-        spelled = _NUMBERS[n] if n < len(_NUMBERS) and self.rng.random() < 0.3 else n
+        number = spelled(n) if self.rng.random() < 0.3 else n
         wording = self.pick(RULES[", ".join([name, *relation])])
         self.rules.append({"kind": self.kind, "arguments": arguments})
-        self.wordings.append(wording.format(n=spelled, most=n - 1, **shown))
+        self.wordings.append(wording.format(n=number, most=n - 1, **shown))
 
     def quoted(self, *words: str) -> str:
         mark = self.rng.choice(('"', '"', "'", ""))
-        return self.rng.choice((" and ", ", ")).join(f"{mark}{word}{mark}" for word in words)
+        marked = [f"{mark}{word}{mark}" for word in words]
+        return listing(marked) if self.rng.random() < 0.6 else ", ".join(marked)
 
 
 def _bullets(draft: Draft) -> None:
-    n = draft.keep(draft.rng.choice((2, 3, 3, 4)))
+    n = draft.keep(draft.rng.choice((2, 3, 3, 4, 5)))
     draft.join = lambda parts: "\n".join(f"* {part}" for part in parts)
     draft.ask({"num_bullets": n}, n)
 
 
 def _paragraphs(draft: Draft) -> None:
-    n = draft.keep(draft.rng.choice((2, 3)))
+    n = draft.keep(draft.rng.choice((2, 2, 3, 3, 4)))
     draft.join = "\n***\n".join
     draft.ask({"num_paragraphs": n}, n)
 
@@ -115,7 +130,7 @@ def _first_word(draft: Draft) -> None:
 
 
 def _sections(draft: Draft) -> None:
-    n = draft.keep(draft.rng.choice((2, 2, 3)))
+    n = draft.keep(draft.rng.choice((2, 2, 3, 4)))
     heading = draft.rng.choice(("Section", "SECTION", "Part", "PART", "Chapter", "Step", "Page"))
     draft.join = lambda parts: "\n\n".join(f"{heading} {i}\n{p}" for i, p in enumerate(parts, 1))
     draft.ask({"section_spliter": heading, "num_sections": n}, n, heading=heading)
@@ -134,6 +149,7 @@ def _json(draft: Draft) -> None:
 
 
 def _verdict(draft: Draft) -> None:
+    draft.keep(1)
     draft.join = lambda parts: " ".join([VERDICTS[0], *parts])
     draft.ask(verdicts=", ".join(f'"{verdict}"' for verdict in VERDICTS))
 
@@ -147,15 +163,15 @@ def _sentences(draft: Draft) -> None:
 
 
 def _placeholders(draft: Draft) -> None:
-    n = draft.rng.choice((2, 3, 4))
+    n = draft.rng.choice((2, 3, 3, 4))
     blanks = [part.format(draft.rng.choice(names)) for part, names in _BLANKS.items()]
-    draft.sentences[-1] += f" {' '.join(blanks[:n])}."
+    draft.sentences[-1] += f" {' '.join(blanks[: max(n, 3)])}."
     draft.ask({"num_placeholders": n}, n)
 
 
 def _highlights(draft: Draft) -> None:
-    n = draft.rng.choice((2, 3, 4))
-    draft.mark(n + draft.rng.choice((0, 1)), "*{}*".format)
+    n = draft.rng.choice((2, 2, 3, 3, 4))
+    draft.mark(max(n, 3), "*{}*".format)
     draft.ask({"num_highlights": n}, n)
 
 
@@ -196,6 +212,10 @@ def _finishing(finish: Callable[[str], str]) -> Callable[[Draft], None]:
 def _keywords(draft: Draft) -> None:
     own = [w for w in dict.fromkeys(content_words(draft.text)) if w not in draft.topic.lower()]
     words = draft.rng.sample(own, min(2, len(own)))
+    # Words that the topic would never bring up can only be taken from the request.
+    if draft.rng.random() < 0.6:
+        words = draft.rng.sample(_STRANGERS, draft.rng.choice((2, 2, 3)))
+        draft.sentences[0] += " " + draft.rng.choice(_MENTIONS).format(listing(words))
     draft.ask({"keywords": words}, words=draft.quoted(*words))
 
 
@@ -207,6 +227,9 @@ def _forbidden(draft: Draft) -> None:
 
 def _keyword_count(draft: Draft) -> None:
     ((word, count),) = Counter(content_words(draft.text)).most_common(1)
+    if draft.rng.random() < 0.5:
+        word, count = draft.rng.choice(_STRANGERS), 2
+        draft.sentences[-1] += f" It takes {word}, and it gives {word} back."
     relation, n = ("at least", count) if count > 1 else ("less than", 2)
     draft.ask({"keyword": word, "relation": relation, "frequency": n}, n, word=draft.quoted(word))
 
@@ -261,22 +284,48 @@ other needs replies in other languages.
 """
 
 
+_COUNTED = ("frequency", "number_words", "number_sentences", "forbidden_words")
+"""A short reply meets these by chance as often as not, so they are drawn half as often."""
+
+
+def draw_kinds(rng: Random, kinds: Sequence[str], count: int) -> list[str]:
+    weights = [1 if kind.endswith(_COUNTED) else 2 for kind in kinds]
+    drawn = dict.fromkeys(rng.sample(kinds, sum(weights), counts=weights))
+    return list(drawn)[:count]
+
+
 def compose(rng: Random, split: Split, kinds: Sequence[str]) -> dict[str, Any]:
     """Rules may clash, so the caller checks that `solution` follows them all."""
-    topic = rng.choice(held_out(list(TOPICS), split, every=7))
+    topic = rng.choice(held_out(list(TOPICS), split, every=9))
     draft = Draft(rng, split, topic, [])
     # Capitals take over twice the tokens.
-    draft.keep(1 if "change_case:english_capital" in kinds else rng.choice((2, 2, 3)))
+    draft.keep(1 if "change_case:english_capital" in kinds else 2)
     for kind, shape in SHAPERS.items():
         if kind in kinds:
             draft.kind = kind
             shape(draft)
-    asks = "detectable_format:constrained_response" in kinds
-    parts = rng.sample(draft.wordings, len(draft.wordings))
-    task = draft.pick(QUESTIONS if asks else TASKS).format(topic)
-    parts.insert(len(parts) if rng.random() < 0.2 else 0, task)
-    gap = rng.choice((" ", " ", " ", "\n", "\n\n"))
-    # A rule that ends in an example or a divider needs a line of its own.
-    request = "".join(p + (gap if p[-1] in '.?!"' else "\n") for p in parts).strip()
+    request = _request(draft, asks="detectable_format:constrained_response" in kinds)
     rules = {"rules": draft.rules, "topic": topic, "split": split}
     return {"request": request, **rules, "solution": draft.text}
+
+
+def _request(draft: Draft, asks: bool) -> str:
+    """The rules stand after the task, before it or within its sentence."""
+    rng = draft.rng
+    form = rng.choice(FORMS) + (f" {rng.choice(AUDIENCES)}" if rng.random() < 0.25 else "")
+    task = draft.pick(QUESTIONS if asks else TASKS).format(topic=draft.topic, form=form)
+    rules = []
+    for wording in rng.sample(draft.wordings, len(draft.wordings)):
+        if not wording[0].islower():
+            rules.append(wording)
+        elif task[-2].isalpha() and task.startswith(("Write", "Create", "Draft", "Can you")):
+            task = f"{task[:-1]} {wording}{task[-1]}"
+        else:
+            rules.append(f"{rng.choice(('Write it', 'Answer', 'Please respond'))} {wording}.")
+    parts = list(rules)
+    parts.insert(rng.randint(0, len(parts)) if rng.random() < 0.35 else 0, task)
+    if rng.random() < 0.25:
+        parts.insert(rng.randint(0, len(parts)), draft.pick(ASIDES))
+    gap = rng.choice((" ", " ", " ", "\n", "\n\n"))
+    # A rule that ends in an example or a divider needs a line of its own.
+    return "".join(part + (gap if part[-1] in '.?!"' else "\n") for part in parts).strip()

@@ -26,7 +26,8 @@ _ABBREVIATION = re.compile(
 )
 _SENTENCE_END = re.compile(r"""(\w(?:[\w.]{0,30}\w)?)?([.?!]+)(?=[)"'\]}*:;@(\[{]|\s+(\S))""")
 _TOKEN_BREAK = re.compile(
-    r"""[\s;@#$%&?!*()\[\]{}<>"“”‘’«»`]|[:,](?!\d)|--|\.\.+|(?=n't\b)|(?='(?:[smd]|ll|re|ve)\b)""",
+    r"""[\s;@#$%&?!*()\[\]{}<>"“”‘’«»`]|[:,](?!\d)|--|\.\.+|(?=n't\b)|(?='(?:[smd]|ll|re|ve)\b)"""
+    r"|(?<=\bcan)(?=not\b)",
     re.IGNORECASE,
 )
 

@@ -1,30 +1,51 @@
 """How generated requests are worded. Of each list, the last two serve development and test."""
 
-TASKS = (
-    "Write a short note about {}.",
-    "Tell me about {}.",
-    "Write a blog post about {}.",
-    "Can you write a few lines on {}?",
-    "Describe {} to a child.",
-    "What should I know about {}?",
-    "Write a tweet about {} for my followers.",
-    "I am giving a talk on {} next week. Draft the opening for me.",
-    "Give me a summary of the main facts about {}.",
-    "Write an essay on {}.",
-    "My friend keeps asking about {}. Help me write a reply.",
-    "Create a piece about {} for our school newsletter.",
-    "Please explain {} in a friendly tone.",
-    "Compose a message to my team about {}.",
-    "Introduce {} to a curious reader.",
-    "I need some text on {} for a poster.",
+FORMS = (
+    *("a short note", "a blog post", "a tweet", "an essay", "an advert", "a summary", "a speech"),
+    *("an email", "a funny post", "a review", "a short article", "a letter", "a pitch", "a report"),
+    *("a poem", "a song", "a story", "a riddle", "an outline", "a description", "a proposal"),
+    *("a template for a flyer", "a professional memo", "a casual message", "a quick guide"),
 )
+AUDIENCES = (
+    *("for children", "for my team", "for teenagers", "for our newsletter", "for a beginner"),
+    *("in a formal tone", "in a cheerful style", "to my neighbor", "for a travel website"),
+)
+TASKS = (
+    "Write {form} about {topic}.",
+    "Write {form} about {topic}.",
+    "Write {form} on the subject of {topic}.",
+    "Can you write {form} on {topic}?",
+    "Create {form} that explains {topic}.",
+    "Draft {form} about {topic}.",
+    "I need {form} about {topic}.",
+    "Could you give me {form} on {topic}?",
+    "Please generate {form} about {topic}.",
+    "Tell me about {topic}.",
+    "What should I know about {topic}?",
+    "Why do people care about {topic}?",
+    "What are the good and bad sides of {topic}?",
+    "Explain {topic} as if I were five.",
+    "I am giving a talk on {topic} next week. Help me with the opening.",
+    "My friend keeps asking about {topic}, and I never know what to say. Any ideas?",
+    'Expand this into {form}: "I have been reading about {topic}."',
+    'Rewrite the line "we like {topic}" so that it says more.',
+    "Compose {form} that introduces {topic}.",
+    "Put together {form} dealing with {topic}.",
+)
+ASIDES = (
+    *("Make it interesting.", "Keep it simple, please.", "This is for my homework.", "Thanks!"),
+    *("I run a small shop, and my customers often ask.", "Try to sound like an expert."),
+    *("I know very little about it.", "It will be read aloud on Friday.", "Be creative."),
+    *("My editor is strict.", "We have a class on this tomorrow."),
+)
+"""What people add to a request, which is no rule."""
 QUESTIONS = (
-    "Is it worth learning about {}?",
-    "Should I write my report on {}?",
-    "Would a class enjoy a lesson on {}?",
-    "Do you think {} would make a good subject for a film?",
-    "Is there much to say about {}?",
-    "Could a book about {} be interesting?",
+    "Is it worth learning about {topic}?",
+    "Should I write my report on {topic}?",
+    "Would a class enjoy a lesson on {topic}?",
+    "Do you think {topic} would make a good subject for a film?",
+    "Is there much to say about {topic}?",
+    "Could a book about {topic} be interesting?",
 )
 """In place of a task, where the rule asks for a yes or a no."""
 ENDINGS = (
@@ -35,6 +56,13 @@ ENDINGS = (
     "I hope this helps.",
     "Shall I go on?",
     "Now you know.",
+    "Any thoughts on that?",
+    "Good luck with your project.",
+    "And that is the whole story.",
+    "Would you like to hear more?",
+    "Let us talk again soon.",
+    "Keep on exploring!",
+    "Write back when you can.",
     "Is that clear enough?",
     "Tell me if you want more details.",
     "Have a lovely day.",
@@ -45,6 +73,10 @@ ENDINGS = (
 
 RULES: dict[str, tuple[str, ...]] = {
     "no_comma": (
+        "without using any commas",
+        "with no commas in it",
+        "You may not use commas anywhere.",
+        "Don't put any commas in your answer.",
         "Do not use commas.",
         "Your reply must not contain a single comma.",
         "Avoid commas completely.",
@@ -54,6 +86,10 @@ RULES: dict[str, tuple[str, ...]] = {
         "Write it without commas.",
     ),
     "english_lowercase": (
+        "in all lowercase letters",
+        "using lowercase letters only",
+        "Make sure that your whole answer is in lowercase English.",
+        "No capitals, please: only lowercase.",
         "Use only lowercase letters.",
         "Your entire response must be lowercase, with no capital letters.",
         "Write in English and keep it all in lowercase.",
@@ -63,6 +99,10 @@ RULES: dict[str, tuple[str, ...]] = {
         "The whole text should be in lowercase.",
     ),
     "english_capital": (
+        "in all capital letters",
+        "using only capital letters",
+        "Make sure that your whole answer is in English capital letters.",
+        "No lowercase letters, please: capitalize everything.",
         "Use only capital letters.",
         "Your entire response must be capitalized, with no lowercase letters.",
         "Write in English and in all capital letters.",
@@ -85,6 +125,8 @@ RULES: dict[str, tuple[str, ...]] = {
         "Have less than {n} words in capitals.",
     ),
     "existence": (
+        "using the keywords {words}",
+        "Your answer should include these words: {words}.",
         "Include the keywords {words}.",
         "Make sure to use the words {words}.",
         "Your response must contain {words}.",
@@ -101,11 +143,12 @@ RULES: dict[str, tuple[str, ...]] = {
     ),
     "frequency, less than": (
         "Use the word {word} fewer than {n} times.",
-        "The word {word} should appear less than {n} times.",
+        "The word {word} should occur less than {n} times.",
         "Keep the count of the word {word} under {n}.",
         "Say {word} less than {n} times.",
     ),
     "forbidden_words": (
+        "without using the words {words}",
         "Do not use the words {words}.",
         "Avoid the keywords {words}.",
         "The words {words} must not appear in your response.",
@@ -132,6 +175,7 @@ RULES: dict[str, tuple[str, ...]] = {
         "Make it {n} words or longer.",
     ),
     "number_words, less than": (
+        "in under {n} words",
         "Use less than {n} words.",
         "Keep your response under {n} words.",
         "Answer in at most {most} words.",
@@ -145,6 +189,7 @@ RULES: dict[str, tuple[str, ...]] = {
         "Make it {n} sentences or longer.",
     ),
     "number_sentences, less than": (
+        "in fewer than {n} sentences",
         "Use less than {n} sentences.",
         "Keep your response under {n} sentences.",
         "The answer should contain fewer than {n} sentences.",
@@ -152,6 +197,8 @@ RULES: dict[str, tuple[str, ...]] = {
         "Stay below {n} sentences.",
     ),
     "number_paragraphs": (
+        "in exactly {n} paragraphs separated by ***",
+        "Separate your {n} sections with the markdown divider: ***",
         "Write exactly {n} paragraphs, separated by ***.",
         "Use {n} paragraphs and put the markdown divider *** between them.",
         "Split your response into {n} parts with *** as the separator.",
@@ -167,6 +214,8 @@ RULES: dict[str, tuple[str, ...]] = {
         "Have {n} paragraphs, a blank line apart. The first word of the {nth} is {word}.",
     ),
     "number_placeholders": (
+        "with at least {n} placeholders in square brackets",
+        "It must contain {n} or more placeholders such as [address].",
         "Include at least {n} placeholders in square brackets, like [name].",
         "Leave {n} or more bracketed placeholders, such as [date], for me to fill in.",
         "Make it a template with at least {n} placeholders written in square brackets.",
@@ -175,7 +224,10 @@ RULES: dict[str, tuple[str, ...]] = {
         "Put in {n} or more square-bracket placeholders.",
     ),
     "postscript": (
-        "Add a postscript starting with {marker}",
+        "with a closing postscript that starts with {marker} below it",
+        "Your response must end with a postscript, which starts with {marker}",
+        "Don't forget to add a {marker} to it.",
+        "Add one postscript, beginning with {marker}",
         "At the end, include a postscript that begins with {marker}",
         "Finish your response with a {marker} line.",
         "Be sure to attach a postscript marked {marker} at the bottom.",
@@ -183,6 +235,8 @@ RULES: dict[str, tuple[str, ...]] = {
         "Put a {marker} note after the text.",
     ),
     "number_bullet_lists": (
+        "in exactly {n} bullet points",
+        "Your answer should contain exactly {n} bullet points, in this form:\n* First\n* Second",
         "Use exactly {n} bullet points.",
         "Answer with exactly {n} markdown bullets, such as:\n* A point",
         "Your response must be a list of {n} bullet points, each starting with *.",
@@ -198,6 +252,9 @@ RULES: dict[str, tuple[str, ...]] = {
         "Begin with one of the options {verdicts} Give a reason too.",
     ),
     "number_highlighted_sections": (
+        "with at least {n} sections highlighted in markdown, like *this part*",
+        "Use * to highlight at least {n} key phrases.",
+        "Put {n} or more parts in italics with markdown, i.e. *italic text*.",
         "Highlight at least {n} parts with markdown, like *this*.",
         "Mark {n} or more sections with asterisks, for example *highlighted text*.",
         "Italicize at least {n} words using markdown.",
@@ -206,6 +263,8 @@ RULES: dict[str, tuple[str, ...]] = {
         "Use markdown to highlight no fewer than {n} terms, such as *term*.",
     ),
     "multiple_sections": (
+        "in {n} sections, each beginning with {heading} X",
+        "Mark the start of each of {n} sections like so:\n{heading} 1\n[text]",
         "Write {n} sections, and start each with {heading} X.",
         "Your response needs {n} parts, labelled {heading} 1, {heading} 2 and so on.",
         'Divide it into {n} sections, each marked with "{heading} X", where X is its number.',
@@ -213,6 +272,9 @@ RULES: dict[str, tuple[str, ...]] = {
         "Organize it in {n} sections headed {heading} 1 and onwards.",
     ),
     "json_format": (
+        "in JSON format",
+        "Use JSON for the entire response.",
+        "Put everything into one JSON code block.",
         "Answer in JSON format.",
         "Wrap your entire output in JSON.",
         "The whole response must be valid JSON. Markdown ticks are fine.",
@@ -221,14 +283,18 @@ RULES: dict[str, tuple[str, ...]] = {
         "Format everything as JSON.",
     ),
     "title": (
+        "with a title in double angular brackets, such as <<a title>>",
+        "It needs a title, wrapped with double angular brackets like <<this one>>.",
         "Include a title in double angular brackets, like <<my title>>.",
         "Give it a title wrapped in << and >>.",
         "Your response needs a title inside double angle brackets.",
-        "Add a title, enclosed in double angular brackets, i.e. <<title>>.",
+        "Add a title, enclosed in double angular brackets, i.e. <<some words>>.",
         "Put a heading in double angle brackets on top, such as <<heading>>.",
         "Start with a title written as <<name>>.",
     ),
     "two_responses": (
+        "in two different versions separated by ******",
+        "Give me exactly 2 different options. Separate them with 6 asterisks ******.",
         "Give two different responses, separated by six asterisks: ******",
         "Write exactly two versions and put ****** between them.",
         "Provide two different answers, divided by 6 asterisk symbols (******).",
@@ -236,6 +302,8 @@ RULES: dict[str, tuple[str, ...]] = {
         "Offer two distinct replies split by ******.",
     ),
     "end_checker": (
+        "The response has to end with the exact words: {phrase}",
+        'At the very end, say "{phrase}" and nothing more.',
         'End with the exact phrase "{phrase}"',
         "Finish your response with this phrase, and add nothing after it: {phrase}",
         'The very last sentence must be "{phrase}"',
@@ -244,6 +312,9 @@ RULES: dict[str, tuple[str, ...]] = {
         'Make "{phrase}" the final words.',
     ),
     "quotation": (
+        "with double quotation marks around the whole response",
+        "Wrap the entire answer in double quotes.",
+        "The whole response should be inside double quotation marks.",
         "Wrap your whole reply in double quotation marks.",
         "Put double quotes around the entire response.",
         "Your answer must begin and end with a double quotation mark.",
@@ -252,4 +323,4 @@ RULES: dict[str, tuple[str, ...]] = {
         "Surround everything that you write with double quotes.",
     ),
 }
-"""By the kind's own name, and its relation if it has one."""
+"""By the kind's own name, and its relation if it has one. One in lower case is a clause."""
