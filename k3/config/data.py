@@ -12,7 +12,7 @@ TextDomain = Literal["general", "web", "code", "math", "knowledge"]
 TEXT_DOMAINS: tuple[TextDomain, ...] = get_args(TextDomain)
 ColumnRole = Literal[
     "text", "messages", "system", "history", "prompt", "context", "completion", "reasoning",
-    "chosen", "rejected", "label", "tools", "effort", "answer", "solution", "choices",
+    "chosen", "rejected", "label", "tools", "tool_calls", "effort", "answer", "solution", "choices",
     "documents", "tests", "code", "entry_point", "ignore",
 ]  # fmt: skip
 Columns = dict[str, ColumnRole]
@@ -111,13 +111,13 @@ class CorpusConfig(Section):
     drills: NonNegativeInt = 0
     """Generated documents of 200 arithmetic facts each, for `pretrain.phases.N.drill_tokens`."""
     pictures: Literal["digits"] | None = None
-    """Captioned pictures that ship with k3: scikit-learn's handwritten digits, or none."""
+    """Captioned images that ship with k3: scikit-learn's handwritten digits, or none."""
     captioned: tuple[Files, ...] = ()
-    """Folders of pictures and videos with captions."""
+    """Folders of images and videos with captions."""
     picture_side: int = Field(3584, ge=28, le=3584)
-    """Larger pictures and frames are scaled down to this many pixels a side."""
+    """Larger images and frames are scaled down to this many pixels a side."""
     drawings: NonNegativeInt = 0
-    """Pictures to render from generated code, captioned with it and with coordinates."""
+    """Images to render from generated code, captioned with it and with coordinates."""
 
     @property
     def named_sources(self) -> dict[str, Source]:

@@ -11,10 +11,10 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 import numpy as np
+import PIL.Image
 from numpy.typing import NDArray
-from PIL import Image
 
-from k3.chat.pictures import MAX_FRAMES, MAX_PIXELS, png_bytes, read_picture
+from k3.chat.images import MAX_FRAMES, MAX_PIXELS, png_bytes, read_image
 from k3.config.data import CorpusConfig
 from k3.config.section import MissingExtra, needs_extra
 from k3.data.clean.dedup import (
@@ -38,7 +38,7 @@ from k3.data.report import RecordOrigin, Tally
 from k3.data.selection import Passed, Spool
 from k3.data.shards import CAPTIONS, PICTURES, ShardWriter
 from k3.errors import UserError
-from k3.records.message import Picture
+from k3.records.message import Image
 
 STILLS = (".png", ".jpg", ".jpeg", ".gif", ".webp", ".bmp", ".tif", ".tiff")
 # The container is named and never probed: some formats are lists of other files and addresses.
@@ -55,7 +55,7 @@ class Captioned:
     media: File | bytes
     caption: str
 
-    def load(self, side: int) -> tuple[Picture, bytes]:
+    def load(self, side: int) -> tuple[Image, bytes]:
         """At most `side` pixels a side, and as a file: the user's own where that will do."""
         raw = self.media
         if isinstance(raw, File) and raw.suffix in VIDEOS:
@@ -66,7 +66,7 @@ class Captioned:
                 raw = stream.read(limits.RECORD_SIZE + 1)
         if len(raw) > limits.RECORD_SIZE:
             raise UserError(limits.TOO_LARGE)
-        image = read_picture(raw)
+        image = read_image(raw)
         if max(image.frames.shape[1:3]) <= side:
             return image, raw
         image = _fitted(list(image.frames), side)
@@ -236,8 +236,8 @@ def _video_frames(file: File) -> list[NDArray[np.uint8]]:
     return frames
 
 
-def _fitted(frames: list[NDArray[np.uint8]], side: int) -> Picture:
-    images = [Image.fromarray(frame) for frame in frames]
+def _fitted(frames: list[NDArray[np.uint8]], side: int) -> Image:
+    images = [PIL.Image.fromarray(frame) for frame in frames]
     for image in images:
         image.thumbnail((side, side))
-    return Picture(np.stack([np.asarray(image) for image in images]))
+    return Image(np.stack([np.asarray(image) for image in images]))

@@ -12,13 +12,16 @@ from k3.data.read import conversations, problems
 from k3.data.read.documents import document_files, source_documents
 from k3.data.read.fields import (
     ANSWER,
+    CALLS,
     CHOICES,
     CHOSEN,
     PROMPT,
     QUESTION,
+    REJECTED,
     REPLY,
     TESTS,
     TEXT,
+    TOOLS,
     TURNS,
     Broken,
     FileRecord,
@@ -59,7 +62,8 @@ def detect_kind(source: str, reading: Reading) -> Kind:
 
 
 def _kind(keys: set[str]) -> Kind | None:
-    if keys & {*TURNS, *CHOSEN}:
+    calls = keys & set(CALLS) or (keys & set(TOOLS) and "answers" in keys)
+    if calls or keys & {*TURNS, *CHOSEN, *REJECTED, "contents"}:
         return "chat"
     if keys & set(QUESTION) and keys & _OF_A_TASK:
         return "tasks"

@@ -11,12 +11,13 @@ from itertools import pairwise
 from random import Random
 
 import numpy as np
-from PIL import Image, ImageDraw
+import PIL.Image
+from PIL import ImageDraw
 
 from k3.chat import Tokenizer
 from k3.config.supervised import FACT_CONTEXT
 from k3.data.shards import Tokens, TokenShard
-from k3.records.message import Picture
+from k3.records.message import Image
 
 # Images rendered from code, captioned with that code or with the coordinates of their parts.
 
@@ -29,16 +30,16 @@ Box = tuple[int, int, int, int]
 @dataclass(frozen=True)
 class CaptionedDrawing:
     code: str
-    """Python for Pillow, which leaves the picture in `image`."""
+    """Python for Pillow, which leaves the result in `image`."""
     boxes: dict[str, Box]
     """Each part's left, top, right and bottom pixel, by its description."""
 
-    def render(self) -> Image.Image:
+    def render(self) -> PIL.Image.Image:
         """The caption itself is run, so the two cannot disagree. It holds nothing of a user's."""
-        names = {"Image": Image, "ImageDraw": ImageDraw}
+        names = {"Image": PIL.Image, "ImageDraw": ImageDraw}
         exec(self.code, names)
         image = names["image"]
-        assert isinstance(image, Image.Image)
+        assert isinstance(image, PIL.Image.Image)
         return image
 
 
@@ -170,7 +171,7 @@ SIDE = 28
 
 @dataclass(frozen=True)
 class Digit:
-    picture: Picture
+    picture: Image
     label: int
     content: str
     """The original pixels, which decide the split."""
@@ -183,7 +184,7 @@ def digits() -> list[Digit]:
 
     data, result = load_digits(), []
     for pixels, label in zip(data.images, data.target, strict=True):
-        small = Image.fromarray((pixels * 255 / 16).astype(np.uint8))
-        large = small.resize((SIDE, SIDE), Image.Resampling.BICUBIC).convert("RGB")
-        result.append(Digit(Picture(np.asarray(large)[None]), int(label), small.tobytes().hex()))
+        small = PIL.Image.fromarray((pixels * 255 / 16).astype(np.uint8))
+        large = small.resize((SIDE, SIDE), PIL.Image.Resampling.BICUBIC).convert("RGB")
+        result.append(Digit(Image(np.asarray(large)[None]), int(label), small.tobytes().hex()))
     return result

@@ -7,6 +7,9 @@ import pytest
 
 from k3.chat import ChatFormat, train_tokenizer
 from k3.cli.benchmarks.data import Prose
+from k3.config.supervised import ConversationFiles
+from k3.data.chats import Chats
+from k3.data.clean.dedup import EvaluationSets
 
 
 class Scrambled:
@@ -55,6 +58,19 @@ def save(tmp_path):
 @pytest.fixture(scope="session")
 def chat():
     return ChatFormat(train_tokenizer(["a few words to learn from"], 520), "short")
+
+
+@pytest.fixture
+def trained(chat, tmp_path):
+    """The text that SFT puts under the loss, for each conversation of a file that it keeps."""
+
+    def read(path):
+        config = ConversationFiles(path=path, per_step=1, held_out=0, max_tokens=10**5)
+        chats = Chats(config, chat, EvaluationSets(()), tmp_path / "scratch", vision=False)
+        examples = map(chats._load, range(chats.tally.kept))
+        return [chat.tokenizer.decode(e.tokens[1:][e.weights > 0]) for e in examples]
+
+    return read
 
 
 @pytest.fixture

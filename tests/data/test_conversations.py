@@ -7,7 +7,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from k3.chat import render_text
-from k3.chat.pictures import png_bytes
+from k3.chat.images import png_bytes
 from k3.cli.main import main
 from k3.config.supervised import ConversationFiles
 from k3.data.chats import Chats
@@ -16,7 +16,7 @@ from k3.data.read.conversations import read_conversations
 from k3.data.read.problems import KEYS, problem_of
 from k3.data.read.records import read_records
 from k3.errors import UserError
-from k3.records.message import Message, Picture, ToolCall
+from k3.records.message import Image, Message, ToolCall
 
 ASK, REPLY = {"role": "user", "content": "Q"}, {"role": "assistant", "content": "A"}
 PLAIN = (Message("user", "Q"), Message("assistant", "A"))
@@ -186,7 +186,7 @@ def test_what_cannot_be_trained_on_is_counted_and_never_cut(save, chat, tmp_path
 
 
 def test_a_turn_of_weight_zero_has_no_loss_and_pictures_survive(save, chat, tmp_path):
-    picture = Picture(np.arange(90, dtype=np.uint8).reshape(1, 5, 6, 3))
+    picture = Image(np.arange(90, dtype=np.uint8).reshape(1, 5, 6, 3))
     url = "data:image/png;base64," + base64.b64encode(png_bytes(picture)).decode()
     shown = {"role": "user", "content": [{"type": "image_url", "image_url": {"url": url}}]}
     wrong = {"role": "assistant", "content": "WRONG", "weight": 0}

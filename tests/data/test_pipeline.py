@@ -10,7 +10,7 @@ import pytest
 from PIL import Image
 from sklearn.datasets import load_sample_images
 
-from k3.chat.pictures import read_picture
+from k3.chat.images import read_image
 from k3.cli.benchmarks.data import web_pages
 from k3.config.compute import Compute, RayConfig
 from k3.config.data import CorpusConfig
@@ -30,6 +30,7 @@ from k3.data.report import write_report
 from k3.data.shards import TokenShard
 from k3.data.text import TextPipeline
 from k3.errors import UserError
+from k3.pipeline.graph import PackSettings
 from k3.pipeline.job import Job
 from k3.pipeline.stages import data, pack
 from k3.records.storage import file_digests, files_in
@@ -178,7 +179,7 @@ def test_pictures_and_videos_are_captioned_and_deduplicated_by_their_looks(save,
         "not a readable image": 1,
         "no image or caption": 1,
     }
-    still, large, clip = (read_picture(file).frames for file, _ in kept)
+    still, large, clip = (read_image(file).frames for file, _ in kept)
     assert np.array_equal(still[0], photo(0)) and large.shape == (1, 112, 112, 3)
     scenes = np.stack([photo(10 + scene) for scene in range(4)])
     assert np.abs(clip.astype(int) - scenes).mean() < 12
@@ -187,7 +188,7 @@ def test_pictures_and_videos_are_captioned_and_deduplicated_by_their_looks(save,
 def test_a_smaller_jpeg_looks_the_same_and_another_photograph_does_not():
     copies = [encoded(photo(n, 112), "JPEG", quality=70) for n in range(24)]
     files = [encoded(photo(n, 160), "PNG") for n in range(24)] + copies
-    hashes = np.stack([perceptual_hash(read_picture(file)) for file in files])
+    hashes = np.stack([perceptual_hash(read_image(file)) for file in files])
     first = clusters(48, similar_images(hashes, np.arange(48)), SAME_IMAGE)
     assert (first % 24 == np.arange(48) % 24).all() and (first[24:] < 24).sum() >= 22
 
@@ -221,7 +222,7 @@ def test_one_process_and_any_number_of_ray_workers_give_the_same_files(
         parents, metrics = folders | {"tokenizer": tmp_path / "tokenizer"}, {}
         compute = Compute(ray=RayConfig(data_workers=workers))
         for (name, out), stage, settings in zip(
-            folders.items(), (data, pack), (config, ()), strict=True
+            folders.items(), (data, pack), (config, PackSettings()), strict=True
         ):
             out.mkdir(parents=True, exist_ok=True)
             metrics |= stage.run(Job(name, 0, parents, out, compute, None, print), settings)

@@ -10,17 +10,17 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
+import PIL.Image
 from numpy.typing import NDArray
-from PIL import Image
 from xxhash import xxh3_64_intdigest
 
-from k3.chat.pictures import MAX_FRAMES
+from k3.chat.images import MAX_FRAMES
 from k3.config.section import needs_extra
 from k3.data.read import conversations, problems
 from k3.data.read.documents import document_files, file_documents
 from k3.data.read.fields import TESTS, TEXT, Broken, FileRecord
 from k3.data.read.records import file_records, holds_records, whole
-from k3.records.message import Picture
+from k3.records.message import Image
 
 # A text as hashed words. Repetition, quality, overlap and MinHash all work on these, in NumPy.
 
@@ -90,7 +90,7 @@ def minhash(words: Words, text: str) -> Signatures:
     return least.astype(np.uint16).view(np.uint64)
 
 
-def perceptual_hash(image: Picture) -> Signatures:
+def perceptual_hash(image: Image) -> Signatures:
     """256 bits of each of four frames; a still counts as four equal ones."""
     with needs_extra("data", "deduplicating images"):
         from imagehash import phash
@@ -100,10 +100,10 @@ def perceptual_hash(image: Picture) -> Signatures:
     return np.concatenate([frames[index] for index in chosen]).view(np.uint64)
 
 
-def _on_grey(frame: NDArray[np.uint8]) -> Image.Image:
+def _on_grey(frame: NDArray[np.uint8]) -> PIL.Image.Image:
     """An icon's shape may be in its alpha channel alone."""
-    image = Image.fromarray(frame).convert("RGBA")
-    return Image.alpha_composite(Image.new("RGBA", image.size, "grey"), image)
+    image = PIL.Image.fromarray(frame).convert("RGBA")
+    return PIL.Image.alpha_composite(PIL.Image.new("RGBA", image.size, "grey"), image)
 
 
 def similar_texts(signatures: Signatures, items: Indices) -> Pairs:

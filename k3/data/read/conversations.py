@@ -11,7 +11,9 @@ from k3.chat.markup import text_pieces
 from k3.chat.openai import messages_from_openai, tools_from_openai
 from k3.config.data import Columns
 from k3.config.tasks import EFFORTS, Effort
+from k3.data.read.choices import choices_of
 from k3.data.read.fields import (
+    CALLS,
     CHOSEN,
     CONTEXT,
     EFFORT,
@@ -32,7 +34,7 @@ from k3.data.read.fields import (
 )
 from k3.data.read.files import MAX_BROKEN
 from k3.data.read.records import read_records
-from k3.data.read.turns import Turn, is_message, read_tools, read_turns, transcript
+from k3.data.read.turns import Turn, is_message, json_text, read_tools, read_turns, transcript
 from k3.errors import UserError
 from k3.records.message import Message, Tool
 
@@ -79,11 +81,9 @@ def conversation_of(record: FileRecord) -> Conversation:
     if record.key("images", "image", "videos", "video", "audios"):
         raise UserError("an image must be an `image_url` part of its message, with a data: URL")
     turns, rejected, shared = _pair(record) if record.key(*CHOSEN, *REJECTED) else _single(record)
-    label = None if rejected else truth(record.value(record.key(*LABEL) or ""))
-    if label is not None and not truth(record.get(*LABEL)):
-        record.doubts["labelled as a bad example, and not trained on"] = f"`{record.key(*LABEL)}`"
+    undesirable = not rejected and _labelled_as_bad(record)
     trained = [
-        turn["trained"] and index >= shared and label is not False
+        turn["trained"] and index >= shared and not undesirable
         for index, turn in enumerate(turns)
         if turn["role"] == "assistant"
     ]
@@ -96,7 +96,7 @@ def conversation_of(record: FileRecord) -> Conversation:
         _effort(record),
         frozenset(index for index, flag in enumerate(trained) if not flag),
         messages[:shared] if rejected else (),
-        undesirable=label is False,
+        undesirable=undesirable,
     )
 
 
@@ -136,11 +136,19 @@ def statement(record: FileRecord, key: str, asked: str) -> str:
     """The whole of what is asked. An instruction leads, and a question follows its context."""
     instruction = asked if key == "instruction" else record.optional("instruction")
     question = record.optional("question", "problem", "query") if key == "instruction" else asked
-    more = "" if key == "input" else record.optional("input")
+    more = "" if key == "input" else _input(record)
     parts = (instruction, record.optional(*CONTEXT), question, more)
     # A `prompt` may hold the other columns already, as a filled-in template does.
     new = (p for p in parts if p is asked or not (key == "prompt" and p.strip() in asked))
     return "\n\n".join(dict.fromkeys(filter(str.strip, new)))
+
+
+def _input(record: FileRecord) -> str:
+    """Alpaca's: what an instruction is about, which may be data."""
+    if isinstance(record.value(record.key("input") or ""), list | dict):
+        return json_text(record.get("input"))
+    text = record.optional("input")
+    return "" if text.strip().lower() in ("<noinput>", "<no input>") else text
 
 
 def with_system(turns: list[Turn], record: FileRecord) -> list[Turn]:
@@ -160,12 +168,24 @@ def whole_turns(record: FileRecord) -> list[Turn]:
 
 
 def _unwrapped(record: FileRecord) -> FileRecord:
-    """OpenAI's preference files keep a request under `input`."""
+    """Gemini's turns are `contents`; OpenAI's preference files keep a request under `input`."""
+    contents = unpacked(record.fields.get("contents"))
+    if isinstance(contents, list) and any(map(is_message, contents)) and not record.key(*TURNS):
+        return record.with_columns({"contents": "messages", **record.columns})
     request = unpacked(record.fields.get("input"))
     if not isinstance(request, dict) or "messages" not in plain_keys(request):
         return record
     record.used.add("input")
     return replace(record, fields=record.fields | {"input": None} | plain_keys(request))
+
+
+def _labelled_as_bad(record: FileRecord) -> bool:
+    flags = {key: truth(record.value(key)) for name in LABEL if (key := record.key(name))}
+    record.used.update(k.partition(".")[0] for k, flag in flags.items() if flag is not None)
+    for key in (key for key, flag in flags.items() if flag is False):
+        doubt = "labelled as a bad example, and not trained on"
+        record.doubts[doubt] = f"`{key}`; if that means something else, give it the role `ignore`"
+    return False in flags.values()
 
 
 def _single(record: FileRecord) -> tuple[list[Turn], list[Turn], int]:
@@ -179,22 +199,58 @@ def _single(record: FileRecord) -> tuple[list[Turn], list[Turn], int]:
         # LLaMA-Factory trains on the replies in `history`; those within a prompt are context.
         is_history = not start and record.key("history")
         start = with_system(start or prompt_turns(record, PROMPT), record)
-        if not start or not (record.fields.keys() & set(REPLY) or record.key(*REPLY)):
+        calls = _calls(record)
+        if not start or not (calls or record.fields.keys() & set(REPLY) or record.key(*REPLY)):
             raise record.lacks("`messages`, `conversations`, or prompt with a reply")
         turns = with_system(_continued(start, record, REPLY), record)
+        if calls:
+            turns = _with_calls(turns, calls, record)
+        elif len(turns) == len(start) + 1:
+            _add_choices(*turns[-2:], record)
         context = 0 if is_history else _shared(turns, start)
     last = turns[-1]
-    if last["role"] == "assistant" and not last["reasoning_content"]:
+    is_switch = truth(record.value(record.key(*REASONING) or "")) is not None  # `reasoning: off`
+    if last["role"] == "assistant" and not last["reasoning_content"] and not is_switch:
         thought = record.optional(*REASONING).strip()
         last["reasoning_content"] = thought.removeprefix("<think>").removesuffix("</think>").strip()
     return turns, [], context
 
 
+def _calls(record: FileRecord) -> Any:
+    """A reply's calls, in a column of their own. xLAM's is `answers`."""
+    xlam = record.key(*TOOLS) and not record.key(*REPLY)
+    return record.get(*CALLS, *["answers"] * bool(xlam))
+
+
+def _with_calls(turns: list[Turn], calls: Any, record: FileRecord) -> list[Turn]:
+    [reply] = read_turns([{"role": "assistant", "tool_calls": calls}], record)
+    if turns[-1]["role"] != "assistant":
+        return [*turns, reply]
+    return [*turns[:-1], turns[-1] | {"tool_calls": turns[-1]["tool_calls"] or reply["tool_calls"]}]
+
+
+def _add_choices(asked: Turn, reply: Turn, record: FileRecord) -> None:
+    """An index means nothing to the model, which is shown letters."""
+    if not isinstance(asked["content"], str) or not (choices := choices_of(record)):
+        return
+    asked["content"] = choices.after(asked["content"])
+    if isinstance(written := reply["content"], str) and written.isdecimal():
+        reply["content"] = choices.letter([written], isinstance(record.get(*REPLY), int))
+
+
 def _pair(record: FileRecord) -> tuple[list[Turn], list[Turn], int]:
     """The chosen turns, the rejected ones, and how many they share."""
-    start = whole_turns(record) or prompt_turns(record, PROMPT)
     sides = []
-    for names in (CHOSEN, REJECTED):
+    if record.key(*CHOSEN):
+        start = whole_turns(record) or prompt_turns(record, PROMPT)
+        # Beside the two sides, `messages` may hold one of them again.
+        if start and start[-1]["role"] == "assistant" and _is_a_side(start[-1], record):
+            start = start[:-1]
+    else:  # ms-swift's form: the record's own reply is the chosen one.
+        if not record.key(*TURNS, *REPLY) or (own := _single(record)[0])[-1]["role"] != "assistant":
+            raise record.lacks("`chosen`")
+        sides, start = [own], own[:-1]
+    for names in (CHOSEN, REJECTED)[len(sides) :]:
         if not record.key(*names):
             raise record.lacks(f"`{names[0]}`")
         sides.append(with_system(_continued(start, record, names), record))
@@ -204,19 +260,31 @@ def _pair(record: FileRecord) -> tuple[list[Turn], list[Turn], int]:
     return chosen, rejected, _shared(chosen[:-1], rejected[:-1])
 
 
+def _is_a_side(reply: Turn, record: FileRecord) -> bool:
+    sides = (_continued([], record, names) for names in (CHOSEN, REJECTED))
+    return any(_shared(side[-1:], [reply]) for side in sides)
+
+
 def _continued(start: list[Turn], record: FileRecord, names: tuple[str, ...]) -> list[Turn]:
     """`start` and the reply under `names`, which may repeat all that came before it."""
     if (reply := record.get(*names)) is None:
         return start
     turns = read_turns(_messages_in(reply, record), record)
-    if not turns and not start and isinstance(reply, str):
-        turns = read_turns(transcript(reply), record)
     if turns and turns[0]["role"] not in ("system", "user"):
         return start + turns
     # A text that spells another conversation is what was asked for, such as a dialogue in JSON.
-    is_text = isinstance(reply, str) and names is REPLY and _asked(turns) != _asked(start)
-    if turns and not is_text:
-        return turns
+    may_be_text = isinstance(reply, str) and (names is REPLY or not turns)
+    if not turns and isinstance(reply, str):
+        turns = read_turns(transcript(reply), record)
+    repeats = set(_requests(start)[-1:]) <= set(_requests(turns))
+    if turns and (repeats or not may_be_text):
+        if not repeats and start[-1]["role"] == "assistant":
+            return start + turns
+        if not repeats:
+            doubt = f"`{record.key(*names)}` has a prompt of its own, which replaces the record's"
+            record.doubts[doubt] = ""
+        lacks_system = start and start[0]["role"] == "system" != turns[0]["role"]
+        return start[:1] + turns if lacks_system else turns
     if isinstance(reply, list) and len(reply) > 1 and all(isinstance(r, str) for r in reply):
         raise UserError(f"{record.key(*names)}: expected one reply, got a list of {len(reply)}")
     return start + read_turns([{"role": "assistant", "content": reply}], record)
@@ -238,8 +306,8 @@ def _messages_in(value: Any, record: FileRecord) -> list[Any]:
     return found if real or all(map(is_message, found)) else []
 
 
-def _asked(turns: list[Turn]) -> Any:
-    return next((turn["content"] for turn in reversed(turns) if turn["role"] == "user"), None)
+def _requests(turns: list[Turn]) -> list[str]:
+    return [str(turn["content"]).strip() for turn in turns if turn["role"] == "user"]
 
 
 def _shared(one: list[Turn], other: list[Turn]) -> int:

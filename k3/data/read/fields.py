@@ -20,33 +20,45 @@ from k3.errors import UserError
 # `columns` reach it. A dot leads into an object.
 TEXT = ("text", "content", "body", "document", "markdown", "code", "html")
 TURNS = ("messages", "conversations", "conversation", "dialogue", "dialog", "chat")
-SYSTEM = ("system", "system_prompt", "system_message")
-PROMPT = ("instruction", "prompt", "question", "query", "problem", "input")
-QUESTION = ("question", "problem", "prompt", "instruction", "query", "text", "input", "ctx")
-CONTEXT = ("context", "body", "passage", "story", "article", "paragraph")
-REPLY = ("output", "completion", "response", "answer", "solution")
+SYSTEM = ("system", "system_prompt", "system_message", "system_instruction")
+PROMPT = ("instruction", "prompt", "question", "query", "problem", "input", "inputs", "user")
+QUESTION = (
+    *("question", "problem", "prompt", "instruction", "query", "text", "input"),
+    *("ctx", "question_stem", "sentence", "goal"),
+)
+CONTEXT = ("context", "body", "passage", "story", "article", "paragraph", "premise")
+REPLY = (
+    *("output", "completion", "response", "answer", "solution"),
+    *("generated_solution", "target", "targets", "assistant"),
+)
+CALLS = ("tool_calls", "function_call")
 REASONING = (
     *("reasoning", "reasoning_content", "thinking", "thought", "rationale"),
     *("chain_of_thought", "cot", "complex_cot"),
 )
-CHOSEN = ("chosen", "preferred_output", "chosen_response")
-REJECTED = ("rejected", "non_preferred_output", "rejected_response")
+CHOSEN = ("chosen", "preferred_output", "chosen_response", "chosen_messages", "response_j")
+REJECTED = (
+    *("rejected", "non_preferred_output", "rejected_response"),
+    *("rejected_messages", "response_k"),
+)
 LABEL = ("label", "kto_tag", "desirable", "train", "weight")
 TOOLS = ("tools", "functions")
 EFFORT = ("reasoning_effort", "thinking_effort", "effort")
 ANSWER = (
     *("final_answer", "expected_answer", "answers", "answer", "ground_truth"),
     *("reward_model.ground_truth", "answer_key", "correct_answer", "answer_index", "correct"),
-    *("target", "label", "output"),
+    *("target", "label", "output", "gold", "cop"),
 )
 WORKING = ("solution", "rationale", "explanation", *REASONING)
-CHOICES = ("choices", "options", "endings")
+CHOICES = ("choices", "options", "endings", "mc1_targets", "target_scores")
 TESTS = ("test", "tests", "test_list", "test_code", "unit_tests", "assertion")
 PROGRAM = ("canonical_solution", "code", "solution")
 
 _IDENTIFIER = re.compile(r"(.*_)?(id|idx|uid|uuid|index)|unnamed:_0|__index_level_0__")
 _LITERAL = re.compile(r"""('(?:[^'\\]|\\.)*+'?|"(?:[^"\\]|\\.)*+"?|[}\]])(\s++(?=['"{\[]))?""")
 _LONGEST_LITERAL = 2**20
+_PASSAGE = ("title", "text", "content", "paragraph_text", "sentences", "parts")
+_ABOUT_A_PASSAGE = ("type", "id", "idx", "url", "cache_control", "is_supporting")
 
 
 @dataclass(frozen=True)
@@ -126,12 +138,9 @@ class FileRecord:
 
     def optional(self, *names: str) -> str:
         """Text, if that is what is there. pandas writes `nan` for a cell that was empty."""
-        value = self.value(self.key(*names) or "")
-        parts = value if isinstance(value, list) else [value]
-        if not all(isinstance(part, str | int | float) for part in parts):
+        if _prose(self.value(self.key(*names) or "")) is None:
             return ""
-        value = self.get(*names)
-        text = "\n".join(map(as_text, value if isinstance(value, list) else [value]))
+        text = _prose(self.get(*names)) or ""
         return "" if text == "nan" or (self.separator and text == "NaN") else text
 
     def nested(self, *names: str) -> Any:
@@ -163,6 +172,26 @@ def first_of(fields: Mapping[str, Any], keys: Iterable[str]) -> Any:
     return next((fields[key] for key in keys if not blank(fields.get(key))), None)
 
 
+def as_list(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [] if value is None else [value]
+
+
+def _prose(value: Any) -> str | None:
+    """Text, or passages and content parts, a line each. None if it is other data."""
+    if isinstance(value, dict):
+        fields = {k: v for k, v in plain_keys(value).items() if (k, v) != ("role", "system")}
+        if not fields.keys() <= {*_PASSAGE, *_ABOUT_A_PASSAGE}:
+            return None
+        value = [fields[key] for key in _PASSAGE if key in fields]
+        # `datasets` turns a list of objects into an object of lists.
+        if all(isinstance(column, list) and len(column) == len(value[0]) for column in value):
+            value = list(map(list, zip(*value, strict=True)))
+    if isinstance(value, list):
+        lines = list(map(_prose, value))
+        return None if None in lines else "\n".join(filter(None, lines))
+    return None if isinstance(value, bytes) else as_text(value)
+
+
 def as_text(value: Any, key: str = "a value") -> str:
     """A number is text too. A table of floats writes 42 as 42.0."""
     if isinstance(value, float) and value.is_integer() and abs(value) < 2**53:
@@ -175,9 +204,10 @@ def as_text(value: Any, key: str = "a value") -> str:
 def truth(value: Any) -> bool | None:
     """A flag, however it was written; None if it is no flag."""
     word = str(value).strip().lower() if isinstance(value, str | int | float) else ""
-    if word in ("true", "yes", "1", "1.0"):
+    if word in ("true", "yes", "on", "1", "1.0", "good", "chosen", "desirable"):
         return True
-    return False if word in ("false", "no", "0", "0.0", "-1") else None
+    no = ("false", "no", "off", "0", "0.0", "-1", "-1.0", "bad", "rejected", "undesirable")
+    return False if word in no else None
 
 
 def unpacked(value: Any) -> Any:

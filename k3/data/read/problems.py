@@ -2,13 +2,13 @@
 
 import re
 import reprlib
-import string
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from k3.chat.openai import message_to_openai
 from k3.config.data import Columns
+from k3.data.read.choices import Choices, choices_of
 from k3.data.read.conversations import (
     checked_messages,
     prompt_turns,
@@ -27,6 +27,7 @@ from k3.data.read.fields import (
     WORKING,
     FileRecord,
     Place,
+    as_list,
     as_text,
     first_of,
     plain_keys,
@@ -43,7 +44,6 @@ LONGEST_ANSWER = 200
 """Characters that a verifier compares."""
 
 _BOX = re.compile(r"\\(?:boxed|fbox)(?![a-zA-Z])\s*")
-_LETTERED = re.compile(r"\(?([A-Z])[.):]\s*(.*)", re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -110,6 +110,11 @@ def prompt_of(record: FileRecord) -> PromptRecord:
         for name in hidden:
             record.doubts[f"`{name}` is not shown to the model; its role could be `context`"] = ""
     messages = _asking(asking, names)
+    listed = key != "prompt" or "choices" in record.columns.values()
+    if listed and isinstance(last := messages[-1].content, str) and (choices := choices_of(record)):
+        messages = (*messages[:-1], replace(messages[-1], content=choices.after(last)))
+    elif name := record.key(*CHOICES):
+        record.doubts[f"`{name}` is not shown to the model; its role could be `choices`"] = ""
     is_text = isinstance(written, str) and written.strip() in messages[-1].text
     prompt = messages[-1].text if is_text else [message_to_openai(m) for m in messages]
     # The rewards are given every column, so none is unused.
@@ -132,13 +137,18 @@ def problem_of(record: FileRecord) -> ProblemRecord | Exercise:
         raise UserError("a question with an image belongs in a domain's `prompts`")
     if record.key(*TESTS):
         return _exercise(record, "\n\n".join(message.text for message in (*earlier, asked)))
-    answers, working = _gold(record)
-    question = asked.text.strip()
-    if choices := _choices(record):
-        letter = _chosen_letter(choices, answers[0], record)
-        lines = {name: f"{name}. {text}" for name, text in choices.items()}
-        question = "\n".join([question, *lines.values(), "Answer with the letter."])
-        answers = [letter, lines[letter]]
+    question, choices = asked.text.strip(), choices_of(record)
+    answers, working = _gold(record, choices)
+    if choices:
+        is_number = all(isinstance(item, int) for item in as_list(record.get(*ANSWER)))
+        letter = choices.right or choices.letter(answers, is_number)
+        question = f"{choices.after(question)}\nAnswer with the letter."
+        answers = [letter, choices.line(letter)]
+    elif record.key(*CHOICES) and (
+        isinstance(record.value(record.key(*CHOICES) or ""), list)
+        or re.fullmatch(r"\(?[A-Za-z]\)?", answers[0])
+    ):
+        raise UserError("choices: expected a list of 2 to 26 texts; or give it the role `ignore`")
     elif record.separator and re.fullmatch(r"-?\d+\.0", answers[0]):  # A column of floats.
         answers.append(answers[0].removesuffix(".0"))
     elif _is_ambiguous(answers[0], record.separator):
@@ -152,7 +162,7 @@ def documents_of(record: FileRecord) -> list[dict[str, str]]:
     if (version := record.text("k3_version")) not in ("", str(VERSION)):
         raise UserError(f"k3_version: this k3 reads {VERSION}, not {version}")
     documents = []
-    for entry in _as_list(record.nested("documents")):
+    for entry in as_list(record.nested("documents")):
         document = entry if isinstance(entry, dict) else {"text": entry}
         if not isinstance(document.get("text"), str):
             raise UserError("documents: expected texts, or objects with `title` and `text`")
@@ -187,12 +197,16 @@ def _asking(record: FileRecord, names: tuple[str, ...]) -> tuple[Message, ...]:
     return messages
 
 
-def _gold(record: FileRecord) -> tuple[list[str], str]:
+def _gold(record: FileRecord, choices: Choices | None) -> tuple[list[str], str]:
     """The accepted answers, and the worked solution."""
-    working, listed = record.optional(*WORKING), _listed_answers(record)
+    working = record.optional(*WORKING)
+    if choices and choices.right:
+        return [choices.right], working
+    # Without choices, `correct` tells whether the solution is right.
+    listed = _listed_answers(record, tuple(k for k in ANSWER if choices or k != "correct"))
     written = listed[0] if listed else ""
     worked, mark, answer = (written or working).rpartition("####")
-    if mark and "\n" not in answer.strip():
+    if mark and "\n" not in answer.strip() and not boxes(answer):
         working = re.sub(r"<<[^<>\n]*>>", "", worked)  # GSM8K's notes for a calculator.
     elif boxed := list(dict.fromkeys(boxes((written or working).rpartition("</think>")[2]))):
         answer, working = ", ".join(boxed), working or written
@@ -213,18 +227,19 @@ def _is_ambiguous(gold: str, separator: str) -> bool:
     return bool(accountants or re.fullmatch(r"-?\d+(\.\d{3})*,\d+", gold))
 
 
-def _listed_answers(record: FileRecord) -> list[str]:
-    key, given = record.key(*ANSWER) or "", record.get(*ANSWER)
-    # As text, `[0, 1]` is an interval. Only quoted items make it a list.
-    if isinstance(given, str) and (key == "answers" or re.match(r"""[\[{]\s*['"]""", given)):
-        given = unpacked(given) if key == "answers" or record.separator else given
+def _listed_answers(record: FileRecord, names: tuple[str, ...]) -> list[str]:
+    key, given = record.key(*names) or "", record.get(*names)
+    # As text, `[0, 1]` is an interval. Only quoted items make it a list, where all is text.
+    quoted = isinstance(given, str) and re.match(r"""[\[{]\s*['"]""", given)
+    if key == "answers" or (quoted and (record.separator or key == "reward_model.ground_truth")):
+        given = unpacked(given)
     if isinstance(given, dict):  # SQuAD's, TriviaQA's and verl's.
         given = plain_keys(given)
         main = first_of(given, ("text", "value", "answer", "target", "ground_truth"))
         if main is None:
             raise UserError(f"{key}: expected `text` or `value` in {reprlib.repr(given)}")
-        given = [*_as_list(main), *_as_list(given.get("aliases"))]
-    items = [item.get("text", item) if isinstance(item, dict) else item for item in _as_list(given)]
+        given = [*as_list(main), *as_list(given.get("aliases"))]
+    items = [item.get("text", item) if isinstance(item, dict) else item for item in as_list(given)]
     texts = list(dict.fromkeys(filter(None, (as_text(item, key).strip() for item in items))))
     # Were the roots of an equation alternatives, half of the answer would earn all of the reward.
     numbers = key != "answers" and all(isinstance(item, int | float) for item in items)
@@ -232,73 +247,9 @@ def _listed_answers(record: FileRecord) -> list[str]:
         whole = ", ".join(as_text(item).strip() for item in items)
         record.doubts[f"a list in `{key}` is read as the parts of one answer"] = repr(whole[:80])
         return [whole]
+    if key != "answers" and len(texts) > 1 and all(re.fullmatch(r"-?[\d.]+", t) for t in texts):
+        record.doubts[f"any one of the numbers in `{key}` is accepted"] = reprlib.repr(texts)
     return texts
-
-
-def _as_list(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [] if value is None else [value]
-
-
-def _choices(record: FileRecord) -> dict[str, str]:
-    """By letter. Empty if the question is open."""
-    given = record.nested(*CHOICES) or _choice_columns(record)
-    if not given:
-        return {}
-    if isinstance(given, dict):
-        by_key = plain_keys(given)
-        given = by_key["text"] if "text" in by_key else [by_key[key] for key in sorted(by_key)]
-    if not isinstance(given, list) or not 2 <= len(given) <= 26:
-        raise UserError("choices: expected a list of 2 to 26 texts")
-    items = (
-        plain_keys(item).get("text", item) if isinstance(item, dict) else item for item in given
-    )
-    texts, letters = [as_text(item, "choices") for item in items], string.ascii_uppercase
-    lettered = [_LETTERED.fullmatch(text) for text in texts]
-    if all(found and found[1] == letter for found, letter in zip(lettered, letters, strict=False)):
-        texts = [found[2] for found in lettered if found]
-    return dict(zip(letters, texts, strict=False))
-
-
-def _choice_columns(record: FileRecord) -> list[str]:
-    """A, B, C, or `option_a`, `choice_1` and the like."""
-    for stem in ("", "option_", "option", "choice_", "choice"):
-        for marks in ("abcdefghij", "123456789")[: 1 + bool(stem)]:
-            if all(record.key(stem + mark) for mark in marks[:2]):
-                texts = [record.text(stem + mark) for mark in marks]
-                while not texts[-1]:
-                    texts.pop()
-                return texts
-    return []
-
-
-def _chosen_letter(choices: dict[str, str], written: str, record: FileRecord) -> str:
-    letters = list(choices)
-    readings = {letter for letter, text in choices.items() if text.strip() == written}
-    named = _LETTERED.fullmatch(written)
-    if (bare := written.strip("().").upper()) in choices:
-        readings = {bare}
-    elif named and not readings and choices.get(named[1]) == named[2]:
-        readings = {named[1]}
-    elif written in (labels := _own_labels(record)[: len(letters)]):
-        readings = {letters[labels.index(written)]}
-    elif written.isdecimal() and len(written) < 3 and int(written) < len(letters):
-        # In JSON a number is an index, as in MMLU. A table's cell may be either.
-        is_index = isinstance(record.get(*ANSWER), int)
-        readings = {letters[int(written)]} | (set() if is_index else readings)
-    if len(readings) != 1:
-        raise UserError(f"answer: {written[:80]!r} does not name one choice; give its letter")
-    return readings.pop()
-
-
-def _own_labels(record: FileRecord) -> list[str]:
-    """What the file itself calls its choices, which may be 1, 2, 3."""
-    given = record.nested(*CHOICES)
-    if isinstance(given, dict):
-        given = plain_keys(given)
-        return list(map(str, _as_list(given.get("label")) if "text" in given else sorted(given)))
-    if given is None and record.key(*(f"{s}1" for s in ("option_", "option", "choice_", "choice"))):
-        return list("123456789")
-    return [str(item.get("label")) for item in _as_list(given) if isinstance(item, dict)]
 
 
 def _exercise(record: FileRecord, question: str) -> Exercise:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from itertools import chain
 from random import Random
 
-from k3.chat.pictures import png_bytes
+from k3.chat.images import png_bytes
 from k3.config.data import CorpusConfig
 from k3.config.site import home
 from k3.data.clean.dedup import EvaluationSets

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from k3.chat import ChatFormat, Tokenizer
-from k3.chat.pictures import read_picture
+from k3.chat.images import read_image
 from k3.data.corpus import split_entries, split_groups
 from k3.data.flow import open_flow
 from k3.data.mix import train_shard
@@ -50,9 +50,9 @@ def run(job: Job, settings: PackSettings) -> Metrics:
                 if job.stopping():
                     raise Stopped
                 shard(name).extend(tokens, ends)
-        pictures = TokenShard(data, PICTURES)
+        images = TokenShard(data, PICTURES)
         for index, caption in enumerate(split_entries(data, CAPTIONS)):
-            shown = chat.picture(read_picture(pictures.document(index).tobytes()))
+            shown = chat.image(read_image(images.document(index).tobytes()))
             text = tokenizer.encode(caption.text)
             shard(CAPTIONS).add([tokenizer.bos, *shown, *text, tokenizer.eos])
     chat.save(job.out)
