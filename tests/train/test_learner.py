@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -7,12 +9,13 @@ from k3.config.compute import Compute
 from k3.config.optimizer import OptimizerConfig
 from k3.errors import UserError
 from k3.model import Quantization
+from k3.model.prefixes import SharedPrefixes
 from k3.records.batch import Batch, Example
 from k3.train import Auxiliary, Learner
 from k3.train.acceptance import Acceptance
 from k3.train.balance import QuantileBalancer
 from k3.train.next_token import NextToken
-from k3.train.passes import run_passes
+from k3.train.passes import pack_by_prompt, run_passes
 
 
 def examples(lengths=(40, 3, 25, 2, 31)):
@@ -130,3 +133,27 @@ def test_sharing_prompts_gives_k3_the_gradients_of_separate_sequences(tiny, kern
         gradients.append({name: p.grad for name, p in model.named_parameters()})
     assert rows == [2 * (1 + 6 + 3) + 3 * (10 + 3), 11 + 2 + 2 * (5 + 2)]
     torch.testing.assert_close(*gradients, atol=2e-4, rtol=1e-4)
+
+
+def test_micro_batches_count_a_groups_prompt_once_and_keep_the_group_whole():
+    rng = np.random.default_rng(0)
+    for _ in range(50):
+        groups = [
+            [
+                Example([*prompt, *rng.integers(3, size=n)], np.repeat([0.0, 1.0], [39, n]))
+                for n in rng.integers(1, 12, size=rng.integers(1, 9))
+            ]
+            for prompt in rng.integers(64, size=(5, 40))
+        ]
+        flat, limit = [e for group in groups for e in group], int(rng.integers(50, 300))
+
+        def computed(own):
+            shared = SharedPrefixes.of(replace(batch := Batch.pack(own), share_prefixes=True))
+            return len(shared.owned if shared else batch.tokens)
+
+        batches = pack_by_prompt(flat, limit)
+        assert [id(e) for batch in batches for e in batch] == list(map(id, flat))
+        assert max(map(computed, batches)) <= limit
+        for group in groups:
+            holding = [batch for batch in batches if set(map(id, batch)) & set(map(id, group))]
+            assert (len(holding) == 1) == (computed(group) <= limit)
