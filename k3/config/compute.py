@@ -213,11 +213,11 @@ class Compute(Section):
     threads: PositiveInt | None = None
     """CPU threads; null takes PyTorch's choice."""
     micro_batch_tokens: PositiveInt = 8192
-    """Tokens in one forward pass; a step accumulates as many as it needs."""
+    """Most tokens in one forward pass; a step accumulates as many as it needs."""
     max_sequences: PositiveInt = 256
     """Sequences that the engine decodes at once."""
-    checkpoint_seconds: PositiveFloat = 30.0
-    """Time between a training stage's checkpoints."""
+    checkpoint_seconds: PositiveFloat | None = None
+    """Time between a training stage's checkpoints; null takes 30 to 900, by the model's size."""
     parallel: ParallelConfig = ParallelConfig()
     """How training is spread over devices."""
     engine: EngineConfig = EngineConfig()

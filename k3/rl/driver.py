@@ -30,7 +30,8 @@ from k3.train import Learner
 
 LOST_STEPS = 3
 """Steps in a row with every episode masked, after which the stage stops."""
-PROBES = 4
+PROBES, PROBE_EVERY = 4, 5
+"""Responses that measure the KL from the start, and the steps between two measurements."""
 STATE = "on-policy.json"
 
 
@@ -65,11 +66,12 @@ class OnPolicy:
     def step(self, index: int) -> dict[str, float]:
         started, model = time.perf_counter(), self.learner.replica()
         self.engine.load_weights(model.state_dict())
-        drift = self._drift()
+        state = TrainerState(index, self.learner.steps // self.policy.updates)
+        probing = index % PROBE_EVERY == 1 or index in (0, state.max_steps - 1)
+        drift = {"kl_from_start": self._drift()} if probing else {}
         groups = self.latest = self.rollouts.collect(index)
         self.engine.sleep()
         sampled = time.perf_counter()
-        state = TrainerState(index, self.learner.steps // self.policy.updates)
         score_rewards((episode for group in groups for episode in group.episodes), state)
         stale = any(group.first_step < index for group in groups)
         moved = BuiltinEngine(model, self.learner.compute) if stale else None
@@ -86,7 +88,7 @@ class OnPolicy:
         stats = [entry[2] for entry in graded]
         useful = [examples for _, examples, _ in graded if examples]
         trained = float(sum(example.weights.sum() for group in useful for example in group))
-        metrics = means(stats) | {"kl_from_start": drift}
+        metrics = means(stats) | drift
         metrics |= {"paused": sum(paused), "trained_tokens": trained}
         self._require_episodes(stats, metrics["masked"])
         self.monitor.add_step(metrics, stats)

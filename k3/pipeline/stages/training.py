@@ -31,6 +31,7 @@ from k3.model import K3, CausalLM, Quantization
 from k3.model.device import peak_memory
 from k3.model.lora import AdaptedPackedStack
 from k3.model.moe import PackedStack
+from k3.model.parallel.shard import meta_model_of
 from k3.pipeline.job import Corrupt, Job, Metrics, Saved, Stopped
 from k3.pipeline.models import KEPT_STEP, checkpoint_folder
 from k3.records.batch import Example, Trajectory
@@ -178,6 +179,13 @@ def fit(job: Job, learner: Learner, training: Training) -> Metrics:
     return _Loop(job, learner, training).run()
 
 
+def checkpoint_interval(model: CausalLM) -> float:
+    """In seconds. A checkpoint writes and hashes 16 bytes a weight, which must stay a small part
+    of the work."""
+    weights = sum(weight.numel() for weight in meta_model_of(model).parameters())
+    return min(max(30.0, weights / 500_000), 900.0)
+
+
 class _Loop:
     def __init__(self, job: Job, learner: Learner, training: Training) -> None:
         self.job, self.learner, self.training, self.config = job, learner, training, training.config
@@ -190,9 +198,10 @@ class _Loop:
         if not self._resume() and (metrics := self._validate()):
             job.report(0, steps, metrics)
         saved = time.monotonic()
+        interval = job.compute.checkpoint_seconds or checkpoint_interval(self.learner.model)
         while not self._finished():
             self._step()
-            wishes = (job.stopping(), time.monotonic() - saved >= job.compute.checkpoint_seconds)
+            wishes = (job.stopping(), time.monotonic() - saved >= interval)
             stopping, due = map(any, zip(*self.world.gather(wishes), strict=True))
             stays = self._stays(self.progress.done)
             if (stopping or due or stays) and not self._finished():
