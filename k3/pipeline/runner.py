@@ -2,6 +2,7 @@
 
 import dataclasses
 import importlib
+import logging
 import time
 from collections.abc import Mapping
 from contextlib import suppress
@@ -68,7 +69,7 @@ class _Attempt:
             log.descend_from({role: parent.name for role, parent in parents.items()})
             self._log_inputs(step, address, manifests)
             made = False
-            if step and not reused and not self.store.find(address):
+            if step and not reused and not self.store.find_whole(address):
                 made = self._make(step, address, manifests)
             manifest = self.store.get(address)
             if not made:
@@ -135,8 +136,12 @@ class _Attempt:
         store, progress, key = self.store, self.progress, address.partition("/")[2]
         waiting = partial(progress.say, "waiting for another run")
         with deferred(0) as stopping, lease(store.volume, key, waiting) as check, progress:
-            if store.find(address):
-                return False
+            if found := store.find(address):
+                if not (missing := store.missing(found)):
+                    return False
+                logging.getLogger(__name__).warning(
+                    "%s lacks %s, so it is made again", store.volume.url(address), missing[0]
+                )
             if stopping():
                 raise Stopped
             self._load_code()

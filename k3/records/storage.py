@@ -91,6 +91,12 @@ class Storage:
             return sorted(name for name in names if not name.endswith(PARTIAL))
         return []
 
+    def files(self, folder: str) -> set[str]:
+        """At any depth, by their paths within it."""
+        with self._reaching():
+            paths = self._fs.find(self._path(folder))
+        return {path.removeprefix(self._path(f"{folder}/")) for path in paths}
+
     def size(self, folder: str) -> int:
         with self._reaching(), suppress(FileNotFoundError):
             return int(self._fs.du(self._path(folder)))

@@ -61,6 +61,14 @@ class Store:
         raw = self.volume.read(f"{address}/{MANIFEST}")
         return None if raw is None else parse_manifest(raw, self.volume.url(address))
 
+    def find_whole(self, address: str) -> Manifest | None:
+        """None also for an artifact that has lost a file."""
+        manifest = self.find(address)
+        return manifest if manifest and not self.missing(manifest) else None
+
+    def missing(self, manifest: Manifest) -> list[str]:
+        return sorted(manifest.files.keys() - self.volume.files(manifest.address))
+
     def get(self, address: str) -> Manifest:
         if manifest := self.find(address):
             return manifest

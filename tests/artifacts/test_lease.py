@@ -12,8 +12,8 @@ from k3.records.store import lease
 HOLDER = """
 import sys
 from k3.records.store import lease
-from k3.records.storage import Volume
-with lease(Volume(sys.argv[1]), "key", print):
+from k3.records.storage import Storage
+with lease(Storage(sys.argv[1]), "key", print):
     print("held", flush=True)
     sys.stdin.read()
 """

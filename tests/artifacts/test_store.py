@@ -56,6 +56,14 @@ def test_a_changed_file_is_named(url):
         store.fetch(manifest)
 
 
+def test_an_artifact_that_lost_a_file_is_not_whole(url):
+    store = Store(url)
+    manifest = publish(store, "sft")
+    assert store.find_whole("sft/0") == manifest
+    store.volume.remove("sft/0/nested/file")
+    assert (store.find_whole("sft/0"), store.missing(manifest)) == (None, ["nested/file"])
+
+
 def test_a_mirror_follows_an_artifact_that_was_made_again(url, tmp_path, monkeypatch):
     here = Store(url)
     (here.fetch(publish(here, "sft")) / "stale").touch()
