@@ -52,8 +52,9 @@ def main(argv: Sequence[str] | None = None) -> None:
             relocate(Site().mlflow_uri)
             args.execute(args)
             sys.stdout.flush()
-    except KeyboardInterrupt:
-        print("\nk3: interrupted", file=sys.stderr)
+    except KeyboardInterrupt as interrupt:
+        notes = getattr(interrupt, "__notes__", ())
+        print("\nk3: interrupted", *notes, sep="\n", file=sys.stderr)
         sys.exit(128 + signal.SIGINT)
     except BrokenPipeError:
         # The reader left, as `head` does. Python's own last flush must not fail again.

@@ -4,18 +4,29 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import get_args
 
-from k3 import envs
-from k3.chat import Tokenizer
+from k3.chat import load_renderer
 from k3.config.evaluate import BenchmarkConfig
 from k3.config.inputs import Mark, marked
 from k3.config.load import suggest
 from k3.config.recipe import Recipe
 from k3.config.site import Site
 from k3.config.tasks import TasksConfig
+from k3.envs.task import tasks_of
+from k3.envs.trial import try_task
 from k3.errors import UserError
 from k3.eval.benchmarks import check_benchmarks
 from k3.eval.gates import check_gates
-from k3.pipeline.graph import BASE, REWARD_MODEL, Chapter, Stage, judging, latest, of_kind, stages
+from k3.pipeline.graph import (
+    BASE,
+    REWARD_MODEL,
+    Chapter,
+    SFTSettings,
+    Stage,
+    judging,
+    latest,
+    of_kind,
+    stages,
+)
 from k3.pipeline.keys import IMPORT, KeyedStage
 from k3.pipeline.models import find_model, sees
 from k3.pipeline.run import Journal, Plan
@@ -71,7 +82,8 @@ def plan_lifecycle(
     _require("--reuse", reuse, names)
     tasks = generated_in_place_of(unread, recipe.tasks)
     vision = bool(recipe.model and recipe.model.vision)
-    check_tasks(recipe.model_copy(update={"tasks": tasks}), site, vision=vision)
+    to_run = [graph[name] for name in names]
+    check_tasks(recipe.model_copy(update={"tasks": tasks}), site, vision=vision, to_run=to_run)
     _check_evaluation(recipe, site, names, unread)
     precision = site.compute.precision
     wanted = {
@@ -128,9 +140,10 @@ def plan_from_model(
         goals = [own.name for own in recipe.specialists if own.domain == domain]
     models = {name: find_model(store, m) for name, m in {stands_for: model, **teachers}.items()}
     start = models[stands_for]
-    check_tasks(recipe, site, vision=sees(store, start))
+    to_run = {name: graph[name] for name in _upstream(graph, goals, start=models)}
+    check_tasks(recipe, site, vision=sees(store, start), to_run=to_run.values())
     if isinstance(start, Path):
-        Tokenizer.load(start)  # Before hours of copying weights that no stage could use.
+        load_renderer(start)  # Before hours of copying weights that no stage could use.
 
     # The artifact's own ancestors come along, for evaluation to compare it with.
     earlier = _upstream(graph, [stands_for])
@@ -140,8 +153,8 @@ def plan_from_model(
     imports = {name: m for name, m in models.items() if isinstance(m, Path)}
 
     wanted = {name: KeyedStage.importing(source).identity() for name, source in imports.items()}
-    for name in _upstream(graph, goals, start=models):
-        wanted[name] = KeyedStage.of(graph[name], recipe, site.compute.precision).identity()
+    for name, stage in to_run.items():
+        wanted[name] = KeyedStage.of(stage, recipe, site.compute.precision).identity()
     if "evaluate" in wanted:
         present = given.keys() | wanted.keys()
         _check_evaluation(recipe, site, present)
@@ -172,14 +185,17 @@ def cached(plan: Plan) -> dict[str, Manifest]:
         roles = {r: p for r, p in step.stage.parents.items() if p in found or p in plan.wanted}
         if name not in found and all(parent in found for parent in roles.values()):
             key = key_of(plan.wanted[name], {role: found[parent] for role, parent in roles.items()})
-            if manifest := store.find(f"{step.stage.name}/{key}"):
+            if manifest := store.find_whole(f"{step.stage.name}/{key}"):
                 found[name] = manifest
     return found
 
 
-def check_tasks(recipe: Recipe, site: Site, *, vision: bool) -> None:
+def check_tasks(recipe: Recipe, site: Site, *, vision: bool, to_run: Iterable[Stage] = ()) -> None:
     judge, sandbox = recipe.judge is not None, site.compute.sandbox
-    envs.check(recipe.tasks, vision=vision, judge=judge, sandbox=sandbox)
+    imitated = {d for s in to_run if isinstance(s.settings, SFTSettings) for d in s.settings.tasks}
+    for task in tasks_of(recipe.tasks):
+        shown = task.domain in imitated
+        try_task(task, vision=vision, judge=judge, sandbox=sandbox, demonstrations=shown)
 
 
 def _check_evaluation(
@@ -215,7 +231,7 @@ def _reusable(store: Store, name: str, line: Mapping[str, str]) -> dict[str, str
         if all(s in run.outcomes and s in run.wanted for s in line):
             addresses = {stage: run.outcomes[stage].address for stage in line}
             same = all(run.wanted[stage].settings == line[stage] for stage in line)
-            if same and all(map(store.find, addresses.values())):
+            if same and all(map(store.find_whole, addresses.values())):
                 return addresses
     raise UserError(
         f"--reuse {name}: the store has no {name} artifact with this recipe's settings and data; "
