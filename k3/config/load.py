@@ -14,7 +14,7 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from k3.config.defaults import complete, fill
-from k3.config.document import Node, Origin, parse, read
+from k3.config.document import NESTING, Node, Origin, parse, read
 from k3.config.inputs import Mark, anchor_files, marked
 from k3.config.modules import reference_to, unpack, use_folder
 from k3.config.recipe import Recipe
@@ -97,6 +97,7 @@ def _describe(node: Node) -> str:
     if isinstance(node.value, dict | list):
         return "a mapping" if isinstance(node.value, dict) else "a list"
     shown = json.dumps(node.value, ensure_ascii=False)
+    shown = shown if len(shown) <= 80 else f"{shown[:80]}…"
     return f"the text {shown}" if isinstance(node.value, str) else shown
 
 
@@ -205,6 +206,8 @@ def extended(root: Node, kind: str, chain: tuple[Path, ...]) -> Node:
         raise extends.origin.error(
             f"`extends` makes a cycle: {' -> '.join(p.name for p in longer)}"
         )
+    if len(longer) > NESTING:
+        raise extends.origin.error(f"`extends` makes a chain over the limit of {NESTING} files")
     base = extended(read(path, root.origin.layer - 1), kind, longer)
     # A target speaks of one recipe's model, and says nothing of another's.
     if (evaluate := base.find(["evaluate"])) and isinstance(evaluate.value, dict):
@@ -218,6 +221,8 @@ def _assign(root: Node, assignment: str, origin: Origin) -> None:
     steps = re.sub(r"\[(\d+)\]", r".\1", key.strip()).split(".")
     if not all(steps) or not text.strip():
         raise origin.error("expected KEY=VALUE, such as sft.optimizer.lr=3e-4")
+    if len(steps) > NESTING:
+        raise origin.error(f"nested over the limit of {NESTING} levels")
     node = root
     for depth, step in enumerate(steps):
         child = node.find([step])
