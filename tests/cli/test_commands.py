@@ -9,7 +9,7 @@ import pytest
 from k3.cli.main import main
 from k3.cli.models import print_reply
 from k3.config import load_recipe
-from k3.model.size import measure
+from k3.model import K3
 from k3.records.message import Message, ToolCall
 
 WITHOUT_TORCH = """
@@ -33,9 +33,9 @@ def test_help_and_workflows_need_no_torch_and_telemetry_is_off_outside_pytest(tm
 def test_plan_prints_only_json_and_writes_nothing(capsys, home):
     main(["plan", "smoke", "--set", "model.layers=5", "--json"])
     plan = json.loads(capsys.readouterr().out)
-    assert (
-        plan["parameters"]["total"] == measure(load_recipe("smoke", ["model.layers=5"]).model).total
-    )
+    weights = K3(load_recipe("smoke", ["model.layers=5"]).model).state_dict().items()
+    text = [w for name, w in weights if not name.startswith(("mtp", "vision", "mm_projector"))]
+    assert plan["parameters"]["total"] == sum(weight.numel() for weight in text)
     assert plan["parameters"]["active"] < plan["parameters"]["total"]
     assert [stage["cached"] for stage in plan["stages"]] == [False] * 23
     assert not any(home.iterdir())

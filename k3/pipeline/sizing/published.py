@@ -14,6 +14,8 @@ STREAMS = 10
 """Vectors of the hidden size that a layer keeps of a token: its norms, q, k, v and their sums."""
 MLP_VECTORS = 4
 """Likewise of the MLP's own size: the gate before and after its activation, up, and the product."""
+EXPERT_VECTORS = 3
+"""Of the hidden size, for each expert that a token goes to: its input, output and weighted one."""
 
 
 class PublishedSizing:
@@ -28,6 +30,7 @@ class PublishedSizing:
         heads = getattr(config, "num_attention_heads", None) or 1
         head_dim = getattr(config, "head_dim", None) or self.hidden_size // heads
         self.kv_size = 2 * (getattr(config, "num_key_value_heads", None) or heads) * head_dim
+        self.top_k = getattr(config, "num_experts_per_tok", None) or 0
         # Architectures name their MLP's size in many ways, and the parameters tell it in one.
         body = max(0, self.active - self.vocab_size * self.hidden_size) // self.layers
         attention = self.hidden_size * (2 * heads * head_dim + self.kv_size)
@@ -107,7 +110,8 @@ class PublishedSizing:
     def _activations(self, load: Workload, compute: Compute) -> tuple[int, int]:
         tokens, kind = TokenSplit.of(load, compute).tokens, compute.device.partition(":")[0]
         inner = 2 if compute.precision == "bf16" and kind == "cuda" else FP32
-        layer = inner * (STREAMS * self.hidden_size + MLP_VECTORS * self.mlp_size)
+        streams = STREAMS + EXPERT_VECTORS * self.top_k
+        layer = inner * (streams * self.hidden_size + MLP_VECTORS * self.mlp_size)
         if load.trains == "draft":
             kept = load.mtp_passes * layer
         elif compute.parallel.recompute:
