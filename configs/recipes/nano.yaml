@@ -86,4 +86,23 @@ draft:
   batch_episodes: 6
   optimizer: {lr: 5e-3}
 
-evaluate: {problems: 400}
+evaluate:
+  problems: 400
+  targets:
+    - {score: pretrain/less_xz, below: 0}
+    - {score: pretrain/dead_experts, at_most: 0}
+    - {score: pretrain/busiest_expert, at_most: 1.5}
+    - {score: sft/parsed, at_least: 0.95}
+    # Enough for RL to find a signal, and room for it to gain.
+    - {score: sft/success/*/max, at_least: 0.15, at_most: 0.8}
+    - {score: rl-*/gain/success/*/max, at_least: 0.1}
+    - {score: rl-*/gain/in_budget/*/*, above: 0}
+    - {score: rl-*-high/tokens/*/high, above: rl-*-low/tokens/*/low}
+    - {score: rl-*-max/tokens/*/max, at_least: rl-*-high/tokens/*/high}
+    - {score: distill/kept, at_least: 0.8}
+    - {score: tokens/*/high, above: tokens/*/low}
+    - {score: tokens/*/max, at_least: tokens/*/high}
+    - {score: vision/*/*/seen, at_least: 0.8}
+    - {score: quantize/logit_change, at_most: 0}
+    - {score: draft/tokens_per_pass, at_least: 2, above: draft/untuned}
+    - {score: draft/unchanged, at_least: 1}

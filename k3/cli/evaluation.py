@@ -14,7 +14,7 @@ from k3 import envs
 from k3.cli.options import recipe_judge
 from k3.config import load_recipe, load_site
 from k3.config.client import LanguageModelConfig
-from k3.config.evaluate import PARTS
+from k3.config.evaluate import PARTS, EvaluateSettings
 from k3.config.recipe import Recipe
 from k3.config.site import Site
 from k3.config.tasks import EFFORTS, Effort
@@ -24,7 +24,9 @@ from k3.data.read.records import whole
 from k3.errors import UserError
 from k3.eval.benchmarks import check_benchmarks
 from k3.eval.gates import check_gates, verdicts
+from k3.eval.plan import EvalPlan
 from k3.eval.statistics import compare
+from k3.pipeline.graph import stages
 from k3.pipeline.models import find_model, model_folder, sees
 from k3.pipeline.report.terminal import console, print_results
 from k3.pipeline.run import Journal
@@ -151,6 +153,10 @@ def _documents(
     return []
 
 
+def _settings(recipe: Recipe) -> EvaluateSettings:
+    return stages(recipe)["evaluate"].settings
+
+
 def _check(
     store: Store, site: Site, models: Sequence[Model], recipe: Recipe, parts: set[str]
 ) -> None:
@@ -158,7 +164,7 @@ def _check(
     sandbox, vision = site.compute.sandbox, all(sees(store, model) for model in own)
     if parts & PLAYED:
         envs.check(recipe.tasks, vision=vision, judge=recipe.judge is not None, sandbox=sandbox)
-    check_gates(recipe)
+    check_gates(_settings(recipe), [source.domain for source in recipe.data.named_sources.values()])
     if "benchmarks" in parts:
         benchmarks = recipe.evaluate.active_benchmarks
         check_benchmarks(benchmarks, sandbox, endpoint=len(own) < len(models))
@@ -173,17 +179,20 @@ def _measure(
     documents: Sequence[CorpusEntry],
     efforts: dict[Effort, str],
 ) -> "Profile":
+    from k3.eval.environments import eval_sets
     from k3.eval.evaluator import LoadedModel
     from k3.eval.model import profile
     from k3.eval.remote import Remote
     from k3.eval.text import Readings
 
     judge = recipe_judge(recipe, site) if (PLAYED | {"benchmarks"}) & set(parts) else None
+    plan, config = EvalPlan.of(_settings(recipe)), recipe.evaluate
+    problems = eval_sets(recipe.tasks if PLAYED & set(parts) else {}, config.split, config.problems)
     if isinstance(model, LanguageModelConfig):
         remote = Remote(model, efforts, site.compute.sandbox, judge)
-        return profile(remote, recipe.tasks, recipe.evaluate, parts)
+        return profile(remote, plan, problems, parts)
     examinee = LoadedModel.load(model_folder(store, model), site.compute, judge)
-    found = profile(examinee, recipe.tasks, recipe.evaluate, parts)
+    found = profile(examinee, plan, problems, parts)
     if documents:
         context = recipe.pretrain.phases[-1].context
         found.samples[:0] = Readings.of(examinee, documents, context).samples()

@@ -165,17 +165,13 @@ class EvaluateConfig(Section):
     gates: tuple[Gate, ...] = ()
     """A release that fails one is registered, but not promoted."""
 
-    @classmethod
-    def for_base(cls, **given: Any) -> Self:
-        """With the defaults for a published model, whose every token costs more."""
-        return cls(**BASE_DEFAULTS | given)
-
     @property
     def active_benchmarks(self) -> dict[str, BenchmarkConfig]:
         return {name: benchmark for name, benchmark in self.benchmarks.items() if benchmark}
 
 
 BASE_DEFAULTS: dict[str, Any] = dict(problems=200, sampled=False, pass_at_k=None, needle=None)  # noqa: C408
+"""For a published model, whose every token costs more."""
 
 Kind = Literal[
     "base",

@@ -1,26 +1,104 @@
 """What MXFP4 changes, and what a draft gains."""
 
 from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, cast
 
 import numpy as np
+import torch
+from torch import Tensor
 
-from k3.config.compute import Compute
+from k3.config.tasks import Effort
 from k3.eval.evaluator import EvalSet, LoadedModel
-from k3.eval.keys import DRAFT_SPEED, QUANTIZATION_LOSS
-from k3.eval.statistics import aim, ratio, share
-from k3.infer.builtin import score
+from k3.eval.plan import DRAFT_SPEED
+from k3.eval.statistics import Values, ratio, share
+from k3.eval.text import HEAD_TOKENS
 from k3.infer.engine import Completion, Engine, Request, Sampling
-from k3.model import K3, Quantization
-from k3.records.batch import Example, Trajectory, micro_batches
+from k3.model import Quantization
+from k3.model.causal import CausalLM
+from k3.model.device import autocast
+from k3.records.batch import Batch, Example, Trajectory, micro_batches
 from k3.records.results import Finding
 from k3.rl.rollout import Player
 
-# How much a draft gains, measured by really decoding with it.
+LOGIT_TOKENS = 1024
 
-TOKENS_A_PASS = 2.0
+
+def largest_logit_difference(a: CausalLM, b: CausalLM, examples: Sequence[Example]) -> float:
+    largest = []
+    with a.frozen(), b.frozen():
+        for batch in micro_batches(examples, LOGIT_TOKENS):
+            rows = (m(batch.to(m.device)).hidden.split(HEAD_TOKENS) for m in (a, b))
+            for ours, theirs in zip(*rows, strict=True):
+                largest.append(float((a.lm_head(ours) - b.lm_head(theirs)).abs().max()))
+    return float(np.max(largest))
+
+
+@dataclass(frozen=True)
+class Rounding:
+    """What rounding costs on each example, in nats over the tokens that carry a loss."""
+
+    kl: Values
+    """KL(full precision ‖ rounded)"""
+    full_loss: Values
+    rounded_loss: Values
+    tokens: Values
+
+    @classmethod
+    def of(
+        cls, full: LoadedModel, rounded: CausalLM | Quantization, examples: Sequence[Example]
+    ) -> "Rounding":
+        """`full`'s master weights, against another model or against themselves, plainly rounded."""
+        model, trained = full.model, full.model.precision
+        batches = [batch.to(model.device) for batch in micro_batches(examples, LOGIT_TOKENS)]
+        with autocast(full.compute):
+            model.quantize(Quantization())
+            exact = _hidden(model, batches)
+            model.quantize(rounded if isinstance(rounded, Quantization) else trained)
+            other = model if isinstance(rounded, Quantization) else rounded
+            triples = zip(batches, exact, _hidden(other, batches), strict=True)
+            sums = [own for b, x, y in triples for own in _costs(b, (model, x), (other, y))]
+        model.quantize(trained)
+        return cls(*torch.stack(sums, 1).numpy())
+
+
+def _hidden(model: CausalLM, batches: Sequence[Batch]) -> list[Tensor]:
+    with model.frozen():
+        return [model(batch).hidden for batch in batches]
+
+
+@torch.no_grad()
+def _costs(batch: Batch, *sides: tuple[CausalLM, Tensor]) -> Iterator[Tensor]:
+    """`Rounding`'s four fields, for each sequence."""
+    costs = batch.weights.new_zeros(4, len(batch.weights))
+    for rows in batch.weights.nonzero()[:, 0].split(HEAD_TOKENS):
+        p, q = (model.lm_head(hidden[rows]).float().log_softmax(1) for model, hidden in sides)
+        losses = (-side.gather(1, batch.targets[rows, None])[:, 0] for side in (p, q))
+        costs[:, rows] = torch.stack([(p.exp() * (p - q)).sum(1), *losses, batch.weights[rows]])
+    for own in costs.double().cpu().split(batch.cu_seqlens.diff().tolist(), 1):
+        yield own.sum(1)
+
+
+def logit_change(packed: CausalLM, unpacked: CausalLM, examples: Sequence[Example]) -> Finding:
+    against = "the QAT model" if unpacked.precision.weights else "a model that had no QAT"
+    difference = largest_logit_difference(packed, unpacked, examples)
+    measure = f"largest logit change from {against}"
+    return Finding("quantize", measure, difference, len(examples), key="quantize/logit_change")
+
+
+def rounding_findings(packed: Rounding, plain: Mapping[str, Rounding]) -> list[Finding]:
+    """`plain` holds the cost of rounding a model that had no QAT, by its stage, if there is one."""
+    lost, tokens = packed.rounded_loss - packed.full_loss, packed.tokens
+    rows = {
+        "packed_loss": ("loss on demonstrations, nats a token", packed.rounded_loss, tokens),
+        "loss": ("that loss, less full precision's", lost, tokens),
+        "kl": ("KL from full precision, nats a token", packed.kl, tokens),
+    }
+    for stage, own in plain.items():
+        rows["kl_rounded"] = (f"KL of plain rounding, of {stage}", own.kl, own.tokens)
+        rows["kl_ratio"] = ("KL over plain rounding's", packed.kl, own.kl)
+    return [replace(ratio("quantize", *row), key=f"quantize/{key}") for key, row in rows.items()]
 
 
 class Watched:
@@ -70,70 +148,43 @@ def acceptance(replies: Sequence[Sequence[int]], depth: int) -> tuple[Finding, .
     return tuple(findings)
 
 
-def _play(exams: Sequence[EvalSet], player: Player, temperature: float) -> list[Trajectory]:
-    seeded = ((exam.assignments("max"), exam.seed("max")) for exam in exams)
-    return [t for assignments, seed in seeded for t in player.play(assignments, seed, temperature)]
-
-
-def _speed(name: str, played: Sequence[Trajectory]) -> Finding:
-    return ratio("draft", name, [sum(t.sampled) for t in played], [t.passes for t in played])
-
-
 def draft_findings(
-    exams: Sequence[EvalSet], drafted: LoadedModel, untuned: LoadedModel | None, depth: int
+    eval_sets: Sequence[tuple[EvalSet, Effort | None]],
+    drafted: LoadedModel,
+    depth: int,
+    temperature: float,
 ) -> tuple[list[Finding], tuple[Finding, ...]]:
-    """The table's rows, and the acceptance of each guess."""
+    """The table's rows and the acceptance of each guess, from really decoding with the draft."""
     with drafted.playing(depth) as player:
         watched = Watched(player.engine)
-        played = _play(exams, replace(player, engine=cast(Engine, watched)), 1.0)
-        speculative = _play(exams, player, 0)
+        played = _play(eval_sets, replace(player, engine=cast(Engine, watched)), temperature)
+        speculative = _play(eval_sets, player, 0) if temperature else played
     with drafted.playing() as player:
-        same = [
-            a.tokens == b.tokens for a, b in zip(_play(exams, player, 0), speculative, strict=True)
-        ]
-    speed = replace(_speed("tokens a target pass", played), key=DRAFT_SPEED)
-    findings = [aim(speed, ">=", TOKENS_A_PASS)]
-    if untuned and untuned.model.mtp:
-        with untuned.playing(depth) as player:
-            before = _speed("tokens a target pass, untuned MTP layer", _play(exams, player, 1.0))
-        findings = [aim(findings[0], ">", before.value), before]
-    findings.append(aim(share("draft", "greedy output unchanged by it", same), ">=", 1))
+        pairs = zip(_play(eval_sets, player, 0), speculative, strict=True)
+    same = share("draft", "greedy output unchanged by it", [a.tokens == b.tokens for a, b in pairs])
+    findings = [_speed(DRAFT_SPEED, "", played), replace(same, key="draft/unchanged")]
     return findings, acceptance(list(watched.strides.values()), depth)
 
 
-# What packing the experts changes.
-
-LOGIT_TOKENS = 1024
-
-
-def largest_logit_difference(a: K3, b: K3, examples: Sequence[Example]) -> float:
-    largest = []
-    with a.frozen(), b.frozen():
-        for batch in micro_batches(examples, LOGIT_TOKENS):
-            ours, theirs = (m.lm_head(m(batch.to(m.device)).hidden) for m in (a, b))
-            largest.append(float((ours - theirs).abs().max()))
-    return float(np.max(largest))
+def untuned_draft(
+    eval_sets: Sequence[tuple[EvalSet, Effort | None]],
+    untuned: LoadedModel,
+    depth: int,
+    temperature: float,
+) -> Finding:
+    """K3's MTP layer as pretraining left it."""
+    with untuned.playing(depth) as player:
+        played = _play(eval_sets, player, temperature)
+    return _speed("draft/untuned", ", untuned MTP layer", played)
 
 
-def quantization_findings(
-    packed: K3, unpacked: K3, examples: Sequence[Example], compute: Compute
-) -> list[Finding]:
-    """`unpacked` holds the master weights; full precision is those with no rounding at all."""
-    trained = unpacked.precision
-    difference = largest_logit_difference(packed, unpacked, examples)
-    unpacked.quantize(Quantization())
-    with packed.frozen(), unpacked.frozen():
-        rounded, full = (
-            np.array([-scores.sum() for scores in score(model, compute, examples, 1.0)])
-            for model in (packed, unpacked)
-        )
-    unpacked.quantize(trained)
-    tokens = [len(e.tokens) - 1 if e.weights is None else e.weights.sum() for e in examples]
-    against = "the QAT model" if trained.weights else "a model that had no QAT"
-    change = Finding("quantize", f"largest logit change from {against}", difference, len(examples))
-    lost = ratio("quantize", "that loss, less full precision's", rounded - full, tokens)
-    return [
-        aim(change, "<=", 0) if trained.weights else change,
-        ratio("quantize", "loss on demonstrations, nats a token", rounded, tokens),
-        replace(lost, key=QUANTIZATION_LOSS),
-    ]
+def _play(
+    eval_sets: Sequence[tuple[EvalSet, Effort | None]], player: Player, temperature: float
+) -> list[Trajectory]:
+    seeded = ((own.assignments(effort), own.seed(effort)) for own, effort in eval_sets)
+    return [t for assignments, seed in seeded for t in player.play(assignments, seed, temperature)]
+
+
+def _speed(key: str, note: str, played: Sequence[Trajectory]) -> Finding:
+    tokens, passes = [sum(t.sampled) for t in played], [t.passes for t in played]
+    return replace(ratio("draft", f"tokens a target pass{note}", tokens, passes), key=key)

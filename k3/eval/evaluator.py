@@ -1,8 +1,8 @@
-"""The held-out problems that every model of a run answers."""
+"""A model that is loaded to be measured, the problems that it answers, and its answers."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Protocol
 
@@ -10,13 +10,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from k3 import checkpoint
-from k3.chat import ChatFormat
+from k3.chat import Renderer, load_renderer
 from k3.config.compute import Compute
 from k3.config.tasks import Effort
 from k3.envs import Problem, Task
-from k3.envs.task import env_class
 from k3.infer.site import open_engine
-from k3.model import K3
+from k3.model.causal import CausalLM
 from k3.model.device import prepare
 from k3.records.batch import Trajectory
 from k3.records.message import Message
@@ -30,6 +29,7 @@ class EpisodeResult:
     """What is kept of an episode. A count is NaN if an endpoint does not report it."""
 
     reward: float
+    """NaN if every reward function abstained."""
     spent: float
     """Tokens that count against the domain's budget."""
     written: float = 0
@@ -37,13 +37,16 @@ class EpisodeResult:
     """Tokens that the first reply follows."""
     parsed: Sequence[bool] = ()
     messages: Sequence[Message] = ()
+    rewards: Mapping[str, float | None] = field(default_factory=dict)
+    """Each reward function's own."""
 
     @classmethod
     def of(cls, played: Trajectory) -> "EpisodeResult":
         sampled = played.sampled
         messages = [message for segment in played.segments for message in segment.messages]
         prompt = [*sampled, True].index(True)
-        return cls(played.reward, played.spent, sum(sampled), prompt, played.parsed, messages)
+        counts = played.spent, sum(sampled), prompt
+        return cls(played.reward, *counts, played.parsed, messages, played.rewards)
 
 
 class Evaluated(Protocol):
@@ -63,15 +66,15 @@ class Local(Player):
 
 @dataclass(frozen=True)
 class LoadedModel:
-    model: K3
-    chat: ChatFormat
+    model: CausalLM
+    chat: Renderer
     compute: Compute
     judge: Judge | None = None
 
     @classmethod
     def load(cls, folder: Path, compute: Compute, judge: Judge | None = None) -> "LoadedModel":
         model = checkpoint.load_frozen(folder, prepare(compute))
-        return cls(model, ChatFormat.load(folder), compute, judge)
+        return cls(model, load_renderer(folder), compute, judge)
 
     @contextmanager
     def playing(self, draft_tokens: int = 0) -> Iterator[Local]:
@@ -89,7 +92,7 @@ class Answers:
 
     @property
     def success(self) -> NDArray[np.float64]:
-        """The reward, which is 0 or 1 unless a judge or the verifier gives partial credit."""
+        """The reward: an environment's from 0 to 1, and reward functions' of any size."""
         return np.array([attempt.reward for attempt in self.attempts], float)
 
     @property
@@ -110,17 +113,18 @@ class EvalSet:
     task: Task
     problems: Sequence[Problem]
 
-    def assignments(self, effort: Effort) -> list[Assignment]:
+    def assignments(self, effort: Effort | None) -> list[Assignment]:
         return [Assignment(self.task, problem, effort) for problem in self.problems]
 
-    def seed(self, effort: Effort) -> int:
-        return derive("exam", self.task.domain, effort)
+    def seed(self, effort: Effort | None) -> int:
+        return derive("exam", self.task.domain, effort or "")
 
-    def sit(
-        self, candidate: Evaluated, effort: Effort = "max", temperature: float = 1.0
-    ) -> Answers:
-        """A reward counts as a share of the environment's full marks, and no more than all."""
-        attempts = candidate.attempt(self.assignments(effort), self.seed(effort), temperature)
-        marks = (env_class(problem.source.name).full_marks for problem in self.problems)
+    def evaluate(self, model: Evaluated, effort: Effort | None, temperature: float) -> Answers:
+        """An environment's reward counts as a share of its full marks, and no more than all."""
+        attempts = model.attempt(self.assignments(effort), self.seed(effort), temperature)
+        marks = (problem.full_marks for problem in self.problems)
         pairs = zip(attempts, marks, strict=True)
-        return Answers([replace(a, reward=min(1.0, a.reward / full)) for a, full in pairs])
+        return Answers([replace(a, reward=min(1.0, a.reward / f)) if f else a for a, f in pairs])
+
+    def sit(self, model: Evaluated, effort: Effort | None = "max", temperature: float = 1) -> Answers:
+        return self.evaluate(model, effort, temperature)

@@ -1,129 +1,75 @@
 """One model on its own: the same measurements for `k3 eval` and for the `evaluate` stage."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
-from random import Random
 
-import numpy as np
-
-from k3.config.evaluate import PARTS, EvaluateConfig, NeedleConfig
-from k3.config.tasks import DomainConfig, EnvConfig, TasksConfig
-from k3.envs import Problem, Task
-from k3.envs.task import build, tasks_of
+from k3.config.evaluate import PARTS
+from k3.config.tasks import DomainConfig, Effort
 from k3.eval.benchmarks import benchmark_samples
-from k3.eval.environments import DomainScores, domain_samples, eval_sets, pass_at_k, picture_samples
+from k3.eval.environments import Scored, pass_at_k, picture_samples, repeated
 from k3.eval.evaluator import EvalSet, Evaluated, LoadedModel
+from k3.eval.needle import Haystacks, asked, completed, needle_samples
+from k3.eval.plan import EvalPlan
 from k3.eval.remote import Remote
-from k3.eval.statistics import Sample, Values, share
-from k3.eval.text import likelihoods
-from k3.records.results import NeedleCell
-from k3.seeds import derive
+from k3.eval.statistics import Sample
 
-# Finding one line of a long log, by the log's length and the line's depth.
-
-
-@dataclass(frozen=True)
-class Haystacks:
-    """The logs of one length."""
-
-    lines: int
-    found: Values
-    """[depths, samples]"""
-    tokens: Values
-    """Each prompt's length."""
-
-    def cells(self, stage: str) -> list[NeedleCell]:
-        tokens = 0 if np.isnan(self.tokens).any() else round(self.tokens.mean())
-        depths = np.linspace(0, 1, len(self.found)).tolist()
-        return [
-            NeedleCell(tokens, d, share(stage, f"needle: {self.lines} lines, {d:.0%} deep", found))
-            for d, found in zip(depths, self.found, strict=True)
-        ]
-
-
-def needle_problems(lines: int, config: NeedleConfig, split: str) -> list[Problem]:
-    """By depth, then by sample."""
-    source = EnvConfig(name="needle", options={"lines": lines})
-    env, rng = build(source), Random(derive("needle", split, lines))
-    return [
-        Problem(source, env.generate(rng) | {"places": [round(depth * (lines - 1))]})
-        for depth in np.linspace(0, 1, config.depths).tolist()
-        for _ in range(config.samples)
-    ]
-
-
-def asked(
-    candidate: Evaluated, lines: int, config: NeedleConfig, split: str, max_tokens: int
-) -> Haystacks:
-    problems = needle_problems(lines, config, split)
-    task = Task("general", DomainConfig(envs=(problems[0].source,), max_tokens=max_tokens))
-    answers = EvalSet(task, problems).sit(candidate, temperature=0)
-    tokens = np.array([attempt.prompt for attempt in answers.attempts], float)
-    return Haystacks(lines, answers.success.reshape(config.depths, -1), tokens)
-
-
-def completed(examinee: LoadedModel, lines: int, config: NeedleConfig, split: str) -> Haystacks:
-    """After the log and the question the needle starts again, and the model must end it."""
-    tokenizer, pairs = examinee.chat.tokenizer, []
-    for problem in needle_problems(lines, config, split):
-        (message,) = build(problem.source).prompt(problem.content)
-        start, _, bay = problem.content["steps"][0].removesuffix(".").rpartition(" ")
-        context = tokenizer.encode(f"{message.text}\n\n{start}")
-        pairs.append(([tokenizer.bos, *context], tokenizer.encode(f" {bay}")))
-    found = np.array([greedy for _, greedy in likelihoods(examinee, pairs)], float)
-    tokens = np.array([len(context) for context, _ in pairs], float)
-    return Haystacks(lines, found.reshape(config.depths, -1), tokens)
-
-
-def needle_samples(lengths: Sequence[Haystacks]) -> list[Sample]:
-    each = [
-        Sample(f"needle/{own.lines}", f"needle found in {own.lines} lines", own.found.ravel())
-        for own in lengths
-    ]
-    return [*each, Sample("needle", "needle found", np.concatenate([s.top for s in each]))]
+Cell = tuple[str, Effort | None]
+"""A domain and an effort."""
 
 
 @dataclass(frozen=True)
 class Profile:
+    greedy: dict[Cell, Scored] = field(default_factory=dict)
+    sampled: dict[Cell, Scored] = field(default_factory=dict)
     samples: list[Sample] = field(default_factory=list)
-    marked: list[tuple[EvalSet, DomainScores]] = field(default_factory=list)
     haystacks: list[Haystacks] = field(default_factory=list)
+
+    def play(
+        self,
+        model: Evaluated,
+        eval_sets: Mapping[str, EvalSet],
+        greedy: Iterable[Cell],
+        sampled: Iterable[Cell],
+    ) -> None:
+        for cells, known in ((sampled, self.sampled), (greedy, self.greedy)):
+            for domain, effort in (cell for cell in cells if cell not in known):
+                own = Scored.of(eval_sets[domain], model, effort, greedy=known is self.greedy)
+                known[domain, effort] = own
 
 
 def profile(
     subject: LoadedModel | Remote,
-    tasks: TasksConfig,
-    config: EvaluateConfig,
+    plan: EvalPlan,
+    eval_sets: Mapping[str, EvalSet],
     parts: Collection[str] = PARTS,
 ) -> Profile:
-    found = Profile()
+    """All that is measured of a release, but for its loss on text."""
+    found, config = Profile(), plan.settings.config
     samples, split = found.samples, config.split
-    with subject.playing() as candidate:
-        for exam in eval_sets(tasks, config, config.problems) if "environments" in parts else ():
-            found.marked.append((exam, marks := DomainScores.of(exam, candidate)))
-            samples += domain_samples(exam, marks)
-        for task in tasks_of(tasks) if "pass@k" in parts else ():
-            samples += (
-                pass_at_k(candidate, task, split, config.pass_at_k) if config.pass_at_k else ()
+    top = {domain: plan.efforts(domain)[-1] for domain in eval_sets}
+    with subject.playing() as model:
+        if eval_sets and "environments" in parts:
+            every = [(d, effort) for d in eval_sets for effort in plan.efforts(d) if config.sampled]
+            found.play(model, eval_sets, top.items(), every)
+            for domain in eval_sets:
+                played = (*found.sampled.values(), *found.greedy.values())
+                samples += (s for own in played if own.domain == domain for s in own.samples())
+            samples.append(repeated(found.greedy.values()))
+        for domain, own in eval_sets.items():
+            if config.pass_at_k and "pass@k" in parts:
+                samples += pass_at_k(model, own.task, top[domain], split, config.pass_at_k)
+            if "vision" in parts:
+                samples += picture_samples(model, own.task, top[domain], split, config.problems)
+        if (needle := config.needle) and "needle" in parts:
+            general = plan.settings.tasks.get("general")
+            room = general.max_tokens if general else DomainConfig.model_fields["max_tokens"].default
+            found.haystacks.extend(
+                completed(subject, lines, needle, split)
+                if isinstance(subject, LoadedModel) and needle.method == "completion"
+                else asked(model, plan.efforts("general")[-1], lines, needle, split, room)
+                for lines in needle.lines
             )
-        for task in tasks_of(tasks) if "vision" in parts else ():
-            samples += picture_samples(candidate, task, split, config.problems)
-        if config.needle and "needle" in parts:
-            found.haystacks.extend(_needle(subject, candidate, config.needle, split, tasks))
             samples += needle_samples(found.haystacks)
         if "benchmarks" in parts:
-            samples += benchmark_samples(subject, candidate, config.active_benchmarks)
+            samples += benchmark_samples(subject, model, plan.settings)
     return found
-
-
-def _needle(
-    subject: LoadedModel | Remote,
-    candidate: Evaluated,
-    config: NeedleConfig,
-    split: str,
-    tasks: TasksConfig,
-) -> list[Haystacks]:
-    if isinstance(subject, LoadedModel) and config.method == "completion":
-        return [completed(subject, lines, config, split) for lines in config.lines]
-    room = tasks.general.max_tokens
-    return [asked(candidate, lines, config, split, room) for lines in config.lines]

@@ -11,8 +11,6 @@ from numpy.typing import ArrayLike, NDArray
 
 from k3.records.results import Finding
 
-# Findings from samples.
-
 RESAMPLES = 2000
 Values = NDArray[np.float64]
 
@@ -22,10 +20,13 @@ _RELATIONS = {">": operator.gt, ">=": operator.ge, "<": operator.lt, "<=": opera
 
 
 def share(stage: str, measure: str, outcomes: ArrayLike) -> Finding:
-    """Of true outcomes, with Wilson's interval; of partial credit, with the bootstrap's."""
-    values = np.asarray(outcomes, float)
+    """Of true outcomes, with Wilson's interval; of other rewards, with the bootstrap's.
+
+    NaN stands for a problem that was not scored, and is left out.
+    """
+    (values,) = scored(outcomes)
     if not _binary(values):
-        return mean(stage, measure, values, percent=True)
+        return mean(stage, measure, values, percent=is_share(values))
     n, hits = len(values), int(values.sum())
     middle, half = hits + _Z**2 / 2, _Z * math.sqrt(hits * (n - hits) / n + _Z**2 / 4)
     low = (middle - half) / (n + _Z**2) if hits else 0.0
@@ -39,9 +40,9 @@ def gain(stage: str, measure: str, ours: ArrayLike, theirs: ArrayLike) -> Findin
     True outcomes get Bonett and Price's interval. Where two models never disagree, the bootstrap
     would claim to know that they never will.
     """
-    a, b = np.asarray(ours, float), np.asarray(theirs, float)
+    a, b = scored(ours, theirs)
     if not (_binary(a) and _binary(b)):
-        return mean(stage, measure, a - b, percent=True)
+        return mean(stage, measure, a - b, percent=is_share(a) and is_share(b))
     n = len(a)
     won, lost = (((a > b).sum() + 1) / (n + 2), ((a < b).sum() + 1) / (n + 2))
     half = _Z * math.sqrt((won + lost - (won - lost) ** 2) / (n + 2))
@@ -70,8 +71,9 @@ def bootstrap(
     percent: bool = False,
 ) -> Finding:
     """A function of the columns' sums, with the percentile interval over resampled rows."""
-    table, rng = np.array(columns, float), np.random.default_rng(0)
-    n = table.shape[1]
+    table, rng = np.array(scored(*columns)), np.random.default_rng(0)
+    if not (n := table.shape[1]):
+        return Finding(stage, measure, math.nan, 0, percent=percent)
     draws = (rng.integers(n, size=(_AT_ONCE, n)) for _ in range(RESAMPLES // _AT_ONCE))
     sums = np.concatenate([table[:, rows].sum(2) for rows in draws], 1)
     with np.errstate(divide="ignore", invalid="ignore"):
@@ -82,23 +84,30 @@ def bootstrap(
     return Finding(stage, measure, value, n, low, high, percent)
 
 
-def aim(finding: Finding, relation: str, bound: float) -> Finding:
+def with_target(finding: Finding, relation: str, bound: float) -> Finding:
     """Adds a target, which the measured value is held to."""
-    target = f"{relation} {bound:.0%}" if finding.percent else f"{relation} {bound:.4g}"
+    target = f"{relation} {100 * bound:.3g}%" if finding.percent else f"{relation} {bound:.4g}"
     met = bool(_RELATIONS[relation](finding.value, bound)) and finding.met is not False
     return replace(finding, target=", ".join(filter(None, [finding.target, target])), met=met)
 
 
+def scored(*columns: ArrayLike) -> list[Values]:
+    """The columns, without the rows in which any is NaN."""
+    table = np.array(columns, float)
+    return list(table[:, ~np.isnan(table).any(0)])
+
+
+def is_share(values: Values) -> bool:
+    return not ((values < 0) | (values > 1)).any()
+
+
 def _binary(values: Values) -> bool:
-    return bool(np.isin(values, (0, 1)).all())
-
-
-# A score, problem by problem. Two models that met the same problems compare in pairs.
+    return bool(len(values) and np.isin(values, (0, 1)).all())
 
 
 @dataclass(frozen=True)
 class Sample:
-    """The score is Σ top / Σ bottom; without `bottom` it is a share, the mean of `top`."""
+    """The score is Σ top / Σ bottom; without `bottom` it is the mean of `top`, a reward."""
 
     key: str
     measure: str

@@ -5,32 +5,42 @@ import math
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
+from pydoc_data.topics import topics
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from k3.chat import Tokenizer
+from k3.chat import TokenizerLike
+from k3.config.evaluate import EvaluateConfig
 from k3.data.corpus import CorpusEntry
+from k3.data.read.documents import read_documents
+from k3.errors import UserError
 from k3.eval.evaluator import LoadedModel
-from k3.eval.keys import BITS_PER_BYTE
-from k3.eval.statistics import Sample, Values, aim, ratio
+from k3.eval.plan import BITS_PER_BYTE, TEXT_LOSS
+from k3.eval.statistics import Sample, Values, ratio
 from k3.model import K3
 from k3.model.basic import Linear, RMSNorm
+from k3.model.causal import CausalLM
 from k3.model.device import autocast
 from k3.model.layer import Depth, Layer
 from k3.records.batch import Example, micro_batches
 from k3.records.results import Finding, Mix
 from k3.train.next_token import read
 
-# A language model on held-out documents: bits per byte, and its experts' loads.
+HEAD_TOKENS = 256
+"""Rows of logits that are held at once."""
+BATCH_TOKENS = 2048
+PASSAGE = 1024
+CHARACTERS_A_TOKEN = 4
 
-BUSIEST = 1.5
+Pair = tuple[Sequence[int], Sequence[int]]
+"""A context of at least one token, and its continuation."""
 
 
-def windows(tokenizer: Tokenizer, text: str, context: int) -> list[Example]:
+def windows(tokenizer: TokenizerLike, text: str, context: int) -> list[Example]:
     """A document with its end, in parts that share no context."""
     tokens = [tokenizer.bos, *tokenizer.encode(text), tokenizer.eos]
     return [Example(tokens[s : s + context + 1]) for s in range(0, len(tokens) - 1, context)]
@@ -46,12 +56,12 @@ class Readings:
 
     @classmethod
     def of(
-        cls, examinee: LoadedModel, documents: Sequence[CorpusEntry], context: int
+        cls, loaded: LoadedModel, documents: Sequence[CorpusEntry], context: int
     ) -> "Readings":
-        model, tokenizer = examinee.model, examinee.chat.tokenizer
+        model, tokenizer = loaded.model, loaded.chat.tokenizer
         bits, tokens, loads = [], 0, torch.zeros(())
         for document in documents:
-            reading = read(model, windows(tokenizer, document.text, context), examinee.compute)
+            reading = read(model, windows(tokenizer, document.text, context), loaded.compute)
             bits.append(reading.nats / math.log(2))
             tokens, loads = tokens + int(reading.tokens), loads + reading.loads
         return cls(documents, np.array(bits), tokens, loads)
@@ -73,31 +83,54 @@ class Readings:
 def pretraining_findings(readings: Readings) -> list[Finding]:
     texts, sizes = (document.text.encode() for document in readings.documents), readings.sizes
     xz = np.array([8 * len(lzma.compress(text, preset=9)) for text in texts])
-    findings = [
-        *(sample.finding("pretrain") for sample in readings.samples()),
-        ratio("pretrain", "bits per byte of xz -9", xz, sizes),
-        aim(ratio("pretrain", "bits per byte, less xz's", readings.bits - xz, sizes), "<", 0),
-    ]
+    own = {
+        "xz": ratio("pretrain", "bits per byte of xz -9", xz, sizes),
+        "less_xz": ratio("pretrain", "bits per byte, less xz's", readings.bits - xz, sizes),
+    }
     if (loads := readings.loads).numel():
         busiest, n = float((loads.amax(1) / loads.mean(1)).max()), readings.tokens
-        findings += [
-            aim(Finding("pretrain", "dead experts", int((loads == 0).sum()), n), "<=", 0),
-            aim(Finding("pretrain", "busiest expert / mean load", busiest, n), "<=", BUSIEST),
-        ]
-    return findings
+        own["dead_experts"] = Finding("pretrain", "dead experts", int((loads == 0).sum()), n)
+        own["busiest_expert"] = Finding("pretrain", "busiest expert / mean load", busiest, n)
+    keyed = (replace(finding, key=f"pretrain/{key}") for key, finding in own.items())
+    return [*(sample.finding("pretrain") for sample in readings.samples()), *keyed]
 
 
-# How likely a model finds one run of tokens after another.
+def passages(documents: Sequence[str], size: int, total: int) -> list[str]:
+    """About `total` characters from all over the documents, the same ones for every model."""
+    parts = [d[start : start + size] for d in documents for start in range(0, len(d), size)]
+    count = min(len(parts), math.ceil(total / size))
+    return [parts[index * len(parts) // count] for index in range(count)]
 
-HEAD_TOKENS = 1024
 
-Pair = tuple[Sequence[int], Sequence[int]]
-"""A context of at least one token, and its continuation."""
+def ordinary_text(config: EvaluateConfig) -> list[str]:
+    if config.text:
+        documents = [document.text for document in read_documents(config.text)]
+    else:
+        # Code, grammar and tables are indented or ruled; what is left is prose.
+        paragraphs = (p for _, topic in sorted(topics.items()) for p in topic.split("\n\n"))
+        prose = dict.fromkeys(p for p in paragraphs if p[:1].isalpha() and p.endswith("."))
+        documents = ["\n\n".join(" ".join(paragraph.split()) for paragraph in prose)]
+    if found := passages(documents, PASSAGE, CHARACTERS_A_TOKEN * config.text_tokens):
+        return found
+    raise UserError(f"evaluate.text: {config.text} holds no text")
 
 
-def likelihoods(examinee: LoadedModel, pairs: Sequence[Pair]) -> list[tuple[float, bool]]:
+def text_examples(loaded: LoadedModel, texts: Sequence[str]) -> list[Example]:
+    tokenizer = loaded.chat.tokenizer
+    rows = ([tokenizer.bos, *ids] for ids in tokenizer.encode_batch(texts))
+    return [Example(row[: loaded.model.context]) for row in rows]
+
+
+def text_loss(loaded: LoadedModel, texts: Sequence[str]) -> Sample:
+    rows = [list(example.tokens) for example in text_examples(loaded, texts)]
+    nats = [-value for value, _ in likelihoods(loaded, [(row[:1], row[1:]) for row in rows])]
+    tokens = np.array([len(row) - 1 for row in rows], float)
+    return Sample(TEXT_LOSS, "loss on ordinary text, nats a token", np.array(nats), tokens)
+
+
+def likelihoods(loaded: LoadedModel, pairs: Sequence[Pair]) -> list[tuple[float, bool]]:
     """Each continuation's log-probability, and whether greedy decoding would write it."""
-    model, compute, found = examinee.model, examinee.compute, []
+    model, compute, found = loaded.model, loaded.compute, []
     examples = [
         Example(
             [*given, *rest], np.repeat(np.array([0, 1], np.float32), [len(given) - 1, len(rest)])
@@ -121,14 +154,9 @@ def likelihoods(examinee: LoadedModel, pairs: Sequence[Pair]) -> list[tuple[floa
     return [next(scored) if len(rest) else (0.0, True) for _, rest in pairs]
 
 
-# What each sublayer reads through AttnRes: softmax over sources of w · RMSNorm(source).
-
-BATCH_TOKENS = 2048
-
-
-def depth_weights(model: K3, examples: Sequence[Example]) -> tuple[Mix, ...]:
-    """The means over the examples' tokens; nothing for a model without AttnRes."""
-    if model.config.block_size is None:
+def depth_weights(model: CausalLM, examples: Sequence[Example]) -> tuple[Mix, ...]:
+    """What each sublayer reads through AttnRes, softmax(w · RMSNorm(source)), as a mean."""
+    if not isinstance(model, K3) or model.config.block_size is None:
         return ()
     weights: dict[str, list[Tensor]] = defaultdict(list)
     attended: list[Tensor] = []

@@ -202,7 +202,9 @@ def _check_evaluation(
     recipe: Recipe, site: Site, names: Collection[str], unread: Collection[str] = ()
 ) -> None:
     if recipe.evaluate and "evaluate" in names:
-        check_gates(recipe, text="data" in names and "pretrain-4" in names)
+        texts = [source.domain for source in recipe.data.named_sources.values()]
+        has_corpus = "data" in names and "pretrain-4" in names
+        check_gates(stages(recipe)["evaluate"].settings, texts, text=has_corpus)
         benchmarks = recipe.evaluate.active_benchmarks.items()
         check_benchmarks({n: b for n, b in benchmarks if readable(b, unread)}, site.compute.sandbox)
 

@@ -10,7 +10,10 @@ from pydantic_core import to_json
 
 from k3.errors import UserError
 
-# One measured result.
+RESULTS_FILE = "results.json"
+RESULTS_VERSION = 1
+
+Subject = Literal["sft", "specialist", "student"]
 
 
 @dataclass(frozen=True)
@@ -27,7 +30,7 @@ class Finding:
     target: str = ""
     met: bool | None = None
     key: str = ""
-    """By which a gate names it; empty for what describes only an ancestor of the release."""
+    """By which a gate or a target names it. That of an ancestor starts with its stage's name."""
 
     COLUMNS: ClassVar = ("stage", "measure", "value", "95% interval", "n", "target", "met")
 
@@ -45,17 +48,36 @@ def metric_name(finding: Finding) -> str:
     return f"{finding.stage}/{re.sub(r'[^a-z0-9]+', '_', finding.measure.lower()).strip('_')}"
 
 
-# All that one evaluation found, as the `evaluate` stage and `k3 eval --json` write it.
+@dataclass(frozen=True)
+class Gain:
+    """One score of a stage's model, beside that of another model on the same problems."""
 
-RESULTS_FILE = "results.json"
-RESULTS_VERSION = 1
+    stage: str
+    over: str
+    """The stage that it started from, or its control."""
+    name: str
+    """A domain or a benchmark, or `repeats` or `text loss`."""
+    before: Finding
+    after: Finding
+    difference: Finding
+    control: bool = False
+    lower_is_better: bool = False
 
-Subject = Literal["sft", "specialist", "student"]
+    @property
+    def direction(self) -> int:
+        """1 if better and −1 if worse, with 95% confidence; 0 if the problems cannot tell."""
+        low, high = self.difference.low, self.difference.high
+        rise = 0 if low is None or high is None else (low > 0) - (high < 0)
+        return -rise if self.lower_is_better else rise
 
 
 @dataclass(frozen=True)
 class Score:
-    """One model in one domain at one effort. `specialist` is that domain's and effort's own."""
+    """One model in one domain at one effort, sampled.
+
+    `specialist` is that domain's and effort's own, `sft` the model that it started from, and
+    `student` the release.
+    """
 
     subject: Subject
     domain: str
@@ -114,7 +136,7 @@ class Results:
     """Any part may be empty: a workflow that starts in the middle has fewer models to measure."""
 
     findings: tuple[Finding, ...] = ()
-    """The table. Quantisation's loss is in the rows of the stage `quantize`."""
+    """The table. Quantization's loss is in the rows of the stage `quantize`."""
     scores: tuple[Score, ...] = ()
     needle: tuple[NeedleCell, ...] = ()
     acceptance: tuple[Finding, ...] = ()
@@ -124,6 +146,7 @@ class Results:
     """[MoE layers, experts]: the held-out tokens that the base model sends to each."""
     transcripts: tuple[Transcript, ...] = ()
     verdicts: tuple[Verdict, ...] = ()
+    gains: tuple[Gain, ...] = ()
 
     @property
     def passed(self) -> bool:

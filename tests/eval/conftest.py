@@ -62,7 +62,7 @@ def tosser(tmp_path_factory):
 
 
 @pytest.fixture
-def examinee(tosser):
+def loaded(tosser):
     return LoadedModel.load(tosser, Compute())
 
 

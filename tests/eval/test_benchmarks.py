@@ -61,7 +61,7 @@ def scored(recipe, tosser, evaluated):
     return run
 
 
-def test_each_kind_of_task_scores_what_the_model_knows(own_task, scored, examinee):
+def test_each_kind_of_task_scores_what_the_model_knows(own_task, scored, loaded):
     def choice(name, question, choices, golds):
         rows = [{"q": question, "c": choices, "a": gold} for gold in golds]
         keys = {"doc_to_text": "q", "doc_to_choice": "c", "doc_to_target": "a"}
@@ -83,8 +83,8 @@ def test_each_kind_of_task_scores_what_the_model_knows(own_task, scored, examine
         talks=writing("talks", "Toss", ["H", "T", "", "x"], ["\n"]) | {"chat": True},
         whole=rolling | {"metric": "bits_per_byte"},
     )
-    tokenizer = examinee.chat.tokenizer
-    ((nats, _),) = likelihoods(examinee, [([tokenizer.bos], tokenizer.encode("one two three"))])
+    tokenizer = loaded.chat.tokenizer
+    ((nats, _),) = likelihoods(loaded, [([tokenizer.bos], tokenizer.encode("one two three"))])
     expected = {
         "plain": 0.75,
         "chat": 1,

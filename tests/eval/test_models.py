@@ -1,4 +1,4 @@
-"""The `evaluate` stage and `k3 eval`, on a model that tosses a coin."""
+"""`k3 eval`, on a model that tosses a coin."""
 
 import json
 from dataclasses import replace
@@ -14,66 +14,14 @@ from k3.config.evaluate import Gate, NeedleConfig
 from k3.data.corpus import CorpusEntry, write_split
 from k3.errors import UserError
 from k3.eval import evaluator as exam
-from k3.eval import model as needle
+from k3.eval import needle
 from k3.eval.gates import verdicts
-from k3.eval.keys import score_keys
 from k3.eval.text import likelihoods
 from k3.infer.builtin import BuiltinEngine
 from k3.pipeline.graph import stages
 from k3.pipeline.job import Job
 from k3.pipeline.stages import evaluate
 from k3.records.results import RESULTS_FILE, Finding, Results
-
-
-class Strict:
-    def marks(self, cases):
-        return [[0.25] for _ in cases]
-
-
-class Counted(BuiltinEngine):
-    """Like vLLM's, it holds the device until it sleeps."""
-
-    awake = opened = 0
-
-    def __init__(self, *arguments):
-        assert not Counted.awake
-        super().__init__(*arguments)
-        Counted.awake, Counted.opened = 1, Counted.opened + 1
-
-    def sleep(self):
-        Counted.awake = 0
-
-
-def test_the_stage_gives_the_scores_that_gates_may_name(recipe, tosser, tmp_path, monkeypatch):
-    monkeypatch.setattr(exam, "open_engine", Counted)
-    monkeypatch.setattr(evaluate, "open_judge", lambda config, *_: config and Strict())
-    gates = [
-        {"score": "success/general/max", "at_least": 0.95},
-        {"score": "success/coding/max", "at_least": 0.9},
-    ]
-    path = recipe(
-        {"gates": gates, "draft_problems": 2},
-        agent={"envs": [{"name": "coins:Judged"}, {"name": "coins:Toss"}], "max_tokens": 40},
-        coding={"envs": [{"name": "coins:Sandboxed"}], "max_tokens": 40},
-    )
-    sources = "[{path: python-stdlib, domain: code}]"
-    loaded = load_recipe(path, ["judge={generative: {model: m}}", f"data.sources={sources}"])
-    write_split(tmp_path, "test", [CorpusEntry("one two"), CorpusEntry("two three", "code")])
-    parents = dict.fromkeys(("model", "unpacked", "base", "sft"), tosser) | {"data": tmp_path}
-    compute = Compute(sandbox={"retries": 7})
-    job = Job("evaluate", 0, parents, tmp_path, compute, None, lambda *_: None)
-    metrics = evaluate.run(job, **stages(loaded)["evaluate"].settings)
-
-    results = Results.loads((tmp_path / RESULTS_FILE).read_bytes())
-    keys = [finding.key for finding in results.findings if finding.key]
-    assert sorted(keys) == sorted(score_keys(loaded))
-    value = {finding.key: finding.value for finding in results.findings}
-    assert value["success/agent/Judged/max"] == pytest.approx(0.25, abs=0.05)
-    assert [verdict.passed for verdict in results.verdicts] == [False, True]
-    assert (results.passed, metrics["gates_failed"], Counted.opened) == (False, 1, 5)
-    assert {score.subject for score in results.scores} == {"sft", "student"}
-    assert {turn.text for turn in results.transcripts[0].turns} in ({"Toss", "H"}, {"Toss", "T"})
-    assert results.acceptance and results.mixes and len(results.needle) == 3
 
 
 def test_a_fair_coin_passes_as_often_as_chance_says(recipe, tosser, evaluated):
@@ -100,27 +48,27 @@ def test_a_failed_gate_is_the_commands_status(recipe, tosser, capsys):
     assert capsys.readouterr().out.split()[-5:] == ["needle", ">=", "0.5", "0", "NO"]
 
 
-def test_likelihoods_are_those_of_the_logits(examinee):
-    encode, bos = examinee.chat.tokenizer.encode, examinee.chat.tokenizer.bos
+def test_likelihoods_are_those_of_the_logits(loaded):
+    encode, bos = loaded.chat.tokenizer.encode, loaded.chat.tokenizer.bos
     texts = [("one", " two three"), ("one", ""), ("", "one two"), ("one two", " two, T")]
     pairs = [([bos, *encode(given)], encode(rest)) for given, rest in texts]
-    found = likelihoods(replace(examinee, compute=Compute(micro_batch_tokens=6)), pairs)
+    found = likelihoods(replace(loaded, compute=Compute(micro_batch_tokens=6)), pairs)
     for (given, rest), (value, _) in zip(pairs, found, strict=True):
         with torch.no_grad():
-            log_probs = examinee.model.logits(torch.tensor([given + rest]))[0].log_softmax(1)
+            log_probs = loaded.model.logits(torch.tensor([given + rest]))[0].log_softmax(1)
         naive = sum(float(log_probs[len(given) - 1 + i, token]) for i, token in enumerate(rest))
         assert value == pytest.approx(naive, abs=1e-3)
     assert [greedy for _, greedy in found] == [True, True, True, False]
 
 
-def test_a_model_that_copies_completes_every_needle(examinee, monkeypatch):
-    def copies(examinee, pairs):
-        for given, rest in (map(Tokenizer.decode, [examinee.chat.tokenizer] * 2, p) for p in pairs):
+def test_a_model_that_copies_completes_every_needle(loaded, monkeypatch):
+    def copies(loaded, pairs):
+        for given, rest in (map(Tokenizer.decode, [loaded.chat.tokenizer] * 2, p) for p in pairs):
             earlier, _, start = given.rpartition("\n")
             yield 0.0, earlier.count(start) == 1 and f"{start}{rest}." in earlier
 
     monkeypatch.setattr(needle, "likelihoods", copies)
-    assert needle.completed(examinee, 32, NeedleConfig(), "test").found.all()
+    assert needle.completed(loaded, 32, NeedleConfig(), "test").found.all()
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ from lm_eval.models.utils import normalize_gen_kwargs
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
 from k3.config.evaluate import BenchmarkConfig
+from k3.config.tasks import Effort
 from k3.errors import UserError
 from k3.eval.evaluator import Evaluated, LoadedModel, Local
 from k3.eval.remote import Remote
@@ -19,20 +20,20 @@ from k3.seeds import derive
 
 
 def language_model(
-    subject: LoadedModel | Remote, candidate: Evaluated, config: BenchmarkConfig
+    subject: LoadedModel | Remote, player: Evaluated, config: BenchmarkConfig, effort: Effort | None
 ) -> LM:
     if isinstance(subject, Remote):
-        return RemoteModel(subject, config)
-    assert isinstance(candidate, Local)
-    return LocalModel(subject, candidate.engine, config)
+        return RemoteModel(subject, config, effort)
+    assert isinstance(player, Local)
+    return LocalModel(subject, player.engine, config, effort)
 
 
 class _Model(LM):  # type: ignore[misc]
     tokenizer_name = "k3"
 
-    def __init__(self, config: BenchmarkConfig) -> None:
+    def __init__(self, config: BenchmarkConfig, effort: Effort | None) -> None:
         super().__init__()
-        self.settings = config
+        self.settings, self.effort = config, effort
 
     def apply_chat_template(self, chat_history: list[dict[str, str]], **_: Any) -> str:
         """A message a line. Markup would not survive as text, since no text encodes to it."""
@@ -48,12 +49,12 @@ class _Model(LM):  # type: ignore[misc]
 
 
 class LocalModel(_Model):
-    def __init__(self, examinee: LoadedModel, engine: Engine, config: BenchmarkConfig) -> None:
-        super().__init__(config)
-        self.examinee, self.engine, self.chat = examinee, engine, examinee.chat
+    def __init__(self, loaded: LoadedModel, engine: Engine, config: BenchmarkConfig, effort: Effort | None) -> None:
+        super().__init__(config, effort)
+        self.loaded, self.engine, self.chat = loaded, engine, loaded.chat
 
     def loglikelihood(self, requests: Sequence[Any]) -> list[tuple[float, bool]]:
-        return likelihoods(self.examinee, [self._pair(*request.args) for request in requests])
+        return likelihoods(self.loaded, [self._pair(*request.args) for request in requests])
 
     def loglikelihood_rolling(self, requests: Sequence[Any]) -> list[float]:
         tokenizer, totals = self.chat.tokenizer, []
@@ -61,7 +62,7 @@ class LocalModel(_Model):
             tokens = tokenizer.encode(request.args[0])
             parts = get_rolling_token_windows(tokens, tokenizer.bos, self.settings.window, 1)
             pairs = [make_disjoint_window(part) for part in parts]
-            totals.append(sum(value for value, _ in likelihoods(self.examinee, pairs)))
+            totals.append(sum(value for value, _ in likelihoods(self.loaded, pairs)))
         return totals
 
     def generate_until(self, requests: Sequence[Any]) -> list[str]:
@@ -70,7 +71,7 @@ class LocalModel(_Model):
         for index, (context, given) in enumerate(request.args for request in requests):
             asked = normalize_gen_kwargs(given)
             sampling = Sampling(
-                tokenizer.end_of_msg if chat else tokenizer.eos,
+                self.chat.stop_ids if chat else tokenizer.eos,
                 asked.get("temperature", 0.0),
                 derive("benchmark", index),
                 top_p=asked.get("top_p", 1.0),
@@ -91,13 +92,13 @@ class LocalModel(_Model):
         if thinks:
             return self.chat.parse(tokens).message.text
         tokenizer = self.chat.tokenizer
-        ends = (i for i, token in enumerate(tokens) if token >= tokenizer.first_reserved)
+        ends = (i for i, token in enumerate(tokens) if tokenizer.is_special(token))
         return tokenizer.decode(tokens[: next(ends, None)])
 
     def _prompt(self, context: str) -> tuple[list[int], bool]:
         messages, start = self._conversation(context)
         if self.settings.chat and not start:
-            return self.chat.render(messages, effort=self.settings.effort).tokens, True
+            return self.chat.render(messages, effort=self.effort).tokens, True
         opening, text = self._opening(context)
         return [*opening, *self.chat.tokenizer.encode(text)], False
 
@@ -108,7 +109,7 @@ class LocalModel(_Model):
         messages, start = self._conversation(context)
         replies = ([*messages, Message("assistant", text)] for text in "ab")
         both = [
-            self.chat.render(r, effort=self.settings.effort, prompt=False).tokens for r in replies
+            self.chat.render(r, effort=self.effort, prompt=False).tokens for r in replies
         ]
         return both[0][: _shared(*both)], start
 
@@ -121,8 +122,8 @@ class LocalModel(_Model):
 
 
 class RemoteModel(_Model):
-    def __init__(self, remote: Remote, config: BenchmarkConfig) -> None:
-        super().__init__(config)
+    def __init__(self, remote: Remote, config: BenchmarkConfig, effort: Effort | None) -> None:
+        super().__init__(config, effort)
         self.remote = remote
 
     def loglikelihood(self, requests: Sequence[Any]) -> list[Any]:
@@ -137,7 +138,7 @@ class RemoteModel(_Model):
             said = self.remote.say(
                 messages,
                 (),
-                self.settings.effort,
+                self.effort,
                 max_tokens=self.settings.max_tokens,
                 temperature=asked.get("temperature", 0.0),
                 seed=derive("benchmark", index) % 2**31,

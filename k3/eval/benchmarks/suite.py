@@ -2,28 +2,24 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from random import Random
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from k3.config.evaluate import BenchmarkConfig
+from k3.config.evaluate import BenchmarkConfig, EvaluateSettings
 from k3.config.sandbox import SandboxConfig
 from k3.config.section import needs_extra
-from k3.config.tasks import DomainConfig, EnvConfig
-from k3.envs import Problem, Task
+from k3.config.tasks import DomainConfig
+from k3.envs import Task
 from k3.envs.proof import check_entry
-from k3.envs.task import build
+from k3.envs.task import every_problem
 from k3.errors import UserError
-from k3.eval.keys import CENTRED_MEAN
+from k3.eval.plan import CENTRED_MEAN
 from k3.eval.statistics import Sample
 
 if TYPE_CHECKING:
     from k3.eval.evaluator import Evaluated, LoadedModel
     from k3.eval.remote import Remote
-
-PATIENCE = 30
-"""Draws in a row without a new problem, for each known one. One is missed with a chance of e⁻³⁰."""
 
 
 def check_benchmarks(
@@ -46,24 +42,24 @@ def check_benchmarks(
 
 def benchmark_samples(
     subject: "LoadedModel | Remote",
-    candidate: "Evaluated",
-    benchmarks: Mapping[str, BenchmarkConfig],
+    player: "Evaluated",
+    settings: EvaluateSettings,
 ) -> list[Sample]:
     from k3.eval.evaluator import EvalSet
 
     samples, guessed = [], []
-    for name, config in benchmarks.items():
-        key = f"benchmark/{name}"
+    for name, config in settings.config.active_benchmarks.items():
+        key, effort = f"benchmark/{name}", config.effort if settings.efforts else None
         if config.env:
             task = Task("general", DomainConfig(envs=(config.env,), max_tokens=config.max_tokens))
-            exam = EvalSet(task, every_problem(config.env, config.limit))
-            sample = Sample(key, name, exam.sit(candidate, config.effort, temperature=0).success)
+            eval_set = EvalSet(task, every_problem(config.env, config.limit))
+            sample = Sample(key, name, eval_set.evaluate(player, effort, 0).success)
         else:
             with _at(name):
                 from k3.eval.benchmarks.models import language_model
                 from k3.eval.benchmarks.tasks import load_tasks
 
-                model = language_model(subject, candidate, config)
+                model = language_model(subject, player, config, effort)
                 sample = load_tasks(config).run(model, key, name)
         samples.append(sample)
         if config.chance is not None:
@@ -76,17 +72,6 @@ def centred_mean(benchmarks: list[tuple[Sample, float]]) -> Sample:
     weights = np.concatenate([np.full(len(s.top), 1 / len(s.top)) for s, _ in benchmarks])
     centred = np.concatenate([(s.top - chance) / (1 - chance) for s, chance in benchmarks])
     return Sample(CENTRED_MEAN, "benchmarks: centred mean", weights * centred, weights, True)
-
-
-def every_problem(source: EnvConfig, limit: int | None) -> list[Problem]:
-    """Whatever their split, in a seeded order. An environment can only draw, and not list."""
-    env, rng, misses = build(source), Random(0), 0
-    problems: dict[str, Problem] = {}
-    while misses < PATIENCE * (len(problems) + 1) and len(problems) != limit:
-        content, misses = env.generate(rng), misses + 1
-        if (identity := env.identity(content)) not in problems:
-            problems[identity], misses = Problem(source, content), 0
-    return list(problems.values())
 
 
 @contextmanager

@@ -27,10 +27,8 @@ from k3.data.read.files import FileRecord, plain_key, unpacked
 from k3.data.read.records import CSV, read_records, record_files
 from k3.envs import InfrastructureError
 from k3.errors import UserError
-from k3.eval.keys import BITS_PER_BYTE
+from k3.eval.plan import BITS_PER_BYTE
 from k3.eval.statistics import Sample
-
-# A user's files as the data set of an `lm-eval` task.
 
 _NAME = re.compile(r"\w+")
 _SPACED_NAME = re.compile(r"""\[\s*["']([\w -]+)["']\s*\]""")

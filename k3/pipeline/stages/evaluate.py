@@ -1,146 +1,182 @@
-"""Measures every stage on held-out data. A stage that is not among the parents is left out."""
+"""Measures every model of the run on held-out data. Each is loaded once, and plays alone."""
 
-import logging
 import math
-from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from itertools import count, islice
+from itertools import islice
 from random import Random
 
 import numpy as np
 
-from k3.config.evaluate import EvaluateConfig
-from k3.config.rl import BudgetsConfig, JudgeConfig
-from k3.config.tasks import DOMAINS, EFFORTS, Domain, Effort, TasksConfig
+from k3.config.evaluate import EvaluateSettings, ModelStage
 from k3.data.corpus import split_entries
-from k3.eval.deployment import draft_findings, quantization_findings
-from k3.eval.environments import (
-    DomainScores,
-    eval_sets,
-    gain_kept,
-    rl_findings,
-    scores,
-    sft_findings,
-    transcripts,
-    with_targets,
-)
-from k3.eval.evaluator import EvalSet, LoadedModel
-from k3.eval.gates import verdicts
-from k3.eval.model import profile
-from k3.eval.text import Readings, depth_weights, pretraining_findings
-from k3.pipeline.graph import SPECIALISTS, specialist_name
+from k3.eval import deployment, text
+from k3.eval.benchmarks import benchmark_samples
+from k3.eval.environments import eval_sets
+from k3.eval.evaluator import LoadedModel
+from k3.eval.gains import Comparison
+from k3.eval.gates import verdicts, with_targets
+from k3.eval.model import Profile, profile
+from k3.eval.plan import EvalPlan
+from k3.eval.statistics import Values
+from k3.model import K3, Quantization
 from k3.pipeline.job import Job, Metrics
 from k3.pipeline.stages.demonstrations import specimens
+from k3.records.batch import Example
 from k3.records.results import RESULTS_FILE, Finding, Results, metric_name
 from k3.rl.budgets import measure_budgets
 from k3.rl.judges import open_judge
 
-Factors = Mapping[Domain, Mapping[Effort, float]]
-Load = Callable[[str], LoadedModel]
 MIXED_EXAMPLES = 32
 
 
-def run(
-    job: Job,
-    config: EvaluateConfig,
-    context: int,
-    budgets: BudgetsConfig,
-    factors: Factors,
-    unroll: int,
-    tasks: TasksConfig,
-    judge: JudgeConfig | None,
-) -> Metrics:
-    if judge and judge.reward_model and "judge" not in job.parents:
-        logging.getLogger(__name__).warning("this run has no reward model, so only verifiers score")
-        judge = None
-    opened, loaded = open_judge(judge, job.compute, job.parents.get("judge")), count()
-    models = len(job.parents.keys() - {"data", "judge"})
-
-    def load(role: str) -> LoadedModel:
-        job.report(next(loaded), models, {})
-        return LoadedModel.load(job.parents[role], job.compute, opened)
-
-    exams, few = (eval_sets(tasks, config, n) for n in (config.problems, config.draft_problems))
-    findings, loads = _pretraining(job, load, config, context)
-    sft, specialists, taught = _teachers(job, load, exams, budgets, factors)
-    findings += taught
-
-    packed = load("model")
-    released = profile(packed, tasks, config)
-    student = [marks for _, marks in released.marked]
-    findings += [gain_kept(sft, specialists, student)] if specialists else []
-    findings += with_targets([sample.finding("distill") for sample in released.samples])
-
-    unpacked, problems = load("unpacked"), [p for exam in few for p in exam.problems]
-    examples = specimens(packed.chat, problems, Random(0), job.compute.sandbox)
-    findings += quantization_findings(packed.model, unpacked.model, examples, job.compute)
-    unjudged = replace(packed, judge=None), replace(unpacked, judge=None)
-    drafting, acceptance = draft_findings(few, *unjudged, unroll)
-    findings += drafting
-    job.report(models, models, {})
-
-    mixed = examples[:: max(1, len(examples) // MIXED_EXAMPLES)]
-    results = Results(
-        findings=tuple(findings),
-        scores=(
-            *scores("sft", sft),
-            *scores("specialist", specialists),
-            *scores("student", student),
-        ),
-        needle=tuple(cell for length in released.haystacks for cell in length.cells("distill")),
-        acceptance=acceptance,
-        mixes=depth_weights(packed.model, mixed),
-        expert_loads=loads,
-        transcripts=tuple(t for marked in released.marked for t in transcripts(*marked)),
-        verdicts=verdicts(config.gates, findings),
-    )
+def run(job: Job, settings: EvaluateSettings) -> Metrics:
+    results = _Evaluation(job, settings).results()
     (job.out / RESULTS_FILE).write_bytes(results.dumps())
-    return _metrics(results)
-
-
-def _metrics(results: Results) -> Metrics:
-    failed = [verdict.gate for verdict in results.verdicts if not verdict.passed]
-    if failed:
-        logging.getLogger(__name__).warning("gates failed: %s", "; ".join(failed))
-    missed = sum(finding.met is False for finding in results.findings)
     values = {metric_name(f): f.value for f in results.findings if math.isfinite(f.value)}
-    return values | {"targets_missed": missed, "gates_failed": len(failed)}
+    missed = sum(finding.met is False for finding in results.findings)
+    failed = sum(not verdict.passed for verdict in results.verdicts)
+    return values | {"targets_missed": missed, "gates_failed": failed}
 
 
-def _pretraining(
-    job: Job, load: Load, config: EvaluateConfig, context: int
-) -> tuple[list[Finding], tuple[tuple[float, ...], ...]]:
-    if not {"base", "data"} <= job.parents.keys():
-        return [], ()
-    documents = list(islice(split_entries(job.parents["data"], config.split), config.documents))
-    readings = Readings.of(load("base"), documents, context)
-    return pretraining_findings(readings), tuple(map(tuple, readings.loads.tolist()))
+class _Evaluation:
+    def __init__(self, job: Job, settings: EvaluateSettings) -> None:
+        self.job, self.settings, self.config = job, settings, settings.config
+        self.plan = plan = EvalPlan.of(settings, job.parents)
+        judge = settings.judge
+        if judge and judge.reward_model and "judge" not in job.parents:
+            job.warn("this run has no reward model, so only verifiers score")
+            judge = None
+        self.judge = open_judge(judge, job.compute, job.parents.get("judge"))
+        self.eval_sets = eval_sets(settings.tasks, self.config.split, self.config.problems)
+        few = eval_sets(settings.tasks, self.config.split, self.config.draft_problems)
+        self.few = [(own, plan.efforts(domain)[-1]) for domain, own in few.items()]
+        self.temperature = 1.0 if self.config.sampled else 0.0
+        """At which the draft is measured."""
 
+        self.profiles: dict[str, Profile] = {}
+        self.budgets: dict[str, Values] = {}
+        self.examples: list[Example] = []
+        """On which two precisions are compared."""
+        self.packed: deployment.Rounding | None = None
+        self.precision = Quantization()
+        """The release's."""
+        self.plain: dict[str, deployment.Rounding] = {}
+        self.deployed: list[Finding] = []
+        self.loaded = 0
 
-def _teachers(
-    job: Job, load: Load, exams: Sequence[EvalSet], budgets: BudgetsConfig, factors: Factors
-) -> tuple[list[DomainScores], list[DomainScores], list[Finding]]:
-    """The SFT model's marks, the specialists', and what they show. One model plays at a time."""
-    if "sft" not in job.parents:
-        return [], [], []
-    with load("sft").playing() as start:
-        sft = [DomainScores.of(exam, start) for exam in exams]
-        if not SPECIALISTS.keys() <= job.parents.keys():
-            return sft, [], sft_findings(sft)
-        unjudged = replace(start, judge=None)
-        pools = [measure_budgets(unjudged, e.task, e.problems, budgets, job.seed) for e in exams]
-    specialists, findings = [_specialists(load, exam) for exam in exams], sft_findings(sft)
-    for domain, before, after, pool in zip(DOMAINS, sft, specialists, pools, strict=True):
-        base = np.array([budgeted.base for budgeted in pool])
-        findings += rl_findings(before, after, {e: f * base for e, f in factors[domain].items()})
-    return sft, specialists, findings
+    def results(self) -> Results:
+        plan = self.plan
+        results = self._release()
+        for model in plan.scored:
+            if model.name not in self.profiles:
+                self._ancestor(model, self._load(model))
+        findings, loads = self._pretraining()
+        self.job.report(len(plan.models), len(plan.models), {})
 
+        comparison = Comparison(plan, self.profiles, self.budgets)
+        for model in plan.scored:
+            comparison.add_stage(model)
+        comparison.add_release()
+        findings += comparison.findings
+        findings += deployment.rounding_findings(self.packed, self.plain) if self.packed else []
+        findings = with_targets([*findings, *self.deployed], self.config.targets)
 
-def _specialists(load: Load, exam: EvalSet) -> DomainScores:
-    domain, sampled = exam.task.domain, {}
-    for effort in EFFORTS:
-        with load(specialist_name(domain, effort)).playing() as player:
-            sampled[effort] = exam.sit(player, effort)
-            if effort == "max":
-                greedy = exam.sit(player, temperature=0)
-    return DomainScores(domain, sampled, greedy)
+        released = self.profiles[plan.final.name]
+        shown = released.sampled or released.greedy
+        return replace(
+            results,
+            findings=tuple(findings),
+            scores=tuple(comparison.scores()),
+            needle=tuple(c for h in released.haystacks for c in h.cells(comparison.release_label)),
+            expert_loads=loads,
+            transcripts=tuple(
+                transcript
+                for (domain, effort), own in shown.items()
+                for transcript in own.transcripts(failure=effort == plan.efforts(domain)[-1])
+            ),
+            verdicts=verdicts(self.config.gates, findings),
+            gains=tuple(comparison.gains),
+        )
+
+    def _load(self, model: ModelStage) -> LoadedModel:
+        self.job.report(self.loaded, len(self.plan.models), {})
+        self.loaded += 1
+        return LoadedModel.load(self.job.parents[model.name], self.job.compute, self.judge)
+
+    def _release(self) -> Results:
+        """Returns the parts that only the release gives."""
+        plan, released = self.plan, self._load(self.plan.released)
+        own = self.profiles[plan.final.name] = profile(released, plan, self.eval_sets)
+        if plan.first("base"):
+            own.samples.append(text.text_loss(released, text.ordinary_text(self.config)))
+        is_k3 = isinstance(released.model, K3)
+        if is_k3 or plan.final.kind == "quantize":
+            self.examples = self._examples(released)
+        mixed = self.examples[:: max(1, len(self.examples) // MIXED_EXAMPLES)]
+        results = Results(mixes=text.depth_weights(released.model, mixed))
+        if plan.final.kind == "quantize" and (start := self.plan.models.get(plan.final.start or "")):
+            self._unpacked(start, released)
+        if plan.released.kind == "draft":
+            unjudged, depth = replace(released, judge=None), self.settings.unroll
+            rows, guesses = deployment.draft_findings(self.few, unjudged, depth, self.temperature)
+            self.deployed += rows
+            results = replace(results, acceptance=guesses)
+        return results
+
+    def _examples(self, released: LoadedModel) -> list[Example]:
+        if problems := [problem for own, _ in self.few for problem in own.problems]:
+            return specimens(released.chat, problems, Random(0), self.job.compute.sandbox)
+        return text.text_examples(released, text.ordinary_text(self.config))
+
+    def _unpacked(self, model: ModelStage, released: LoadedModel) -> None:
+        """The model that `quantize` started from, while the packed one is still at hand."""
+        plan, loaded = self.plan, self._load(model)
+        change = deployment.logit_change(released.model, loaded.model, self.examples)
+        self.deployed.append(change)
+        self.packed = deployment.Rounding.of(loaded, released.model, self.examples)
+        self.precision = released.model.precision
+        if plan.first("base") and not loaded.model.precision.weights:
+            self.plain[model.name] = deployment.Rounding.of(loaded, self.precision, self.examples)
+        has_mtp = isinstance(loaded.model, K3) and loaded.model.mtp
+        if plan.released.kind == "draft" and has_mtp and not plan.first("base"):
+            unjudged, depth = replace(loaded, judge=None), self.settings.unroll
+            self.deployed.append(deployment.untuned_draft(self.few, unjudged, depth, self.temperature))
+        if change.value == 0:
+            # The two compute the same logits, so the release's answers are this model's too.
+            packed = self.profiles[plan.final.name]
+            self.profiles[model.name] = Profile(dict(packed.greedy), dict(packed.sampled))
+        if model in plan.scored:
+            self._ancestor(model, loaded)
+
+    def _ancestor(self, model: ModelStage, loaded: LoadedModel) -> None:
+        plan, own = self.plan, self.profiles.setdefault(model.name, Profile())
+        with loaded.playing() as player:
+            own.play(player, self.eval_sets, plan.greedy(model), plan.sampled(model))
+            for domain in self._budgeted(model):
+                assert self.settings.budgets
+                task, problems = self.eval_sets[domain].task, self.eval_sets[domain].problems
+                unjudged, seed = replace(player, judge=None), self.job.seed
+                pool = measure_budgets(unjudged, task, problems, self.settings.budgets, seed)
+                self.budgets[domain] = np.array([budgeted.base for budgeted in pool])
+            if model.kind == "base":
+                own.samples.extend(benchmark_samples(loaded, player, self.settings))
+        if model.kind == "base":
+            own.samples.append(text.text_loss(loaded, text.ordinary_text(self.config)))
+            if self.packed and not self.plain:
+                self.plain[model.name] = deployment.Rounding.of(loaded, self.precision, self.examples)
+
+    def _budgeted(self, model: ModelStage) -> list[str]:
+        """The domains in which a specialist that began here is held to a budget."""
+        plan = self.plan
+        held = (m for m in plan.scored if m.budget and plan.common_start(m) == model)
+        below = (m.domain for m in held if m.domain and m.effort != plan.efforts(m.domain)[-1])
+        return list(dict.fromkeys(below)) if self.config.sampled else []
+
+    def _pretraining(self) -> tuple[list[Finding], tuple[tuple[float, ...], ...]]:
+        pretrained = [model for model in self.plan.models.values() if model.kind == "pretrain"]
+        if not (pretrained and self.settings.context and "data" in self.job.parents):
+            return [], ()
+        entries = split_entries(self.job.parents["data"], self.config.split)
+        documents = list(islice(entries, self.config.documents))
+        readings = text.Readings.of(self._load(pretrained[-1]), documents, self.settings.context)
+        return text.pretraining_findings(readings), tuple(map(tuple, readings.loads.tolist()))

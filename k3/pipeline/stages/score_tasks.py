@@ -19,27 +19,27 @@ from k3.train.next_token import read
 def run(job: Job, settings: TaskScoreSettings) -> Metrics:
     measures, effort = settings.measures, settings.effort
     opened = open_judge(settings.judge, job.compute, job.parents.get("judge"))
-    examinee = LoadedModel.load(job.parents["model"], job.compute, opened)
+    loaded = LoadedModel.load(job.parents["model"], job.compute, opened)
     if settings.rounded:
-        examinee.model.quantize(Quantization(weights=True, activations=True))
+        loaded.model.quantize(Quantization(weights=True, activations=True))
     splits: tuple[tuple[str, Split], ...] = (("", "test"), ("dev_", "dev"))
-    exams = [
+    eval_sets = [
         (prefix, EvalSet(task, task.distinct(split, measures.problems)))
         for task in (Task(domain, config) for domain, config in settings.tasks.items())
         for prefix, split in splits
     ]
     values = defaultdict[str, list[float]](list)
-    with examinee.playing() as player:
-        for prefix, exam in exams:
-            answers = exam.sit(player, effort)
+    with loaded.playing() as player:
+        for prefix, eval_set in eval_sets:
+            answers = eval_set.evaluate(player, effort, 1)
             values[f"{prefix}success"].append(fmean(answers.success))
             if not prefix:
-                greedy = exam.sit(player, effort, temperature=0)
+                greedy = eval_set.evaluate(player, effort, 0)
                 values["greedy_success"].append(fmean(greedy.success))
                 values["tokens"].append(fmean(answers.spent))
-    for prefix, exam in exams:
-        if shown := demonstrations(examinee.chat, exam.problems, Random(0), job.compute.sandbox):
-            reading = read(examinee.model, shown, job.compute)
+    for prefix, eval_set in eval_sets:
+        if shown := demonstrations(loaded.chat, eval_set.problems, Random(0), job.compute.sandbox):
+            reading = read(loaded.model, shown, job.compute)
             values[f"{prefix}demonstration_loss"].append(reading.nats / reading.tokens)
     metrics = {name: fmean(own) for name, own in values.items()}
     (job.out / "score.json").write_text(json.dumps({"version": 1, "metrics": metrics}))

@@ -10,6 +10,7 @@ from k3.chat import load_renderer
 from k3.config.experiment import Measures
 from k3.data.corpus import read_split
 from k3.data.read.documents import read_documents
+from k3.eval.text import passages
 from k3.model import Quantization
 from k3.model.device import prepare
 from k3.pipeline.graph import TextScoreSettings
@@ -35,11 +36,11 @@ def run(job: Job, settings: TextScoreSettings) -> Metrics:
     }
     metrics = {}
     for name, documents in texts.items():
-        passages = _spread(documents, PASSAGE * context, measures.text_bytes)
-        rows = ([tokenizer.bos, *ids] for ids in tokenizer.encode_batch(passages))
+        parts = passages(documents, PASSAGE * context, measures.text_bytes)
+        rows = ([tokenizer.bos, *ids] for ids in tokenizer.encode_batch(parts))
         windows = [r[s : s + context + 1] for r in rows for s in range(0, len(r) - 1, context)]
         reading = read(model, list(map(Example, windows)), job.compute)
-        metrics[name] = reading.nats / math.log(2) / sum(len(p.encode()) for p in passages)
+        metrics[name] = reading.nats / math.log(2) / sum(len(p.encode()) for p in parts)
         if name == "bits_per_byte" and reading.loads.numel():
             metrics["busiest_expert"] = float((reading.loads.amax(1) / reading.loads.mean(1)).max())
     (job.out / "score.json").write_text(json.dumps({"version": 1, "metrics": metrics}))
@@ -54,10 +55,3 @@ def _other_documents(measures: Measures) -> list[str]:
     assert spec and spec.origin
     files = sorted(Path(spec.origin).parent.glob("datasets/descr/*.rst"))
     return [file.read_text(encoding="utf-8") for file in files]
-
-
-def _spread(documents: list[str], size: int, total: int) -> list[str]:
-    """Passages from all over the documents, the same ones for every model."""
-    passages = [d[start : start + size] for d in documents for start in range(0, len(d), size)]
-    count = min(len(passages), math.ceil(total / size))
-    return [passages[index * len(passages) // count] for index in range(count)]
