@@ -4,75 +4,70 @@ import json
 import sys
 from argparse import Namespace
 from collections.abc import Collection, Sequence
+from dataclasses import asdict
+from datetime import UTC, datetime
 from itertools import islice
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TextIO
 
 from pydantic import ValidationError
+from rich.console import Console
 
 from k3 import envs
 from k3.cli.options import recipe_judge
 from k3.config import load_recipe, load_site
 from k3.config.client import LanguageModelConfig
-from k3.config.evaluate import PARTS, EvaluateSettings
+from k3.config.evaluate import BASE_DEFAULTS, PARTS, BenchmarkConfig, EvaluateConfig, EvaluateSettings
 from k3.config.recipe import Recipe
-from k3.config.site import Site
-from k3.config.tasks import EFFORTS, Effort
+from k3.config.site import Site, home
+from k3.config.tasks import EFFORTS, DomainConfig, Effort
 from k3.data.corpus import CorpusEntry, split_entries
 from k3.data.read.documents import source_documents
 from k3.data.read.records import whole
+from k3.envs.task import every_problem
+from k3.envs.trial import try_task
 from k3.errors import UserError
 from k3.eval.benchmarks import check_benchmarks
+from k3.eval.files import Graded, environment_for, file_samples, flipped, grade
 from k3.eval.gates import check_gates, verdicts
 from k3.eval.plan import EvalPlan
 from k3.eval.statistics import compare
 from k3.pipeline.graph import stages
 from k3.pipeline.models import find_model, model_folder, sees
-from k3.pipeline.report.terminal import console, print_results
+from k3.pipeline.report.terminal import console, harmless, print_results, table
 from k3.pipeline.run import Journal
 from k3.records.manifest import Manifest
 from k3.records.results import Results
 from k3.records.store import Store
 
 if TYPE_CHECKING:
+    from k3.eval.evaluator import LoadedModel
     from k3.eval.model import Profile
+    from k3.eval.remote import Remote
+    from k3.rl.judges import Judge
 
 Model = Manifest | Path | LanguageModelConfig
 PLAYED = frozenset({"environments", "pass@k", "vision"})
+WINDOW = 1024
+"""Tokens that are read together for bits per byte, where no pretraining says how many."""
+SHOWN = 10
+"""Rows of each kind that the terminal lists. The file of replies has them all."""
 
 
 def evaluate(args: Namespace) -> bool:
     """Whether MODEL passes the recipe's gates."""
-    site = load_site(args.site)
-    store, efforts = Store(site.store_url), _efforts(args.efforts)
+    site, efforts = load_site(args.site), _efforts(args.efforts)
+    file_only = ("env", "reward", "limit", "max_tokens", "effort", "out")
+    for name in ("only", "text", "recipe", "sets") if args.file is not None else file_only:
+        if getattr(args, name) not in (None, []):
+            flag = "--" + name.replace("_", "-").replace("sets", "set")
+            raise UserError(f"{flag} {'needs' if args.file is None else 'does not go with'} --file")
+    store = Store(site.store_url)
     models = _models(store, args)
-    recipe, parts = _recipe(store, models, args), set(args.only or PARTS)
-    if any(isinstance(model, LanguageModelConfig) for model in models):
-        recipe = _for_endpoints(recipe)
-    documents = _documents(store, models, recipe, args) if "text" in parts else []
-    _check(store, site, models, recipe, parts)
-
-    profiles = [_measure(store, site, m, recipe, parts, documents, efforts) for m in models]
-    own, against = profiles[0].samples, profiles[1].samples if args.against else []
-    if not own:
-        raise UserError(f"--only: the recipe has nothing to measure for {', '.join(sorted(parts))}")
-    findings = compare(own, against)
-    keys, gates = {sample.key for sample in own}, recipe.evaluate.gates
-    if unmeasured := [gate.score for gate in gates if gate.score not in keys]:
-        _note(f"not measured here, so their gates are left out: {', '.join(unmeasured)}")
-    results = Results(
-        findings=tuple(findings),
-        needle=tuple(cell for length in profiles[0].haystacks for cell in length.cells("model")),
-        verdicts=verdicts(
-            (gate for gate in gates if gate.score in keys),
-            (finding for finding in findings if finding.stage == "model"),
-        ),
-    )
-    if args.json:
-        print(results.dumps().decode())
-    else:
-        print_results(console(), results)
-    return results.passed
+    if args.file is not None:
+        _evaluate_file(store, site, models, efforts, args)
+        return True
+    return _evaluate_recipe(store, site, models, efforts, args)
 
 
 def _efforts(names: str) -> dict[Effort, str]:
@@ -112,6 +107,169 @@ def _models(store: Store, args: Namespace) -> list[Model]:
     return models
 
 
+def _open(
+    store: Store, site: Site, model: Model, efforts: dict[Effort, str], judge: "Judge | None" = None
+) -> "LoadedModel | Remote":
+    from k3.eval.evaluator import LoadedModel
+    from k3.eval.remote import Remote
+
+    if isinstance(model, LanguageModelConfig):
+        return Remote(model, efforts, site.compute.sandbox, judge)
+    return LoadedModel.load(model_folder(store, model), site.compute, judge)
+
+
+def _all_see(store: Store, models: Sequence[Model]) -> bool:
+    return all(isinstance(model, LanguageModelConfig) or sees(store, model) for model in models)
+
+
+def _note(text: str) -> None:
+    print(f"k3: {harmless(text)}", file=sys.stderr)
+
+
+def _evaluate_file(
+    store: Store, site: Site, models: Sequence[Model], efforts: dict[Effort, str], args: Namespace
+) -> None:
+    task = _file_task(args)
+    vision, sandbox = _all_see(store, models), site.compute.sandbox
+    try_task(task, vision=vision, judge=False, sandbox=sandbox, demonstrations=False)
+    problems, graded = every_problem(task.sources[0], args.limit), list[list[Graded]]()
+    with _new_file(args) as replies:
+        _note(f"{len(problems):,} problems, scored by {_scorer(task)}; writing {replies.name}")
+        for name, model in zip((args.model, args.against), models, strict=False):
+            subject = _open(store, site, model, efforts)
+            graded.append(own := [])
+            with subject.playing() as player:
+                for batch in grade(name, player, task, problems, args.effort or subject.effort):
+                    own += batch
+                    replies.writelines(json.dumps(asdict(row)) + "\n" for row in batch)
+                    replies.flush()
+                    if len(own) < len(problems):
+                        so_far = file_samples(own, task)[0].finding("").cells()[2]
+                        _note(f"{name}: {len(own):,} of {len(problems):,}, {so_far} so far")
+            # The next model needs the memory.
+            del subject, player
+
+    samples = [file_samples(own, task) for own in graded]
+    results = Results(tuple(compare(samples[0], samples[1] if args.against else [])))
+    flips = flipped(*graded) if args.against else []
+    if args.json:
+        listed = [{"problem": a.problem, "model": a.reward, "against": b.reward} for a, b in flips]
+        rows = [row for own in graded for row in own]
+        print(results.dumps(file=replies.name, replies=rows, flipped=listed).decode())
+        return
+    out = console()
+    if args.against:
+        _print_flips(out, flips, args)
+    else:
+        _print_replies(out, graded[0])
+    print_results(out, results)
+    out.print(f"Each reply and its verdict: {harmless(replies.name)}", soft_wrap=True)
+
+
+def _file_task(args: Namespace) -> envs.Task:
+    for flag, value in (("--limit", args.limit), ("--max-tokens", args.max_tokens)):
+        if value is not None and value < 1:
+            raise UserError(f"{flag} must be 1 or more, not {value}")
+    if args.env and args.reward:
+        raise UserError("give either --env or --reward")
+    if args.reward:
+        source = {"prompts": args.file, "rewards": args.reward}
+    else:
+        try:
+            source = {"envs": [{"name": args.env or environment_for(args.file), "file": args.file}]}
+        except UserError as error:
+            hint = "\nprompts without answers are scored with --reward" * Path(args.file).is_file()
+            raise UserError(f"{error}{hint}") from None
+    if ":" in (args.env or "") or args.reward:
+        # As for a recipe, a module is found where the user works.
+        sys.path.append(str(Path.cwd()))
+    room = args.max_tokens or BenchmarkConfig.model_fields["max_tokens"].default
+    try:
+        return envs.Task("file", DomainConfig.model_validate(source | {"max_tokens": room}))
+    except ValidationError as error:
+        raise UserError(error.errors()[0]["msg"].removeprefix("Value error, ")) from None
+
+
+def _scorer(task: envs.Task) -> str:
+    return ", ".join(task.config.rewards) or f"the environment {task.sources[0].name}"
+
+
+def _new_file(args: Namespace) -> TextIO:
+    path = args.out or home() / "replies" / f"{datetime.now(UTC):%Y%m%d-%H%M%S-%f}.jsonl"
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        return Path(path).resolve().open("x", encoding="utf-8")
+    except OSError as error:
+        raise UserError(f"{path}: {error.strerror}") from None
+
+
+def _brief(text: str) -> str:
+    return harmless(text if len(text := " ".join(text.split())) <= 60 else f"{text[:59]}…")
+
+
+def _said(row: Graded) -> str:
+    return _brief(row.reply or " ".join(f"{c['name']}({c['arguments']})" for c in row.tool_calls))
+
+
+def _mark(row: Graded) -> str:
+    return f"{row.reward:.3g}" if row.verdict in ("scored", "partial") else row.verdict
+
+
+def _print_replies(out: Console, graded: Sequence[Graded]) -> None:
+    rows = table("problem", "verdict", "prompt", "reply", right=("problem",))
+    for row in graded[:SHOWN]:
+        rows.add_row(str(row.problem), _mark(row), _brief(row.prompt), _said(row))
+    out.print(rows)
+
+
+def _print_flips(out: Console, flips: Sequence[tuple[Graded, Graded]], args: Namespace) -> None:
+    won = [(a, b) for a, b in flips if (a.reward or 0) > (b.reward or 0)]
+    for word, own in (("better", won), ("worse", flips[len(won) :][::-1])):
+        numbers = ", ".join(map(str, sorted(a.problem for a, _ in own)))
+        title = f"{args.model} does {word} than {args.against} on {len(own)}"
+        out.print(harmless(f"{title}: {numbers}" if own else title))
+        rows = table("problem", "prompt", "model", "its reply", "against", "its reply")
+        for a, b in own[:SHOWN]:
+            rows.add_row(str(a.problem), _brief(a.prompt), _mark(a), _said(a), _mark(b), _said(b))
+        if own:
+            out.print(rows)
+
+
+def _evaluate_recipe(
+    store: Store, site: Site, models: Sequence[Model], efforts: dict[Effort, str], args: Namespace
+) -> bool:
+    recipe, parts = _recipe(store, models, args), set(args.only or PARTS)
+    settings = _settings(recipe, asked=any(isinstance(m, LanguageModelConfig) for m in models))
+    documents = _documents(store, models, recipe, settings.config, args) if "text" in parts else []
+    _check(store, site, models, recipe, settings, parts)
+
+    judge = recipe_judge(recipe, site) if (PLAYED | {"benchmarks"}) & parts else None
+    profiles = [
+        _measure(_open(store, site, model, efforts, judge), settings, parts, documents)
+        for model in models
+    ]
+    own, against = profiles[0].samples, profiles[1].samples if args.against else []
+    if not own:
+        raise UserError(f"--only: the recipe has nothing to measure for {', '.join(sorted(parts))}")
+    findings = compare(own, against)
+    keys, gates = {sample.key for sample in own}, settings.config.gates
+    if unmeasured := [gate.score for gate in gates if gate.score not in keys]:
+        _note(f"not measured here, so their gates are left out: {', '.join(unmeasured)}")
+    results = Results(
+        findings=tuple(findings),
+        needle=tuple(cell for length in profiles[0].haystacks for cell in length.cells("model")),
+        verdicts=verdicts(
+            (gate for gate in gates if gate.score in keys),
+            (finding for finding in findings if finding.stage == "model"),
+        ),
+    )
+    if args.json:
+        print(results.dumps().decode())
+    else:
+        print_results(console(), results)
+    return results.passed
+
+
 def _recipe(store: Store, models: Sequence[Model], args: Namespace) -> Recipe:
     name = args.recipe
     for model in (model for model in models if isinstance(model, Manifest)):
@@ -119,22 +277,26 @@ def _recipe(store: Store, models: Sequence[Model], args: Namespace) -> Recipe:
         made = (r for r in runs if any(o.address == model.address for o in r.outcomes.values()))
         name = name or next((json.dumps(run.recipe) for run in made), None)
     if not name:
-        raise UserError(f"no run says which tasks {args.model} is for; give --recipe")
+        raise UserError(f"no run says which tasks {args.model} is for; give --recipe or --file")
     # Evaluation reads none of what the model was trained on, so that need not exist any more.
     return load_recipe(name, args.sets, files_must_exist=False)
 
 
-def _for_endpoints(recipe: Recipe) -> Recipe:
-    """An endpoint can only be asked, and its rival must meet the needle in the same way."""
-    needle = recipe.evaluate.needle
-    asked = {"needle": needle and needle.model_copy(update={"method": "chat"})}
-    return recipe.model_copy(update={"evaluate": recipe.evaluate.model_copy(update=asked)})
+def _settings(recipe: Recipe, *, asked: bool) -> EvaluateSettings:
+    """An endpoint can only be `asked` for the needle, and so then is the other model."""
+    config = recipe.evaluate or EvaluateConfig(**(BASE_DEFAULTS if recipe.base else {}))
+    if asked and config.needle:
+        needle = config.needle.model_copy(update={"method": "chat"})
+        config = config.model_copy(update={"needle": needle})
+    settings: EvaluateSettings
+    settings = stages(recipe.model_copy(update={"evaluate": config}))["evaluate"].settings
+    return settings
 
 
 def _documents(
-    store: Store, models: Sequence[Model], recipe: Recipe, args: Namespace
+    store: Store, models: Sequence[Model], recipe: Recipe, config: EvaluateConfig, args: Namespace
 ) -> list[CorpusEntry]:
-    config, cause = recipe.evaluate, "the model's lineage has no corpus; give --text"
+    cause = "the model's lineage has no corpus; give --text"
     if isinstance(models[0], LanguageModelConfig):
         cause = "a chat endpoint gives no likelihoods"
     elif args.text:
@@ -142,6 +304,10 @@ def _documents(
         if documents := [*map(CorpusEntry, islice(filter(str.strip, texts), config.documents))]:
             return documents
         raise UserError(f"{args.text}: holds no text")
+    elif recipe.base:
+        from k3.eval.text import ordinary_text
+
+        return [*map(CorpusEntry, ordinary_text(config))]
     else:
         for made in store.ancestry([model for model in models if isinstance(model, Manifest)]):
             if made.stage == "data":
@@ -153,51 +319,38 @@ def _documents(
     return []
 
 
-def _settings(recipe: Recipe) -> EvaluateSettings:
-    return stages(recipe)["evaluate"].settings
-
-
 def _check(
-    store: Store, site: Site, models: Sequence[Model], recipe: Recipe, parts: set[str]
+    store: Store,
+    site: Site,
+    models: Sequence[Model],
+    recipe: Recipe,
+    settings: EvaluateSettings,
+    parts: set[str],
 ) -> None:
-    own = [model for model in models if not isinstance(model, LanguageModelConfig)]
-    sandbox, vision = site.compute.sandbox, all(sees(store, model) for model in own)
+    sandbox, vision = site.compute.sandbox, _all_see(store, models)
     if parts & PLAYED:
         envs.check(recipe.tasks, vision=vision, judge=recipe.judge is not None, sandbox=sandbox)
-    check_gates(_settings(recipe), [source.domain for source in recipe.data.named_sources.values()])
+    check_gates(settings, [source.domain for source in recipe.data.named_sources.values()])
     if "benchmarks" in parts:
-        benchmarks = recipe.evaluate.active_benchmarks
-        check_benchmarks(benchmarks, sandbox, endpoint=len(own) < len(models))
+        endpoint = any(isinstance(model, LanguageModelConfig) for model in models)
+        check_benchmarks(settings.config.active_benchmarks, sandbox, endpoint=endpoint)
 
 
 def _measure(
-    store: Store,
-    site: Site,
-    model: Model,
-    recipe: Recipe,
+    subject: "LoadedModel | Remote",
+    settings: EvaluateSettings,
     parts: Collection[str],
     documents: Sequence[CorpusEntry],
-    efforts: dict[Effort, str],
 ) -> "Profile":
     from k3.eval.environments import eval_sets
     from k3.eval.evaluator import LoadedModel
     from k3.eval.model import profile
-    from k3.eval.remote import Remote
     from k3.eval.text import Readings
 
-    judge = recipe_judge(recipe, site) if (PLAYED | {"benchmarks"}) & set(parts) else None
-    plan, config = EvalPlan.of(_settings(recipe)), recipe.evaluate
-    problems = eval_sets(recipe.tasks if PLAYED & set(parts) else {}, config.split, config.problems)
-    if isinstance(model, LanguageModelConfig):
-        remote = Remote(model, efforts, site.compute.sandbox, judge)
-        return profile(remote, plan, problems, parts)
-    examinee = LoadedModel.load(model_folder(store, model), site.compute, judge)
-    found = profile(examinee, plan, problems, parts)
-    if documents:
-        context = recipe.pretrain.phases[-1].context
-        found.samples[:0] = Readings.of(examinee, documents, context).samples()
+    config, tasks = settings.config, settings.tasks if PLAYED & set(parts) else {}
+    problems = eval_sets(tasks, config.split, config.problems)
+    found = profile(subject, EvalPlan.of(settings), problems, parts)
+    if documents and isinstance(subject, LoadedModel):
+        context = settings.context or min(WINDOW, subject.model.context or WINDOW)
+        found.samples[:0] = Readings.of(subject, documents, context).samples()
     return found
-
-
-def _note(text: str) -> None:
-    print(f"k3: {text}", file=sys.stderr)

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from k3 import checkpoint
 from k3.chat import Renderer, load_renderer
 from k3.config.compute import Compute
-from k3.config.tasks import Effort
+from k3.config.tasks import EFFORTS, Effort
 from k3.envs import Problem, Task
 from k3.infer.site import open_engine
 from k3.model.causal import CausalLM
@@ -75,6 +75,11 @@ class LoadedModel:
     def load(cls, folder: Path, compute: Compute, judge: Judge | None = None) -> "LoadedModel":
         model = checkpoint.load_frozen(folder, prepare(compute))
         return cls(model, load_renderer(folder), compute, judge)
+
+    @property
+    def effort(self) -> Effort | None:
+        """What it is asked for on behalf of someone who names none."""
+        return next((effort for effort in EFFORTS if effort == self.chat.default_effort), None)
 
     @contextmanager
     def playing(self, draft_tokens: int = 0) -> Iterator[Local]:

@@ -153,8 +153,8 @@ class Results:
         """Whether the release may be promoted."""
         return all(verdict.passed for verdict in self.verdicts)
 
-    def dumps(self) -> bytes:
-        return to_json({"version": RESULTS_VERSION, **vars(self)}, inf_nan_mode="strings")
+    def dumps(self, **more: object) -> bytes:
+        return to_json({"version": RESULTS_VERSION, **vars(self), **more}, inf_nan_mode="strings")
 
     @classmethod
     def loads(cls, raw: bytes, origin: object = RESULTS_FILE) -> Self:
