@@ -5,13 +5,13 @@ import logging
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from html import escape
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, get_args
 
 from k3.data.clean.scrub import scrubbed
 from k3.data.read.fields import Broken
 from k3.data.read.records import Reading, check_broken
+from k3.records.html import Content, Html, card, document, tag
 
 Step = Literal[
     "read",
@@ -95,18 +95,13 @@ class Tally:
 
 
 VERSION = 1
-_STYLE = (
-    "body{font:15px system-ui;margin:2em auto;max-width:70em}table{border-collapse:collapse}"
-    "td,th{border-top:1px solid #ccc;padding:.3em .8em;text-align:left;vertical-align:top}"
-    "pre{white-space:pre-wrap;overflow-wrap:anywhere;background:#f4f4f4;padding:.4em;margin:.2em 0}"
-)
 
 
 def write_report(folder: Path, name: str, tallies: Mapping[str, Tally]) -> str:
     """Writes `<name>.json`, `<name>.html` and `<name>-broken.jsonl`, and returns the page."""
     sources = [_source(key, tally) for key, tally in tallies.items()]
-    document = {"version": VERSION, "sources": sources}
-    (folder / f"{name}.json").write_text(json.dumps(document, indent=1))
+    written = {"version": VERSION, "sources": sources}
+    (folder / f"{name}.json").write_text(json.dumps(written, indent=1))
     with (folder / f"{name}-broken.jsonl").open("w") as file:
         for key, tally in tallies.items():
             for origin, broken in sorted(tally.broken, key=lambda e: (e[0], str(e[1]))):
@@ -117,8 +112,8 @@ def write_report(folder: Path, name: str, tallies: Mapping[str, Tally]) -> str:
                     "%s: set aside %d broken records of %d; %s-broken.jsonl lists them",
                     *(key, len(tally.broken), tally.records, name),
                 )
-    page = "\n".join(_page(sources))
-    (folder / f"{name}.html").write_text(page, "utf-8", "replace")
+    page = document("Data", tag("div.cards", map(funnel, sources)))
+    (folder / f"{name}.html").write_text(page, "utf-8")
     return page
 
 
@@ -160,27 +155,29 @@ def _dropped(tally: Tally, step: Step) -> list[dict[str, Any]]:
     ]
 
 
-def _page(sources: list[dict[str, Any]]) -> Iterator[str]:
-    yield f'<!doctype html><meta charset="utf-8"><title>Data</title><style>{_STYLE}</style>'
-    for source in sources:
-        facts = (f"{k.replace('_', ' ')}: {v:,.9g}" for k, v in source.items() if _number(v))
-        yield f"<h2>{escape(source['source'])}</h2><p>{', '.join(facts)}</p>"
-        if unused := source.get("unused_fields"):
-            yield f"<p>fields that were not used: {escape(', '.join(unused))}</p>"
-        yield "<table><tr><th>step<th>kept<th>dropped and changed"
-        for step in source["steps"]:
-            yield f"<tr><td>{step['step']}<td>{step['kept']:,}<td>"
-            for what, count in step["changed"].items():
-                yield f"<div>changed {count:,}: {escape(what)}</div>"
-            for entry in step["dropped"]:
-                yield f"<details><summary>dropped {entry['records']:,}: {escape(entry['reason'])}"
-                yield "</summary>"
-                for shown in entry["examples"]:
-                    yield escape(f"{shown['file']}:{shown['line']} {shown['note']}")
-                    yield f"<pre>{escape(shown['text'])}</pre>"
-                yield "</details>"
-        yield "</table>"
+def funnel(source: dict[str, Any]) -> Html:
+    """One source of a written report: the records that each step leaves, and why."""
 
+    def row(name: str, kept: int, why: Content) -> Html:
+        share = f"width:{100 * kept / max(source['records'], 1):.1f}%"
+        bar = tag("div.track", tag("div", style=share))
+        return tag("div.step", tag("b", name), bar, tag("span.right", f"{kept:,}"), tag("div", why))
 
-def _number(value: object) -> bool:
-    return isinstance(value, int | float)
+    def reasons(step: dict[str, Any]) -> Iterator[Html]:
+        for dropped in step["dropped"]:
+            examples = (
+                (tag("p", f"{e['file']}:{e['line']} {e['note']}"), e["text"] and tag("pre", e["text"]))
+                for e in dropped["examples"]
+            )
+            summary = tag("summary", f"dropped {dropped['records']:,}: {dropped['reason']}")
+            yield tag("details", summary, examples)
+        if changed := ", ".join(f"{what} {n:,}" for what, n in step["changed"].items()):
+            yield tag("p", f"changed: {changed}")
+
+    numbers = ((key, value) for key, value in source.items() if isinstance(value, int | float))
+    note = ", ".join(f"{key.replace('_', ' ')}: {value:,.9g}" for key, value in numbers)
+    if unused := source.get("unused_fields"):
+        note += f"; fields that were not used: {', '.join(unused)}"
+    steps = (row(step["step"], step["kept"], reasons(step)) for step in source["steps"])
+    rows = tag("div.funnel", row("records", source["records"], None), steps)
+    return card(f"Funnel: {source['source']}", note, rows, span=12)

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar, Literal, Self
 
@@ -34,14 +35,23 @@ class Finding:
 
     COLUMNS: ClassVar = ("stage", "measure", "value", "95% interval", "n", "target", "met")
 
-    def cells(self) -> tuple[str, ...]:
-        def number(value: float) -> str:
-            return f"{value:.1%}" if self.percent else f"{value:.4g}"
+    def number(self, value: float) -> str:
+        return f"{value:.1%}" if self.percent else f"{value:.4g}"
 
-        interval = " to ".join(number(end) for end in (self.low, self.high) if end is not None)
+    @property
+    def interval(self) -> str:
+        return " to ".join(self.number(end) for end in (self.low, self.high) if end is not None)
+
+    def cells(self) -> tuple[str, ...]:
         met = "" if self.met is None else "yes" if self.met else "NO"
-        measured = (number(self.value), interval, f"{self.n:,}")
+        measured = (self.number(self.value), self.interval, f"{self.n:,}")
         return self.stage, self.measure, *measured, self.target, met
+
+
+def findings_table(findings: Sequence[Finding]) -> tuple[Sequence[str], list[Sequence[str]]]:
+    """The head and the rows, with columns for targets only if there are any."""
+    end = None if any(finding.target for finding in findings) else -2
+    return Finding.COLUMNS[:end], [finding.cells()[:end] for finding in findings]
 
 
 def metric_name(finding: Finding) -> str:
@@ -62,6 +72,13 @@ class Gain:
     difference: Finding
     control: bool = False
     lower_is_better: bool = False
+
+    COLUMNS: ClassVar = ("of", "before", "after", "difference", "95% interval", "n")
+
+    def cells(self) -> tuple[str, ...]:
+        ends = (own.number(own.value) for own in (self.before, self.after))
+        _, _, change, interval, n, *_ = self.difference.cells()
+        return self.name, *ends, change if change.startswith("-") else f"+{change}", interval, n
 
     @property
     def direction(self) -> int:
@@ -129,6 +146,10 @@ class Verdict:
     value: float | None
     """What was held against the bound; None if it could not be measured, which fails the gate."""
     passed: bool
+
+    @property
+    def measured(self) -> str:
+        return "not measured" if self.value is None else f"{self.value:.4g}"
 
 
 @dataclass(frozen=True)

@@ -1,16 +1,15 @@
-"""Lines, bars, heat maps and the run's graph, as SVG."""
+"""Lines, bars, heat maps and the run's graph, as SVG. A plotting library would be slower."""
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import groupby
 from statistics import fmean
 
 from k3.pipeline.progress import clock
-from k3.pipeline.report.markup import Content, Html, count, join, tag
+from k3.records.html import Content, Html, count, join, tag
 from k3.pipeline.report.summary import RunSummary
-
-# Lines, bars and heat maps as SVG. A plotting library would take longer to import than to draw.
 
 HEIGHT = 190
 LEFT, RIGHT, TOP, BOTTOM = 40, 10, 10, 34
@@ -249,14 +248,14 @@ def _line(series: Series, x: _Scale, y: _Scale) -> Html:
     return tag(f"g.{series.colour}", path("polyline", values), marks)
 
 
-# The run's stages as a graph: a column for each part of the life, read from top to bottom.
-
 WIDE, TALL, ROW, GRAPH_TOP = 118, 42, 56, 26
 PARTS = {
     "Data": ("data", "tokenizer", "pack", "import"),
+    "Base": ("base",),
     "Pretraining": ("pretrain",),
-    "Cold start": ("sft", "reward", "budgets"),
-    "Student": ("distill",),
+    "Fine-tuning": ("sft", "dpo", "reward", "budgets"),
+    "Student": ("distill", "average"),
+    "Controls": ("more",),
     "Shipping": ("quantize", "draft", "evaluate", "release"),
 }
 TEACHERS = "teachers"
@@ -269,16 +268,16 @@ STATES = {
 }
 
 
-def state(account: RunSummary, stage: str) -> tuple[str, str]:
+def state(summary: RunSummary, stage: str) -> tuple[str, str]:
     """One of `STATES`, and the words for it."""
-    if (outcome := account.run.outcomes.get(stage)) is None:
+    if (outcome := summary.run.outcomes.get(stage)) is None:
         return (
-            ("begun", "not finished") if stage in account.run.begun else ("waiting", "not reached")
+            ("begun", "not finished") if stage in summary.run.begun else ("waiting", "not reached")
         )
     if not outcome.cached:
         return "made", duration(outcome.seconds)
     found = "reused" if outcome.reused else "cached"
-    manifest = account.manifests.get(stage)
+    manifest = summary.manifests.get(stage)
     return "cached", f"{found} ({duration(manifest.seconds)})" if manifest else found
 
 
@@ -286,10 +285,12 @@ def duration(seconds: float) -> str:
     return f"{seconds:.1f} s" if seconds < 59.95 else clock(seconds)
 
 
-def graph(account: RunSummary) -> Html:
-    run = account.run
-    columns = [(part, list(names)) for part, names in groupby(run.stages, _part)]
-    pitch = min((width(12) - WIDE) / max(len(columns) - 1, 1), 1.5 * WIDE)
+def graph(summary: RunSummary) -> Html:
+    """A column for each part of the life, read from top to bottom; on a phone, a list."""
+    run = summary.run
+    columns = [(part, list(names)) for part, names in groupby(run.stages, partial(_part, summary))]
+    pitch = min(max((width(12) - WIDE) / max(len(columns) - 1, 1), WIDE + 24), 1.5 * WIDE)
+    wide = max(width(12), (len(columns) - 1) * pitch + WIDE)
     places = {
         name: (column * pitch, GRAPH_TOP + row * ROW)
         for column, (_, names) in enumerate(columns)
@@ -308,26 +309,36 @@ def graph(account: RunSummary) -> Html:
             bottom - top + TALL + 10,
         )
         frame = tag("rect.frame", x=x, y=y, width=w, height=h, rx=10)
-    heads = [tag("text.head", part, x=i * pitch + 2, y=12) for i, (part, _) in enumerate(columns)]
-    edges = [_edge(boxes[parent], boxes[child]) for parent, child in _edges(account)]
+    heads = [tag("text.head", _fit(part), x=i * pitch + 2, y=12) for i, (part, _) in enumerate(columns)]
+    edges = [_edge(boxes[parent], boxes[child]) for parent, child in _edges(summary)]
     longest = max((outcome.seconds for outcome in run.outcomes.values()), default=0) or 1
-    nodes = [_node(account, name, *place, longest) for name, place in places.items()]
+    nodes = [_node(summary, name, *place, longest) for name, place in places.items()]
     tall = max(y + h for _, y, _, h in boxes.values()) + 4
-    states = {state(account, name)[0] for name in run.stages}
+    states = {state(summary, name)[0] for name in run.stages}
     key = legend((words, name) for name, words in STATES.items() if name in states)
-    return join([drawing((width(12), tall), "stages", frame, heads, edges, nodes), key])
+    drawn = drawing((wide, tall), "stages", frame, heads, edges, nodes)
+    listed = (
+        tag(f"li.{kind}", tag("b", name), words)
+        for name in run.stages
+        for kind, words in [state(summary, name)]
+    )
+    return join([tag("div.wide", drawn, key), tag("ul.narrow", listed)])
 
 
-def _part(stage: str) -> str:
+def _fit(name: str) -> str:
+    return name if len(name) <= 17 else f"{name[:9]}…{name[-6:]}"
+
+
+def _part(summary: RunSummary, stage: str) -> str:
     first, _, rest = stage.partition("-")
-    if stage.startswith("rl-"):
-        return f"RL: {rest.partition('-')[0]}"
+    if first == "rl":
+        return "RL" if rest in summary.domains else f"RL: {rest.rpartition('-')[0]}"
     return next((part for part, names in PARTS.items() if first in names), stage)
 
 
-def _edges(account: RunSummary) -> Iterator[tuple[str, str]]:
+def _edges(summary: RunSummary) -> Iterator[tuple[str, str]]:
     """Without those that a longer way implies."""
-    run = account.run
+    run = summary.run
     parents = run.parents | {name: outcome.parents for name, outcome in run.outcomes.items()}
     direct: dict[str, set[str]] = {}
     for child, names in parents.items():
@@ -373,15 +384,15 @@ def _edge(source: tuple[float, ...], target: tuple[float, ...]) -> Content:
     return tag("path.edge", d=route), tag("path.tip", d=tip)
 
 
-def _node(account: RunSummary, stage: str, x: float, y: float, longest: float) -> Html:
-    kind, words = state(account, stage)
-    outcome = account.run.outcomes.get(stage)
+def _node(summary: RunSummary, stage: str, x: float, y: float, longest: float) -> Html:
+    kind, words = state(summary, stage)
+    outcome = summary.run.outcomes.get(stage)
     share = outcome.seconds / longest if outcome and not outcome.cached else 0
     return tag(
         f"g.node.{kind}",
         tag("title", outcome.path if outcome else stage),
         tag("rect", x=x, y=y, width=WIDE, height=TALL, rx=6),
-        tag("text.name", stage, x=x + 8, y=y + 16),
+        tag("text.name", _fit(stage), x=x + 8, y=y + 16),
         tag("text", words, x=x + 8, y=y + 30),
         tag("rect.bar", x=x + 8, y=y + 34.5, width=share * (WIDE - 16), height=3, rx=1.5),
     )

@@ -1,19 +1,17 @@
-"""Puts the page together. A part with nothing to show is left out."""
+"""A run's report, as one page. A part with nothing to show is left out."""
 
 import math
 from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime
-from importlib.resources import files
 from itertools import groupby
 from pathlib import Path
 from statistics import fmean
-from typing import Any
 
 import yaml
 
 from k3.config.recipe import specialist_name
 from k3.config.site import home
-from k3.config.tasks import DOMAINS, EFFORTS
+from k3.config.tasks import EFFORTS
 from k3.pipeline.report.charts import (
     Cell,
     Dot,
@@ -26,25 +24,105 @@ from k3.pipeline.report.charts import (
     lines,
     state,
 )
-from k3.pipeline.report.markup import Content, Html, card, count, table, tag
-from k3.pipeline.report.summary import RunSummary
+from k3.records.html import Content, Html, card, count, document, table, tag
+from k3.pipeline.report.summary import RunSummary, base_name
+from k3.pipeline.report.verdict import LEGEND, TONES, RunVerdict, StageLine
 from k3.pipeline.run import RunRecord
-from k3.records.results import Finding, Mix, NeedleCell, Results, Score, Transcript, Turn
+from k3.records.results import Finding, Gain, Mix, NeedleCell, Results, Score, Transcript, Turn
 from k3.records.store import Store
 
-# The data's funnel and sources, and the model's transcripts.
-
 SHOWN_CHARACTERS = 4000
+SUBJECTS = {
+    "sft": ("SFT", "grey"),
+    "specialist": ("specialist", "orange"),
+    "student": ("student", "blue"),
+}
+MOST_CELLS = 4096
+"""Beyond this, neighbouring ranks of experts share a cell: the full model has 80,000 loads."""
 
 
-def data(account: RunSummary) -> Iterator[Html]:
-    for funnel in account.funnels:
-        note = "The records that each step leaves. Open a reason for examples."
-        yield card(f"Funnel: {funnel['source']}", note, _funnel(funnel), span=12)
-    if account.sources:
+def report_path(run_id: str) -> Path:
+    return home() / "reports" / f"{run_id}.html"
+
+
+def save(page: str, path: Path) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(page, "utf-8")
+
+
+def render(store: Store, run: RunRecord) -> str:
+    summary = RunSummary.of(store, run)
+    results = summary.results or Results()
+    parts = {
+        "Stages": [tag("figure.span-12", graph(summary))],
+        "Gains": [*gains(results), *teaching(results)],
+        "Training": list(curves(summary)),
+        "Inside the model": list(inside(results)),
+        "Data": list(data(summary)),
+        "Transcripts": list(transcripts(results)),
+        "Results": list(tables(results)),
+        "Provenance": list(_provenance(summary)),
+    }
+    anchors = {title: title.split()[0].lower() for title, cards in parts.items() if cards}
+    return document(
+        f"{run.name}: run {run.id}",
+        _header(summary),
+        _verdict(RunVerdict.of(summary)),
+        tag("nav", (tag("a", title, href=f"#{anchor}") for title, anchor in anchors.items())),
+        tag("div.tiles", _tiles(summary, results)),
+        [
+            tag("section", tag("h2", title), tag("div.cards", parts[title]), id=anchor)
+            for title, anchor in anchors.items()
+        ],
+    )
+
+
+def _header(summary: RunSummary) -> Html:
+    run, gone = summary.run, len(summary.run.outcomes) - len(summary.manifests)
+    lost = tag("span.badge.warn", f"{gone} of its artifacts are no longer in the store")
+    base = summary.manifests["base"].config if "base" in summary.manifests else {}
+    facts = [
+        f"From {base_name(base)}" if base else "",
+        f"Run {run.id}",
+        f"{datetime.fromtimestamp(run.launched, UTC):%Y-%m-%d %H:%M} UTC",
+        " in ".join(str(run.compute[key]) for key in ("device", "precision") if key in run.compute),
+        run.environment.code if run.environment else "",
+    ]
+    about = tag("p", " · ".join(filter(None, facts)))
+    return tag("header", tag("h1", run.name), lost if gone else None, about)
+
+
+def _verdict(verdict: RunVerdict) -> Html:
+    def listed(kind: str, title: str, texts: Sequence[str]) -> Content:
+        """The first few, so that a long list does not push all else off the screen."""
+        first, rest = (tag("ul", (tag("li", t) for t in own)) for own in (texts[:3], texts[3:]))
+        more = tag("details", tag("summary", f"{len(texts) - 3} more"), rest) if texts[3:] else None
+        return tag(f"div.list.{kind}", tag("h3", title), first, more) if texts else None
+
+    def row(line: StageLine) -> Html:
+        said = (tag(f"span.{own.tone}", own.text.replace("->", "→")) for own in line.remarks)
+        name = tag("dt", tag("b", line.stage), line.over and f" vs {line.over}")
+        return tag("div", name, tag("dd", said))
+
+    commands = tag("pre", "\n".join(verdict.commands)) if verdict.commands else None
+    advice = [tag("p", text) for text in verdict.advice]
+    return tag(
+        f"section.verdict.{verdict.headline.tone}",
+        tag("h2", verdict.headline.text),
+        tag("dl", map(row, verdict.stages)),
+        tag("small", LEGEND) if any(line.over for line in verdict.stages) else None,
+        listed("bad", "Missed", verdict.misses),
+        listed("warn", "Warnings", verdict.warnings),
+        tag("div.list", tag("h3", "Next"), advice, commands) if advice or commands else None,
+    )
+
+
+def data(summary: RunSummary) -> Iterator[Html]:
+    yield from map(funnel, summary.funnels)
+    if summary.sources:
         rows = [
             (s.path, f"{len(s.files):,}", count(s.bytes), tag("code", s.digest))
-            for s in account.sources
+            for s in summary.sources
         ]
         listed = table(("source", "files", "bytes", "digest"), rows, ("files", "bytes"))
         note = "SHA-256 over the files' names and digests, which k3 lineage --json lists."
@@ -53,32 +131,9 @@ def data(account: RunSummary) -> Iterator[Html]:
 
 def transcripts(results: Results) -> Iterator[Html]:
     by_domain = sorted(results.transcripts, key=lambda transcript: transcript.domain)
+    span = 12 // min(3, len({transcript.domain for transcript in by_domain}) or 1)
     for domain, own in groupby(by_domain, lambda transcript: transcript.domain):
-        yield card(domain, "", (_transcript(each, i == 0) for i, each in enumerate(own)))
-
-
-def _funnel(funnel: dict[str, Any]) -> Html:
-    def row(name: str, kept: int, why: Content) -> Html:
-        share = f"width:{100 * kept / max(funnel['records'], 1):.1f}%"
-        bar = tag("div.track", tag("div", style=share))
-        return tag("div.step", tag("b", name), bar, tag("span.right", f"{kept:,}"), tag("div", why))
-
-    def reasons(step: dict[str, Any]) -> Iterator[Html]:
-        for dropped in step["dropped"]:
-            examples = (
-                (
-                    tag("p", f"{e['file']}:{e['line']} {e['note']}"),
-                    e["text"] and tag("pre", e["text"]),
-                )
-                for e in dropped["examples"]
-            )
-            summary = tag("summary", f"dropped {dropped['records']:,}: {dropped['reason']}")
-            yield tag("details", summary, examples)
-        if changed := ", ".join(f"{what} {n:,}" for what, n in step["changed"].items()):
-            yield tag("p", f"changed: {changed}")
-
-    steps = (row(step["step"], step["kept"], reasons(step)) for step in funnel["steps"])
-    return tag("div.funnel", row("records", funnel["records"], None), steps)
+        yield card(domain, "", (_transcript(t, i == 0) for i, t in enumerate(own)), span=span)
 
 
 def _transcript(transcript: Transcript, first: bool) -> Html:
@@ -86,7 +141,8 @@ def _transcript(transcript: Transcript, first: bool) -> Html:
         f"span.badge.{'good' if transcript.reward > 0 else 'bad'}",
         f"reward {transcript.reward:.3g}",
     )
-    about = f"{transcript.env} · {transcript.effort} · {transcript.tokens:,} tokens "
+    facts = (transcript.env, transcript.effort, f"{transcript.tokens:,} tokens ")
+    about = " · ".join(filter(None, facts))
     turns = map(_turn, transcript.turns)
     return tag(
         "details.transcript", tag("summary", about, reward), turns, open="" if first else None
@@ -109,39 +165,43 @@ def _cut(text: str) -> str:
     return f"{text[:half]}\n[{over:,} characters left out]\n{text[-half:]}"
 
 
-# The training stages' curves.
 
-
-def curves(account: RunSummary) -> Iterator[Html]:
+def curves(summary: RunSummary) -> Iterator[Html]:
     def dots(stage: str, metric: str) -> list[Dot]:
-        return [Dot(p.step, p.mean) for p in account.curves.get(stage, {}).get(metric, ())]
+        return [Dot(p.step, p.mean) for p in summary.curves.get(stage, {}).get(metric, ())]
 
-    def single(stage: str, metric: str, x_name: str = "step") -> Html | None:
-        return lines([Series("", "blue", dots(stage, metric))], x_name)
+    def single(stage: str, metric: str) -> Html | None:
+        return lines([Series("", "blue", dots(stage, metric))], "step")
 
     # With the MTP layer, `loss` holds its term too, and cannot be set beside validation's.
-    marks, loss = _pretraining(account, "next_token_loss", "loss")
-    validation = Series("validation", "orange", _pretraining(account, "validation_loss")[1])
+    marks, loss = _pretraining(summary, "next_token_loss", "loss")
+    validation = Series("validation", "orange", _pretraining(summary, "validation_loss")[1])
     pretraining = lines([Series("training", "blue", loss), validation], "step", span=8, marks=marks)
     if pretraining:
         note = "Nats a token. One cosine spans the phases, each marked with its context."
         yield card("Pretraining loss", note, pretraining, span=8)
 
-    sft = [Series("training", "blue", dots("sft", "loss"))]
-    sft.append(Series("validation", "orange", dots("sft", "validation_loss")))
-    busiest = Series("", "blue", _pretraining(account, "busiest_expert")[1])
-    cards = [("SFT loss", "Nats a token of the assistant's.", lines(sft, "step"))]
-    for domain in DOMAINS:
+    def validated(stage: str, metric: str) -> Html | None:
+        training = Series("training", "blue", dots(stage, metric))
+        held_out = Series("validation", "orange", dots(stage, f"validation_{metric}"))
+        return lines([training, held_out], "step")
+
+    busiest = Series("", "blue", _pretraining(summary, "busiest_expert")[1])
+    cards = [
+        ("SFT loss", "Nats a token of the assistant's.", validated("sft", "loss")),
+        ("DPO loss", "On preference pairs.", validated("dpo", "loss")),
+        ("Reward model", "Loss on preference pairs.", validated("reward-model", "loss")),
+    ]
+    for domain in summary.domains:
+        if (alone := specialist_name(domain)) in summary.curves:
+            note = "Mean reward: sampled in training, and greedy in validation."
+            cards.append((f"RL: {domain}", note, validated(alone, "success")))
         efforts = [Series(e, e, dots(specialist_name(domain, e), "success")) for e in EFFORTS]
-        chart = lines(efforts, "round", percent=True)
+        chart = lines(efforts, "step", percent=all(0 <= d.y <= 1 for s in efforts for d in s.dots))
         cards.append((f"RL: {domain}", "Each specialist's success while it trains.", chart))
     cards += [
-        ("Reward model", "Loss on preference pairs.", single("reward-model", "loss")),
-        (
-            "Distillation",
-            "KL from the teachers, nats an episode.",
-            single("distill", "episode_kl", "round"),
-        ),
+        ("Distillation", "KL from the teachers, nats an episode.", single("distill", "episode_kl")),
+        ("QAT loss", "Towards the unrounded model.", validated("quantize", "loss")),
         ("Draft loss", "−log of the acceptance rate.", single("draft", "loss")),
         (
             "Quantile Balancing",
@@ -152,13 +212,13 @@ def curves(account: RunSummary) -> Iterator[Html]:
     yield from (card(title, note, chart) for title, note, chart in cards if chart)
 
 
-def _pretraining(account: RunSummary, *metrics: str) -> tuple[list[tuple[float, str]], list[Dot]]:
+def _pretraining(summary: RunSummary, *metrics: str) -> tuple[list[tuple[float, str]], list[Dot]]:
     """Where each phase begins, and the first of `metrics` that was logged, through all phases."""
     marks, dots, offset = list[tuple[float, str]](), list[Dot](), 0
-    settings = account.run.recipe.get("pretrain")
+    settings = summary.run.recipe.get("pretrain")
     phases = settings.get("phases") if isinstance(settings, dict) else None
     for index, phase in enumerate(phases if isinstance(phases, list) else ()):
-        own = account.curves.get(f"pretrain-{index + 1}", {})
+        own = summary.curves.get(f"pretrain-{index + 1}", {})
         if not (steps := max((curve[-1].step for curve in own.values() if curve), default=0)):
             continue
         marks.append((offset, str(phase.get("context", "") if isinstance(phase, dict) else "")))
@@ -168,15 +228,20 @@ def _pretraining(account: RunSummary, *metrics: str) -> tuple[list[tuple[float, 
     return marks, dots
 
 
-# What the `evaluate` stage found.
 
-SUBJECTS = {
-    "sft": ("SFT", "grey"),
-    "specialist": ("specialist", "orange"),
-    "student": ("student", "blue"),
-}
-MOST_CELLS = 4096
-"""Beyond this, neighbouring ranks of experts share a cell: the full model has 80,000 loads."""
+
+def gains(results: Results) -> Iterator[Html]:
+    def rows() -> Iterator[Sequence[Content]]:
+        for gain in results.gains:
+            name, before, after, change, *rest = gain.cells()
+            marked = tag(f"span.{TONES[gain.direction]}", change)
+            stage = tag("b", gain.stage), f" vs {gain.over}"
+            yield stage, name, before, after, marked, *rest
+
+    if results.gains:
+        note = "Greedy and paired, on held-out problems. A colour marks a clear difference."
+        listed = table(("stage", *Gain.COLUMNS), rows(), ("before", "after", "difference", "n"))
+        yield card("Each stage beside its start", note, tag("div.gains", listed), span=12)
 
 
 def teaching(results: Results) -> Iterator[Html]:
@@ -190,10 +255,10 @@ def teaching(results: Results) -> Iterator[Html]:
 
     for domain in domains:
         chart = bars(series(domain, by_tokens=False), EFFORTS, "effort")
-        yield card(f"Success: {domain}", "Three specialists against the one student.", chart)
+        yield card(f"Success: {domain}", "Sampled: the specialists against the student.", chart)
     for domain in domains:
         chart = lines(series(domain, by_tokens=True), "tokens an episode", percent=True)
-        yield card(f"Success against tokens: {domain}", "At low, high and max effort.", chart)
+        yield card(f"Success against tokens: {domain}", "At each effort.", chart)
 
 
 def inside(results: Results) -> Iterator[Html]:
@@ -204,8 +269,8 @@ def inside(results: Results) -> Iterator[Html]:
     if results.needle:
         yield _needle(results.needle)
     if rows := [finding for finding in results.findings if finding.stage == "quantize"]:
-        note = "The model with MXFP4 experts, against its master weights."
-        yield card("Quantisation loss", note, tag("dl", map(_figure, rows)))
+        note = "The model in MXFP4, against its master weights."
+        yield card("Quantization loss", note, tag("dl", map(_figure, rows)))
     if results.acceptance:
         dots = [
             Dot(i, row.value, row.low, row.high, hint=_hint(row))
@@ -218,16 +283,28 @@ def inside(results: Results) -> Iterator[Html]:
 
 def tables(results: Results) -> Iterator[Html]:
     if results.verdicts:
-        rows = [
-            (v.gate, "not measured" if v.value is None else f"{v.value:.4g}", _badge(v.passed))
-            for v in results.verdicts
-        ]
+        rows = [(v.gate, v.measured, _badge(v.passed)) for v in results.verdicts]
         note = "A release that fails one is registered, and not promoted."
         yield card("Gates", note, table(("gate", "value", "passed"), rows, ("value",)), span=12)
     if results.findings:
-        cells = ((*finding.cells()[:-1], _badge(finding.met)) for finding in results.findings)
-        listed = table(Finding.COLUMNS, cells, ("value", "n"))
-        yield card("Every measurement", "On held-out data.", listed, span=12)
+        stages = dict.fromkeys(finding.stage for finding in results.findings)
+        folds = (_fold(s, [f for f in results.findings if f.stage == s]) for s in stages)
+        yield card("Every measurement", "On held-out data, by stage.", folds, span=12)
+
+
+def _fold(stage: str, findings: Sequence[Finding]) -> Html:
+    """It is open if a target was missed."""
+
+    def row(finding: Finding) -> list[Content]:
+        _, measure, value, interval, n, target, _ = finding.cells()
+        tone = "good" if finding.met else "bad"
+        aimed = tag(f"span.badge.{tone}", "met" if finding.met else "missed"), f" {target}"
+        return [(measure, target and tag("div", aimed)), value, interval, n]
+
+    missed = sum(finding.met is False for finding in findings)
+    listed = table(("measure", "value", "95% interval", "n"), map(row, findings), ("value", "n"))
+    title = tag("summary", f"{stage} ", tag("span.badge.bad", f"{missed} missed") if missed else "")
+    return tag("details.findings", title, listed, open="" if missed else None)
 
 
 def _dot(score: Score, by_tokens: bool) -> Dot:
@@ -242,14 +319,8 @@ def _hint(finding: Finding) -> str:
     return f"{value} ({interval}, n = {n})" if interval else f"{value} (n = {n})"
 
 
-def _badge(met: bool | None) -> Content:
-    return (
-        None
-        if met is None
-        else tag("span.badge.good", "yes")
-        if met
-        else tag("span.badge.bad", "no")
-    )
+def _badge(passed: bool) -> Html:
+    return tag("span.badge.good", "yes") if passed else tag("span.badge.bad", "no")
 
 
 def _figure(finding: Finding) -> Html:
@@ -315,88 +386,25 @@ def _length(tokens: int) -> str:
     return f"{tokens:,}" if tokens < 10_000 else count(tokens)
 
 
-_HEAD = Html(
-    '<meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">'
-    '<meta http-equiv="Content-Security-Policy" '
-    "content=\"default-src 'none'; style-src 'unsafe-inline'\">"
-)
-
-
-def report_path(run_id: str) -> Path:
-    return home() / "reports" / f"{run_id}.html"
-
-
-def save(page: str, path: Path) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(page, "utf-8")
-
-
-def render(store: Store, run: RunRecord) -> str:
-    account = RunSummary.of(store, run)
-    results = account.results or Results()
-    sections = {
-        "Stages": [tag("figure.span-12", graph(account))],
-        "Specialists and student": list(teaching(results)),
-        "Training": list(curves(account)),
-        "Inside the model": list(inside(results)),
-        "Data": list(data(account)),
-        "Transcripts": list(transcripts(results)),
-        "Results": list(tables(results)),
-        "Provenance": list(_provenance(account)),
-    }
-    body = [
-        tag("section", tag("h2", title), tag("div.cards", cards), id=title.split()[0].lower())
-        for title, cards in sections.items()
-        if cards
-    ]
-    style = tag(
-        "style", Html(files("k3.pipeline.report").joinpath("report.css").read_text("utf-8"))
-    )
-    head = tag("head", _HEAD, tag("title", f"{run.name}: run {run.id}"), style)
-    main = tag("main", _header(account), tag("div.tiles", _tiles(account, results)), body)
-    return f"<!doctype html>\n{tag('html', head, tag('body', main), lang='en')}\n"
-
-
-def _header(account: RunSummary) -> Html:
-    run = account.run
-    badges = []
-    if run.seconds is None:
-        done = f"{len(run.outcomes)} of {len(run.stages)} stages finished"
-        badges.append(tag("span.badge.warn", done))
-    if gone := len(run.outcomes) - len(account.manifests):
-        badges.append(tag("span.badge.warn", f"{gone} of its artifacts are no longer in the store"))
-    if account.results and (verdicts := account.results.verdicts):
-        passed = f"{sum(verdict.passed for verdict in verdicts)} of {len(verdicts)} gates passed"
-        badges.append(
-            tag("span.badge.good" if account.results.passed else "span.badge.bad", passed)
-        )
-    facts = [
-        f"Run {run.id}",
-        f"{datetime.fromtimestamp(run.launched, UTC):%Y-%m-%d %H:%M} UTC",
-        " in ".join(str(run.compute[key]) for key in ("device", "precision") if key in run.compute),
-        run.environment.code if run.environment else "",
-    ]
-    return tag("header", tag("h1", run.name), badges, tag("p", " · ".join(filter(None, facts))))
-
-
-def _tiles(account: RunSummary, results: Results) -> Iterator[Html]:
+def _tiles(summary: RunSummary, results: Results) -> Iterator[Html]:
     def tile(name: str, value: str, note: str) -> Html:
         return tag("div", tag("span", name), tag("b", value), tag("small", note))
 
-    run = account.run
-    total, active = (account.metric("release", n) for n in ("parameters", "active_parameters"))
+    run = summary.run
+    total, active = (summary.metric("release", n) for n in ("parameters", "active_parameters"))
     if total and active:
-        yield tile("Parameters", count(total), f"{count(active)} active for a token")
+        note = f"{count(active)} active for a token" if active < total else "dense"
+        yield tile("Parameters", count(total), note)
     cached = sum(outcome.cached for outcome in run.outcomes.values())
     seconds = run.seconds or sum(outcome.seconds for outcome in run.outcomes.values())
     yield tile(
         "Time", duration(seconds), f"{len(run.outcomes) - cached} stages made, {cached} cached"
     )
-    if tokens := account.metric("pack", "train_tokens"):
+    if tokens := summary.metric("pack", "train_tokens"):
         yield tile("Corpus", count(tokens), "tokens to train on")
     keyed = {finding.key: finding for finding in results.findings}
     if row := keyed.get("bits_per_byte"):
-        yield tile("Bits per byte", f"{row.value:.3g}", row.cells()[3])
+        yield tile("Bits per byte", f"{row.value:.3g}", row.interval)
 
     def success(subject: str) -> list[float]:
         return [
@@ -405,19 +413,19 @@ def _tiles(account: RunSummary, results: Results) -> Iterator[Html]:
 
     if student := success("student"):
         note = f"SFT: {fmean(sft):.0%}" if (sft := success("sft")) else "mean of the domains"
-        yield tile("Student at max effort", f"{fmean(student):.0%}", note)
+        yield tile("Sampled success at max", f"{fmean(student):.0%}", note)
     if row := keyed.get("draft/tokens_per_pass"):
-        yield tile("Tokens a pass, drafted", f"{row.value:.3g}", row.cells()[3])
+        yield tile("Tokens a pass, drafted", f"{row.value:.3g}", row.interval)
 
 
-def _provenance(account: RunSummary) -> Iterator[Html]:
-    run = account.run
+def _provenance(summary: RunSummary) -> Iterator[Html]:
+    run = summary.run
     rows = [
         (
             name,
-            state(account, name)[1],
+            state(summary, name)[1],
             tag("code", outcome.address),
-            account.manifests[name].kernels if name in account.manifests else None,
+            summary.manifests[name].kernels if name in summary.manifests else None,
             tag("code", outcome.mlflow_run_id),
         )
         for name, outcome in run.outcomes.items()

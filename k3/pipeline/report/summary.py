@@ -1,12 +1,16 @@
 """All that the store knows of one run. A run that broke off or was collected has less."""
 
 import json
+from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import PurePosixPath
 from typing import Any, Self
+
+from pydantic import JsonValue
 
 from k3.errors import UserError
 from k3.lineage.log import Curves, read_curves
-from k3.lineage.sources import DataSource, read_sources
+from k3.lineage.sources import DataSource, public, read_sources
 from k3.pipeline.run import RunRecord
 from k3.records.manifest import Manifest
 from k3.records.results import RESULTS_FILE, Results
@@ -40,9 +44,21 @@ class RunSummary:
         ]
         return cls(run, manifests, curves, sources_of(store, run), funnels, results_of(store, run))
 
+    @property
+    def domains(self) -> list[str]:
+        tasks = self.run.recipe.get("tasks")
+        return list(tasks) if isinstance(tasks, dict) else []
+
     def metric(self, stage: str, name: str) -> float | None:
         outcome = self.run.outcomes.get(stage)
         return outcome.metrics.get(name) if outcome else None
+
+
+def base_name(settings: Mapping[str, JsonValue]) -> str:
+    """Of a `base` artifact. A folder's path is its owner's affair, so only its name is given."""
+    if name := settings.get("name"):
+        return f"{name}@{revision}" if (revision := settings.get("revision")) else str(name)
+    return PurePosixPath(public(str(settings.get("path")))).name
 
 
 def results_of(store: Store, run: RunRecord) -> Results | None:

@@ -1,8 +1,9 @@
-"""HTML in which every string is text, unless this module made it."""
+"""k3's pages: HTML in which every string is text, unless this module made it."""
 
 import html
 import re
 from collections.abc import Iterable, Sequence
+from importlib.resources import files
 from typing import TypeAlias
 
 _UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -38,6 +39,18 @@ def tag(name: str, /, *content: Content, **attributes: str | float | None) -> Ht
 def _value(value: str | float) -> str:
     """A slice is a plain string, so markup is escaped here too."""
     return join(value[:]) if isinstance(value, str) else f"{round(value, 2):g}"
+
+
+def document(title: str, *content: Content) -> str:
+    """One file, which runs no script and loads nothing."""
+    head = Html(
+        '<meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">'
+        '<meta http-equiv="Content-Security-Policy" '
+        "content=\"default-src 'none'; style-src 'unsafe-inline'\">"
+    )
+    style = tag("style", Html(files("k3.records").joinpath("page.css").read_text("utf-8")))
+    parts = tag("head", head, tag("title", title), style), tag("body", tag("main", content))
+    return f"<!doctype html>\n{tag('html', parts, lang='en')}\n"
 
 
 def table(
