@@ -47,18 +47,20 @@ class Remote:
     """What to send as `reasoning_effort`; for an effort that is left out, nothing is sent."""
     sandbox: SandboxConfig | None = None
     judge: Judge | None = None
+    effort: Effort | None = None
+    """What it is asked for on behalf of someone who names none."""
 
     @contextmanager
     def playing(self) -> Iterator[Self]:
         yield self
 
     def say(
-        self, messages: Sequence[Message], tools: Sequence[Tool], effort: Effort, **settings: Any
+        self, messages: Sequence[Message], tools: Sequence[Tool], effort: Effort | None, **settings: Any
     ) -> Said:
         request = {"model": self.config.model, "messages": [*map(message_to_openai, messages)]}
         if tools:
             settings["tools"] = [*map(tool_to_openai, tools)]
-        if effort in self.efforts:
+        if effort and effort in self.efforts:
             settings["reasoning_effort"] = self.efforts[effort]
         try:
             message, document = Endpoint(self.config).complete(request | settings)

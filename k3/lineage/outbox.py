@@ -49,6 +49,8 @@ class StoredModel(Record):
 class Release(Record):
     path: str
     gates_failed: int
+    gated: bool = True
+    """Whether its recipe has any gates."""
     ancestors: list[str]
     """The stages of the same run that it descends from, parents first."""
 
@@ -267,9 +269,9 @@ class Notes:
 
     def of_version(self, release: Release, model_id: str) -> str:
         failed = release.gates_failed
-        gates = (
-            f"**Not promoted:** it failed {failed} of its gates." if failed else "No gate failed."
-        )
+        gates = "No gate failed." if release.gated else "Its recipe has no gates."
+        if failed:
+            gates = f"**Not promoted:** it failed {failed} of its gates."
         return (
             f"{gates} Open {self._link('the report', None, REPORT)} or "
             f"[the logged model]({self._home}/models/{model_id}).\n\n"

@@ -108,7 +108,7 @@ def register(
     for alias in (CANDIDATE,) if release.gates_failed else (CANDIDATE, CHAMPION):
         client.set_registered_model_alias(name, alias, number)
     # It goes last, so that a delivery which broke off is finished by the next.
-    verdict = "failed" if release.gates_failed else "passed"
+    verdict = "failed" if release.gates_failed else "passed" if release.gated else "none"
     client.set_model_version_tag(name, number, "k3.gates", verdict)
 
 
