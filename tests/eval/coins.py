@@ -32,3 +32,8 @@ class Sandboxed(Toss):
 
     def step(self, reply):
         return Step(reward=0.5 * (self.sandbox_config.retries == 7))
+
+
+def worth(completions, worth, **_):
+    """A reward function that pays what the prompt's row says, and abstains on 0."""
+    return [10.0 * value or None for value in worth]

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from k3 import checkpoint
+from k3.chat import load_renderer
 from k3.config import load_recipe
 from k3.config.compute import Compute
 from k3.data.corpus import CorpusEntry, write_split
@@ -234,3 +235,36 @@ def test_the_cost_of_rounding_is_that_of_the_logits(loaded, tosser):
             assert kl > 1e-3 and cost.kl[index] == pytest.approx(kl, rel=1e-2)
             assert cost.rounded_loss[index] == pytest.approx(loss, rel=1e-3)
         assert cost.tokens.tolist() == [5, 16] and loaded.model.precision == Quantization()
+
+
+def test_the_shortest_recipe_scores_a_published_model_by_its_reward(measure, published, tmp_path):
+    rows = (json.dumps({"prompt": f"Say {n}", "worth": n % 3}) for n in range(200))
+    (prompts := tmp_path / "prompts.jsonl").write_text("\n".join(rows))
+    task = {"prompts": str(prompts), "rewards": ["coins:worth"], "max_tokens": 4}
+    document = {"base": "owner/model", "tasks": {"support": task}, "rl": {"steps": 1}}
+    document["evaluate"] = {"text_tokens": 256}
+    found, results, _ = measure(document, lambda name: published(seed=int(name == "base")))
+    mean, gain = found["success/support/greedy"], found["rl-support/gain/success/support/greedy"]
+    assert 10 <= mean.value <= 20 and not mean.percent and (gain.value, gain.n) == (0, mean.n)
+    assert not (results.needle or results.mixes or results.scores) and results.transcripts
+
+
+def test_without_tasks_the_loss_on_text_is_that_of_transformers(measure, published, tmp_path):
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    (file := tmp_path / "prose.txt").write_text(prose := "Hello there, how are you today?")
+    folders = {"base": published(seed=1), "dpo": published(), "quantize": tmp_path / "packed"}
+    model = checkpoint.load(folders["dpo"])
+    model.quantize(Quantization(weights=True))
+    checkpoint.save(model, folders["quantize"], packed=True)
+    load_renderer(folders["dpo"]).save(folders["quantize"])
+    document = {"base": "owner/model", "dpo": {"pairs": str(file), "steps": 1}, "quantize": True}
+    found, _, _ = measure(document | {"evaluate": {"text": str(file)}}, folders.get)
+
+    ids = AutoTokenizer.from_pretrained(folders["base"])(prose, add_special_tokens=False).input_ids
+    ids = torch.tensor([[load_renderer(folders["base"]).tokenizer.bos, *ids]])
+    expected = AutoModelForCausalLM.from_pretrained(folders["base"])(ids, labels=ids).loss.item()
+    assert found["base/text_loss"].value == pytest.approx(expected, rel=1e-4)
+    assert found["gain/text_loss"].value == pytest.approx(found["text_loss"].value / expected - 1, abs=1e-4)
+    assert found["quantize/kl"].value > 0
+    assert found["quantize/kl_ratio"].value == pytest.approx(1), "it had no QAT"
