@@ -21,9 +21,9 @@ from k3.pipeline.job import Stopped, deferred
 from k3.pipeline.mistakes import exit_on_mistake, passing_fault
 from k3.pipeline.models import find_run
 from k3.pipeline.ranks import launched
-from k3.records.html import tag
 from k3.pipeline.report.page import render
 from k3.pipeline.run import Run
+from k3.records.html import tag
 from k3.records.store import Store
 
 # A site's wishes for a kind of task, as the arguments of `flytekit.task`.

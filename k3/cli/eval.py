@@ -12,7 +12,11 @@ from k3.errors import InfrastructureError
 def configure_eval(parser: ArgumentParser) -> None:
     """Measure a model or an endpoint on held-out data, alone or against another."""
     add = parser.add_argument
-    add("model", metavar="MODEL", help="a stage of the latest run, a folder, a Hub name, or a name at --url")
+    add(
+        "model",
+        metavar="MODEL",
+        help="a stage of the latest run, a folder, a Hub name, or a name at --url",
+    )
     add("--url", help="an OpenAI-compatible endpoint, such as http://localhost:8000/v1")
     add("--api-key-env", metavar="VARIABLE", help="holds that endpoint's key")
     add("--against", metavar="MODEL", help="compare with this one, problem by problem")

@@ -17,15 +17,21 @@ from k3 import envs
 from k3.cli.options import recipe_judge
 from k3.config import load_recipe, load_site
 from k3.config.client import LanguageModelConfig
-from k3.config.evaluate import BASE_DEFAULTS, PARTS, BenchmarkConfig, EvaluateConfig, EvaluateSettings
+from k3.config.evaluate import (
+    BASE_DEFAULTS,
+    PARTS,
+    BenchmarkConfig,
+    EvaluateConfig,
+    EvaluateSettings,
+)
 from k3.config.recipe import Recipe
 from k3.config.site import Site, home
 from k3.config.tasks import EFFORTS, DomainConfig, Effort
 from k3.data.corpus import CorpusEntry, split_entries
 from k3.data.read.documents import source_documents
 from k3.data.read.records import whole
-from k3.envs.task import every_problem
-from k3.envs.trial import try_task
+from k3.envs.task import env_class, every_problem
+from k3.envs.trial import check_entry
 from k3.errors import UserError
 from k3.eval.benchmarks import check_benchmarks
 from k3.eval.files import Graded, environment_for, file_samples, flipped, grade
@@ -130,9 +136,13 @@ def _evaluate_file(
     store: Store, site: Site, models: Sequence[Model], efforts: dict[Effort, str], args: Namespace
 ) -> None:
     task = _file_task(args)
-    vision, sandbox = _all_see(store, models), site.compute.sandbox
-    try_task(task, vision=vision, judge=False, sandbox=sandbox, demonstrations=False)
-    problems, graded = every_problem(task.sources[0], args.limit), list[list[Graded]]()
+    (source,) = task.sources
+    check_entry(source, "--file", site.compute.sandbox)
+    if env_class(source.name).needs_judge:
+        raise UserError(f"only a judge can score {source.name}; list the file in a recipe's benchmarks")
+    if env_class(source.name).needs_vision and not _all_see(store, models):
+        raise UserError(f"{source.name} shows images, which this model cannot see")
+    problems, graded = every_problem(source, args.limit), list[list[Graded]]()
     with _new_file(args) as replies:
         _note(f"{len(problems):,} problems, scored by {_scorer(task)}; writing {replies.name}")
         for name, model in zip((args.model, args.against), models, strict=False):

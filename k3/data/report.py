@@ -166,7 +166,10 @@ def funnel(source: dict[str, Any]) -> Html:
     def reasons(step: dict[str, Any]) -> Iterator[Html]:
         for dropped in step["dropped"]:
             examples = (
-                (tag("p", f"{e['file']}:{e['line']} {e['note']}"), e["text"] and tag("pre", e["text"]))
+                (
+                    tag("p", f"{e['file']}:{e['line']} {e['note']}"),
+                    e["text"] and tag("pre", e["text"]),
+                )
                 for e in dropped["examples"]
             )
             summary = tag("summary", f"dropped {dropped['records']:,}: {dropped['reason']}")

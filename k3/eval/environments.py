@@ -146,7 +146,9 @@ def pass_at_k(
     often = EvalSet(task, [problem for problem in problems for _ in range(config.samples)])
     rewards = often.evaluate(model, effort, 1).success.reshape(len(problems), config.samples)
     return [
-        Sample(f"pass@{k}/{task.domain}", f"{task.domain}: pass@{k}{at(effort)}", best_of(rewards, k))
+        Sample(
+            f"pass@{k}/{task.domain}", f"{task.domain}: pass@{k}{at(effort)}", best_of(rewards, k)
+        )
         for k in ks(config.samples)
     ]
 
@@ -179,7 +181,9 @@ def picture_samples(
             alone = Task(task.domain, task.config.model_copy(update={"envs": (source,)}))
             problems = alone.distinct(split, count)
             withheld = [_Withheld(p.source, p.content) for p in problems]
-            seen, blind = (EvalSet(alone, p).evaluate(model, effort, 1) for p in (problems, withheld))
+            seen, blind = (
+                EvalSet(alone, p).evaluate(model, effort, 1) for p in (problems, withheld)
+            )
             key = f"vision/{task.domain}/{label}"
             yield Sample(f"{key}/seen", f"{label}: success", seen.success)
             yield Sample(f"{key}/withheld", f"{label}: success, picture withheld", blind.success)

@@ -131,5 +131,7 @@ class EvalSet:
         pairs = zip(attempts, marks, strict=True)
         return Answers([replace(a, reward=min(1.0, a.reward / f)) if f else a for a, f in pairs])
 
-    def sit(self, model: Evaluated, effort: Effort | None = "max", temperature: float = 1) -> Answers:
+    def sit(
+        self, model: Evaluated, effort: Effort | None = "max", temperature: float = 1
+    ) -> Answers:
         return self.evaluate(model, effort, temperature)

@@ -76,7 +76,9 @@ class Graded:
             prompt=asked,
             reply=turns[-1].text if turns else "",
             thinking=turns[-1].thinking if turns else "",
-            tool_calls=[{"name": c.name, "arguments": c.arguments} for t in turns for c in t.tool_calls],
+            tool_calls=[
+                {"name": c.name, "arguments": c.arguments} for t in turns for c in t.tool_calls
+            ],
             tokens=None if math.isnan(result.written) else int(result.written),
             well_formed=all(result.parsed),
         )

@@ -62,7 +62,9 @@ def profile(
                 samples += picture_samples(model, own.task, top[domain], split, config.problems)
         if (needle := config.needle) and "needle" in parts:
             general = plan.settings.tasks.get("general")
-            room = general.max_tokens if general else DomainConfig.model_fields["max_tokens"].default
+            room = (
+                general.max_tokens if general else DomainConfig.model_fields["max_tokens"].default
+            )
             found.haystacks.extend(
                 completed(subject, lines, needle, split)
                 if isinstance(subject, LoadedModel) and needle.method == "completion"

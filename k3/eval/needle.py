@@ -48,7 +48,12 @@ def needle_problems(lines: int, config: NeedleConfig, split: str) -> list[Proble
 
 
 def asked(
-    model: Evaluated, effort: Effort | None, lines: int, config: NeedleConfig, split: str, max_tokens: int
+    model: Evaluated,
+    effort: Effort | None,
+    lines: int,
+    config: NeedleConfig,
+    split: str,
+    max_tokens: int,
 ) -> Haystacks:
     problems = needle_problems(lines, config, split)
     task = Task("general", DomainConfig(envs=(problems[0].source,), max_tokens=max_tokens))

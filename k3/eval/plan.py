@@ -62,7 +62,9 @@ class EvalPlan:
 
     def efforts(self, domain: str) -> tuple[Effort | None, ...]:
         """From the lowest up."""
-        own = {m.effort for m in self.settings.models if m.kind == "specialist" and m.domain == domain}
+        own = {
+            m.effort for m in self.settings.models if m.kind == "specialist" and m.domain == domain
+        }
         asked = own or set(self.settings.efforts)
         return tuple(effort for effort in EFFORTS if effort in asked) or (None,)
 
@@ -147,9 +149,13 @@ def _release_keys(plan: EvalPlan) -> Iterator[tuple[str, bool]]:
                 yield from ((f"success/{domain}/{label}/{name}", True) for label in task.labels)
         for label, source in zip(task.labels, task.sources, strict=True):
             if env_class(source.name).needs_vision:
-                yield from ((f"vision/{domain}/{label}/{how}", True) for how in ("seen", "withheld"))
+                yield from (
+                    (f"vision/{domain}/{label}/{how}", True) for how in ("seen", "withheld")
+                )
         if len(task.config.rewards) > 1:
-            yield from ((f"reward/{domain}/{name}", False) for name in reward_names(task.config.rewards))
+            yield from (
+                (f"reward/{domain}/{name}", False) for name in reward_names(task.config.rewards)
+            )
         if config.pass_at_k:
             yield from ((f"pass@{k}/{domain}", is_share) for k in ks(config.pass_at_k.samples))
         yield REPEATS, True

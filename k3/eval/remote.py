@@ -55,7 +55,11 @@ class Remote:
         yield self
 
     def say(
-        self, messages: Sequence[Message], tools: Sequence[Tool], effort: Effort | None, **settings: Any
+        self,
+        messages: Sequence[Message],
+        tools: Sequence[Tool],
+        effort: Effort | None,
+        **settings: Any,
     ) -> Said:
         request = {"model": self.config.model, "messages": [*map(message_to_openai, messages)]}
         if tools:

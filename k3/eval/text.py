@@ -55,9 +55,7 @@ class Readings:
     """[MoE layers, experts]"""
 
     @classmethod
-    def of(
-        cls, loaded: LoadedModel, documents: Sequence[CorpusEntry], context: int
-    ) -> "Readings":
+    def of(cls, loaded: LoadedModel, documents: Sequence[CorpusEntry], context: int) -> "Readings":
         model, tokenizer = loaded.model, loaded.chat.tokenizer
         bits, tokens, loads = [], 0, torch.zeros(())
         for document in documents:

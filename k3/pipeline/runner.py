@@ -117,8 +117,10 @@ class _Attempt:
         if manifest.stage != "release" or not self.plan.recipe:
             return None
         failed = int(manifest.metrics.get("gates_failed", 0))
-        gated = bool(self.plan.recipe.evaluate and self.plan.recipe.evaluate.gates or failed)
-        return Release(path=path, gates_failed=failed, gated=gated, ancestors=list(self.run.outcomes))
+        gated = bool((self.plan.recipe.evaluate and self.plan.recipe.evaluate.gates) or failed)
+        return Release(
+            path=path, gates_failed=failed, gated=gated, ancestors=list(self.run.outcomes)
+        )
 
     def _parents(self, step: KeyedStage | None) -> dict[str, Outcome]:
         outcomes = self.run.outcomes

@@ -2,6 +2,7 @@
 
 import json
 import re
+from pathlib import Path
 
 import pytest
 
@@ -36,7 +37,7 @@ def scored(capsys, tmp_path, monkeypatch):
     def run(*arguments):
         main(["eval", *map(str, arguments), "--json"])
         document = json.loads(capsys.readouterr().out)
-        with open(document["file"]) as file:
+        with Path(document["file"]).open() as file:
             assert [json.loads(line) for line in file] == document["replies"]
         return {(f["stage"], f["key"]): f for f in document["findings"]}, document
 
@@ -62,7 +63,9 @@ def test_two_models_flip_on_the_problems_that_only_one_knows(sums, endpoint, sco
     assert "better than old on 4: 3, 4, 5, 6" in said and "worse than old on 1: 8" in said
 
 
-def test_what_was_answered_before_a_fault_is_on_disk(sums, endpoint, refused, tmp_path, monkeypatch):
+def test_what_was_answered_before_a_fault_is_on_disk(
+    sums, endpoint, refused, tmp_path, monkeypatch
+):
     monkeypatch.setattr(files, "AT_ONCE", 3)
     right = adder(lambda n: True)
     url = endpoint(lambda r: (400, {"error": "no"}) if "7 + 7" in str(r["messages"]) else right(r))

@@ -8,20 +8,13 @@ import torch
 
 from k3.chat import Tokenizer
 from k3.cli.main import main
-from k3.config import load_recipe
 from k3.config.compute import Compute
 from k3.config.evaluate import Gate, NeedleConfig
-from k3.data.corpus import CorpusEntry, write_split
 from k3.errors import UserError
-from k3.eval import evaluator as exam
 from k3.eval import needle
 from k3.eval.gates import verdicts
 from k3.eval.text import likelihoods
-from k3.infer.builtin import BuiltinEngine
-from k3.pipeline.graph import stages
-from k3.pipeline.job import Job
-from k3.pipeline.stages import evaluate
-from k3.records.results import RESULTS_FILE, Finding, Results
+from k3.records.results import Finding, Results
 
 
 def test_a_fair_coin_passes_as_often_as_chance_says(recipe, tosser, evaluated):

@@ -66,7 +66,9 @@ def scripted(monkeypatch):
                 asked = Message("user", "Say which side the coin shows")
                 said = [asked, Message("assistant", asked.text if name in copies else "H")]
                 hits = np.arange(len(assignments)) < skills[name][domain]
-                return [EpisodeResult(float(h), spent(name, effort), 1, 1, [True], said) for h in hits]
+                return [
+                    EpisodeResult(float(h), spent(name, effort), 1, 1, [True], said) for h in hits
+                ]
 
             log.loaded.append(name)
             playing = contextmanager(lambda: (yield SimpleNamespace(attempt=attempt)))
@@ -229,7 +231,9 @@ def test_the_cost_of_rounding_is_that_of_the_logits(loaded, tosser):
         cost = Rounding.of(loaded, other, examples)
         for index, row in enumerate(torch.tensor(row) for row in rows):
             with torch.no_grad():
-                p, q = (m.logits(row[None])[0, 3:-1].log_softmax(1) for m in (loaded.model, rounded))
+                p, q = (
+                    m.logits(row[None])[0, 3:-1].log_softmax(1) for m in (loaded.model, rounded)
+                )
             kl = torch.nn.functional.kl_div(q, p, reduction="sum", log_target=True)
             loss = torch.nn.functional.nll_loss(q, row[4:], reduction="sum")
             assert kl > 1e-3 and cost.kl[index] == pytest.approx(kl, rel=1e-2)
@@ -265,6 +269,8 @@ def test_without_tasks_the_loss_on_text_is_that_of_transformers(measure, publish
     ids = torch.tensor([[load_renderer(folders["base"]).tokenizer.bos, *ids]])
     expected = AutoModelForCausalLM.from_pretrained(folders["base"])(ids, labels=ids).loss.item()
     assert found["base/text_loss"].value == pytest.approx(expected, rel=1e-4)
-    assert found["gain/text_loss"].value == pytest.approx(found["text_loss"].value / expected - 1, abs=1e-4)
+    assert found["gain/text_loss"].value == pytest.approx(
+        found["text_loss"].value / expected - 1, abs=1e-4
+    )
     assert found["quantize/kl"].value > 0
     assert found["quantize/kl_ratio"].value == pytest.approx(1), "it had no QAT"

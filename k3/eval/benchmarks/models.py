@@ -49,7 +49,9 @@ class _Model(LM):  # type: ignore[misc]
 
 
 class LocalModel(_Model):
-    def __init__(self, loaded: LoadedModel, engine: Engine, config: BenchmarkConfig, effort: Effort | None) -> None:
+    def __init__(
+        self, loaded: LoadedModel, engine: Engine, config: BenchmarkConfig, effort: Effort | None
+    ) -> None:
         super().__init__(config, effort)
         self.loaded, self.engine, self.chat = loaded, engine, loaded.chat
 
@@ -108,9 +110,7 @@ class LocalModel(_Model):
             return [self.chat.tokenizer.bos], context
         messages, start = self._conversation(context)
         replies = ([*messages, Message("assistant", text)] for text in "ab")
-        both = [
-            self.chat.render(r, effort=self.effort, prompt=False).tokens for r in replies
-        ]
+        both = [self.chat.render(r, effort=self.effort, prompt=False).tokens for r in replies]
         return both[0][: _shared(*both)], start
 
     def _pair(self, context: str, continuation: str) -> Pair:

@@ -11,8 +11,8 @@ from k3.config.sandbox import SandboxConfig
 from k3.config.section import needs_extra
 from k3.config.tasks import DomainConfig
 from k3.envs import Task
-from k3.envs.proof import check_entry
 from k3.envs.task import every_problem
+from k3.envs.trial import check_entry
 from k3.errors import UserError
 from k3.eval.plan import CENTRED_MEAN
 from k3.eval.statistics import Sample

@@ -52,7 +52,9 @@ def write_card(
     metadata, parts = _published(folder) if is_published else _k3(folder)
     if base := next((manifest for manifest in ancestry if manifest.stage == "base"), None):
         licence = _licence(base_card)
-        metadata |= licence | ({"base_model": base.config["name"]} if base.config.get("name") else {})
+        metadata |= licence | (
+            {"base_model": base.config["name"]} if base.config.get("name") else {}
+        )
         parts.insert(0, _origin(base, licence, ancestry))
     parts += _results(results or Results())
     stages = (
@@ -85,7 +87,9 @@ def _k3(folder: Path) -> tuple[dict[str, Any], list[str]]:
 def _published(folder: Path) -> tuple[dict[str, Any], list[str]]:
     total, active = published.parameter_counts(folder)
     metadata = {"library_name": "transformers", "pipeline_tag": "text-generation", "tags": ["k3"]}
-    about = f"A {_cell(str(hub.read_options(folder).get('model_type')))} model of {total:,} parameters"
+    about = (
+        f"A {_cell(str(hub.read_options(folder).get('model_type')))} model of {total:,} parameters"
+    )
     about += f", {active:,} of them active for a token." if active < total else "."
     if (folder / "eagle3").is_dir():
         about += " `eagle3/` holds a draft for speculative decoding."

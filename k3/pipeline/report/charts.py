@@ -8,8 +8,8 @@ from itertools import groupby
 from statistics import fmean
 
 from k3.pipeline.progress import clock
-from k3.records.html import Content, Html, count, join, tag
 from k3.pipeline.report.summary import RunSummary
+from k3.records.html import Content, Html, count, join, tag
 
 HEIGHT = 190
 LEFT, RIGHT, TOP, BOTTOM = 40, 10, 10, 34
@@ -309,7 +309,9 @@ def graph(summary: RunSummary) -> Html:
             bottom - top + TALL + 10,
         )
         frame = tag("rect.frame", x=x, y=y, width=w, height=h, rx=10)
-    heads = [tag("text.head", _fit(part), x=i * pitch + 2, y=12) for i, (part, _) in enumerate(columns)]
+    heads = [
+        tag("text.head", _fit(part), x=i * pitch + 2, y=12) for i, (part, _) in enumerate(columns)
+    ]
     edges = [_edge(boxes[parent], boxes[child]) for parent, child in _edges(summary)]
     longest = max((outcome.seconds for outcome in run.outcomes.values()), default=0) or 1
     nodes = [_node(summary, name, *place, longest) for name, place in places.items()]

@@ -12,6 +12,7 @@ import yaml
 from k3.config.recipe import specialist_name
 from k3.config.site import home
 from k3.config.tasks import EFFORTS
+from k3.data.report import funnel
 from k3.pipeline.report.charts import (
     Cell,
     Dot,
@@ -24,10 +25,10 @@ from k3.pipeline.report.charts import (
     lines,
     state,
 )
-from k3.records.html import Content, Html, card, count, document, table, tag
 from k3.pipeline.report.summary import RunSummary, base_name
 from k3.pipeline.report.verdict import LEGEND, TONES, RunVerdict, StageLine
 from k3.pipeline.run import RunRecord
+from k3.records.html import Content, Html, card, count, document, table, tag
 from k3.records.results import Finding, Gain, Mix, NeedleCell, Results, Score, Transcript, Turn
 from k3.records.store import Store
 
@@ -165,7 +166,6 @@ def _cut(text: str) -> str:
     return f"{text[:half]}\n[{over:,} characters left out]\n{text[-half:]}"
 
 
-
 def curves(summary: RunSummary) -> Iterator[Html]:
     def dots(stage: str, metric: str) -> list[Dot]:
         return [Dot(p.step, p.mean) for p in summary.curves.get(stage, {}).get(metric, ())]
@@ -226,8 +226,6 @@ def _pretraining(summary: RunSummary, *metrics: str) -> tuple[list[tuple[float, 
         dots += (Dot(offset + point.step, point.mean) for point in curve)
         offset += steps
     return marks, dots
-
-
 
 
 def gains(results: Results) -> Iterator[Html]:

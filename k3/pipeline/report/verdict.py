@@ -211,7 +211,9 @@ def _advice(summary: RunSummary, results: Results) -> Iterator[str]:
         elif gain.name == "text loss" and gain.difference.value > 0.05:
             yield "It got worse at ordinary text: lower the learning rate, or add `replay`."
     trained = (g for g in results.gains if g.stage.startswith("rl-") and not g.control)
-    unclear = [g.stage for g in trained if not (g.direction or _is_detail(summary, results, g.stage))]
+    unclear = [
+        g.stage for g in trained if not (g.direction or _is_detail(summary, results, g.stage))
+    ]
     if unclear and not any(finding.target for finding in results.findings):
         yield (
             f"No clear gain from {', '.join(unclear)}: "

@@ -114,7 +114,9 @@ class _Evaluation:
             self.examples = self._examples(released)
         mixed = self.examples[:: max(1, len(self.examples) // MIXED_EXAMPLES)]
         results = Results(mixes=text.depth_weights(released.model, mixed))
-        if plan.final.kind == "quantize" and (start := self.plan.models.get(plan.final.start or "")):
+        if plan.final.kind == "quantize" and (
+            start := self.plan.models.get(plan.final.start or "")
+        ):
             self._unpacked(start, released)
         if plan.released.kind == "draft":
             unjudged, depth = replace(released, judge=None), self.settings.unroll
@@ -140,7 +142,9 @@ class _Evaluation:
         has_mtp = isinstance(loaded.model, K3) and loaded.model.mtp
         if plan.released.kind == "draft" and has_mtp and not plan.first("base"):
             unjudged, depth = replace(loaded, judge=None), self.settings.unroll
-            self.deployed.append(deployment.untuned_draft(self.few, unjudged, depth, self.temperature))
+            self.deployed.append(
+                deployment.untuned_draft(self.few, unjudged, depth, self.temperature)
+            )
         if change.value == 0:
             # The two compute the same logits, so the release's answers are this model's too.
             packed = self.profiles[plan.final.name]
@@ -163,7 +167,9 @@ class _Evaluation:
         if model.kind == "base":
             own.samples.append(text.text_loss(loaded, text.ordinary_text(self.config)))
             if self.packed and not self.plain:
-                self.plain[model.name] = deployment.Rounding.of(loaded, self.precision, self.examples)
+                self.plain[model.name] = deployment.Rounding.of(
+                    loaded, self.precision, self.examples
+                )
 
     def _budgeted(self, model: ModelStage) -> list[str]:
         """The domains in which a specialist that began here is held to a budget."""
