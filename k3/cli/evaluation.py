@@ -30,7 +30,7 @@ from k3.config.tasks import EFFORTS, DomainConfig, Effort
 from k3.data.corpus import CorpusEntry, split_entries
 from k3.data.read.documents import source_documents
 from k3.data.read.records import whole
-from k3.envs.task import env_class, every_problem
+from k3.envs.task import env_class, every_problem, tasks_of
 from k3.envs.trial import check_entry
 from k3.errors import UserError
 from k3.eval.benchmarks import check_benchmarks
@@ -139,10 +139,12 @@ def _evaluate_file(
     (source,) = task.sources
     check_entry(source, "--file", site.compute.sandbox)
     if env_class(source.name).needs_judge:
-        raise UserError(f"only a judge can score {source.name}; list the file in a recipe's benchmarks")
+        raise UserError(
+            f"only a judge can score {source.name}; list the file in a recipe's benchmarks"
+        )
     if env_class(source.name).needs_vision and not _all_see(store, models):
         raise UserError(f"{source.name} shows images, which this model cannot see")
-    problems, graded = every_problem(source, args.limit), list[list[Graded]]()
+    problems, graded = every_problem(source, args.limit, site.compute.sandbox), list[list[Graded]]()
     with _new_file(args) as replies:
         _note(f"{len(problems):,} problems, scored by {_scorer(task)}; writing {replies.name}")
         for name, model in zip((args.model, args.against), models, strict=False):
@@ -358,7 +360,7 @@ def _measure(
     from k3.eval.text import Readings
 
     config, tasks = settings.config, settings.tasks if PLAYED & set(parts) else {}
-    problems = eval_sets(tasks, config.split, config.problems)
+    problems = eval_sets(tasks_of(tasks, subject.sandbox), config.split, config.problems)
     found = profile(subject, EvalPlan.of(settings), problems, parts)
     if documents and isinstance(subject, LoadedModel):
         context = settings.context or min(WINDOW, subject.model.context or WINDOW)

@@ -1,7 +1,7 @@
 """One model in one domain: success, cost, pass@k, whether it looks, and episodes to read."""
 
 import json
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from math import comb
 
@@ -9,7 +9,7 @@ import numpy as np
 
 from k3.config.evaluate import PassAtKConfig
 from k3.config.sandbox import SandboxConfig
-from k3.config.tasks import DomainConfig, Effort
+from k3.config.tasks import Effort
 from k3.data.corpus import Split
 from k3.envs import Env, Problem, Task
 from k3.envs.prompts import reward_names
@@ -25,9 +25,8 @@ CHARACTERS = 4000
 TURNS = 40
 
 
-def eval_sets(tasks: Mapping[str, DomainConfig], split: Split, count: int) -> dict[str, EvalSet]:
-    listed = (Task(name, config) for name, config in tasks.items())
-    return {task.domain: EvalSet(task, task.distinct(split, count)) for task in listed}
+def eval_sets(tasks: Iterable[Task], split: Split, count: int) -> dict[str, EvalSet]:
+    return {task.domain: EvalSet(task, task.distinct(split, count)) for task in tasks}
 
 
 def at(effort: Effort | None) -> str:
@@ -178,7 +177,7 @@ def picture_samples(
     """Whether a model really looks: success with an environment's images, and with blank ones."""
     for label, source in zip(task.labels, task.sources, strict=True):
         if env_class(source.name).needs_vision:
-            alone = Task(task.domain, task.config.model_copy(update={"envs": (source,)}))
+            alone = replace(task, config=task.config.model_copy(update={"envs": (source,)}))
             problems = alone.distinct(split, count)
             withheld = [_Withheld(p.source, p.content) for p in problems]
             seen, blind = (

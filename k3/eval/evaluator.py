@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from k3 import checkpoint
 from k3.chat import Renderer, load_renderer
 from k3.config.compute import Compute
+from k3.config.sandbox import SandboxConfig
 from k3.config.tasks import EFFORTS, Effort
 from k3.envs import Problem, Task
 from k3.infer.site import open_engine
@@ -77,6 +78,10 @@ class LoadedModel:
         return cls(model, load_renderer(folder), compute, judge)
 
     @property
+    def sandbox(self) -> SandboxConfig:
+        return self.compute.sandbox
+
+    @property
     def effort(self) -> Effort | None:
         """What it is asked for on behalf of someone who names none."""
         return next((effort for effort in EFFORTS if effort == self.chat.default_effort), None)
@@ -85,7 +90,7 @@ class LoadedModel:
     def playing(self, draft_tokens: int = 0) -> Iterator[Local]:
         """On the site's engine, which gives the device back afterwards, for the next model."""
         engine = open_engine(self.model, self.compute, draft_tokens)
-        yield Local(engine, self.chat, self.compute.sandbox, self.judge)
+        yield Local(engine, self.chat, self.sandbox, self.judge)
         engine.sleep()
 
 

@@ -12,7 +12,7 @@ from k3.config.client import LanguageModelConfig
 from k3.config.sandbox import SandboxConfig
 from k3.config.tasks import Effort
 from k3.envs import InfrastructureError, Step
-from k3.envs.play import client_policy, play
+from k3.envs.play import CutShort, client_policy, play
 from k3.errors import UserError
 from k3.eval.evaluator import EpisodeResult
 from k3.infer.client import Endpoint, LanguageModelError, RequestRefused
@@ -34,10 +34,6 @@ class Said:
     written: float
     thinking: float
     cut_short: bool
-
-
-class _OutOfTokens(Exception):
-    pass
 
 
 @dataclass(frozen=True)
@@ -106,7 +102,7 @@ class Remote:
         def model(messages: Sequence[Message], *, tools: Sequence[Tool] = (), **_: Any) -> Message:
             used = sum(turn.written for turn in turns if not math.isnan(turn.written))
             if (left := assignment.task.config.max_tokens - int(used)) < 1:
-                raise _OutOfTokens
+                raise CutShort(Message("assistant"))
             own = derive(seed, len(turns)) % 2**31
             effort = assignment.effort
             said = self.say(
@@ -114,21 +110,18 @@ class Remote:
             )
             turns.append(said)
             if said.cut_short:
-                raise _OutOfTokens
+                raise CutShort(said.message)
             return said.message
 
-        try:
-            with closing(play(assignment.problem, client_policy(model), self.sandbox)) as steps:
-                for step in steps:
-                    messages += step.messages
-            reward = self._reward(step)
-        except _OutOfTokens:
-            reward = 0.0
+        with closing(play(assignment.problem, client_policy(model), self.sandbox)) as steps:
+            for step in steps:
+                messages += step.messages
         written = sum(turn.written for turn in turns)
-        general = assignment.task.domain == "general"
-        spent = sum(turn.thinking for turn in turns) if general else written
+        thinking = sum(turn.thinking for turn in turns)
+        spent = thinking if assignment.task.budgets_thinking else written
         parsed = [not turn.cut_short for turn in turns]
-        return EpisodeResult(reward, spent, written, turns[0].prompt, parsed, messages)
+        counts, rewards = (spent, written, turns[0].prompt), getattr(step, "rewards", {})
+        return EpisodeResult(self._reward(step), *counts, parsed, messages, rewards)
 
     def _reward(self, last: Step) -> float:
         if not (last.judged and self.judge):

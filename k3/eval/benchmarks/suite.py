@@ -52,7 +52,7 @@ def benchmark_samples(
         key, effort = f"benchmark/{name}", config.effort if settings.efforts else None
         if config.env:
             task = Task("general", DomainConfig(envs=(config.env,), max_tokens=config.max_tokens))
-            eval_set = EvalSet(task, every_problem(config.env, config.limit))
+            eval_set = EvalSet(task, every_problem(config.env, config.limit, subject.sandbox))
             sample = Sample(key, name, eval_set.evaluate(player, effort, 0).success)
         else:
             with _at(name):

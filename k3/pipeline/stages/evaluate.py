@@ -9,6 +9,7 @@ import numpy as np
 
 from k3.config.evaluate import EvaluateSettings, ModelStage
 from k3.data.corpus import split_entries
+from k3.envs.task import tasks_of
 from k3.eval import deployment, text
 from k3.eval.benchmarks import benchmark_samples
 from k3.eval.environments import eval_sets
@@ -47,8 +48,9 @@ class _Evaluation:
             job.warn("this run has no reward model, so only verifiers score")
             judge = None
         self.judge = open_judge(judge, job.compute, job.parents.get("judge"))
-        self.eval_sets = eval_sets(settings.tasks, self.config.split, self.config.problems)
-        few = eval_sets(settings.tasks, self.config.split, self.config.draft_problems)
+        tasks = tasks_of(settings.tasks, job.compute.sandbox)
+        self.eval_sets = eval_sets(tasks, self.config.split, self.config.problems)
+        few = eval_sets(tasks, self.config.split, self.config.draft_problems)
         self.few = [(own, plan.efforts(domain)[-1]) for domain, own in few.items()]
         self.temperature = 1.0 if self.config.sampled else 0.0
         """At which the draft is measured."""
