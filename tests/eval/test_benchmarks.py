@@ -216,6 +216,6 @@ def test_one_node_asks_its_questions_as_it_taught_them(name, task, folder, tmp_p
             asked.extend((*self._conversation(r.args[0]), r.args[1]) for r in requests)
             return [(-float(request.args[1] != " C"), False) for request in requests]
 
-    assert load_tasks(config).run(Oracle(None, config), "", "").top.tolist() == [1]
+    assert load_tasks(config).run(Oracle(None, config, None), "", "").top.tolist() == [1]
     prompt = taught.prompt(problem.content)
     assert asked == [(prompt, "Answer:", f" {letter}") for letter in "ABCD"]

@@ -39,6 +39,7 @@ def test_an_endpoint_is_measured_at_every_effort(recipe, endpoint, evaluated):
         4 / value["success/general/low"]
     )
     assert value["success/agent/max"] == 0, "a reply that is cut short earns nothing"
+    assert found.pop(("model", "repeats")).n == 60, "it is of all three domains"
     assert {finding.n for finding in found.values()} == {20}
 
 
@@ -67,7 +68,8 @@ def test_two_endpoints_meet_the_same_problems_and_only_their_own_key(
 def test_counts_that_an_endpoint_does_not_report_are_left_out(recipe, endpoint, evaluated):
     url, path = endpoint(lambda request: "T" if "reasoning_effort" in request else "H"), recipe()
     found, _ = evaluated("m", "--url", url, "--recipe", path, "--only=environments", "--efforts=")
-    assert {(key.partition("/")[0], f.value) for (_, key), f in found.items()} == {("success", 1)}
+    values = {(key.partition("/")[0], f.value) for (_, key), f in found.items()}
+    assert values == {("success", 1), ("repeats", 0)}
 
 
 def test_the_needle_map_shows_how_far_back_a_model_sees(recipe, endpoint, evaluated):

@@ -20,7 +20,7 @@ def written(path, rows):
 def adder(knows):
     def answer(request):
         n = int(re.search(r"What is (\d+)", request["messages"][-1]["content"])[1])
-        return f"Answer: {2 * n if knows(n) else 0}"
+        return f"\\boxed{{{2 * n if knows(n) else 0}}}"
 
     return answer
 
@@ -55,7 +55,7 @@ def test_two_models_flip_on_the_problems_that_only_one_knows(sums, endpoint, sco
         (8, 0),
     ]
     last = document["replies"][7]
-    assert (last["model"], last["verdict"], last["reply"]) == ("new", "wrong", "Answer: 0")
+    assert (last["model"], last["verdict"], last["reply"]) == ("new", "wrong", "\\boxed{0}")
     assert "What is 8 + 8?" in last["prompt"]
 
     main(["eval", *arguments, "--file", str(sums)])

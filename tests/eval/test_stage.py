@@ -234,8 +234,8 @@ def test_the_cost_of_rounding_is_that_of_the_logits(loaded, tosser):
                 p, q = (
                     m.logits(row[None])[0, 3:-1].log_softmax(1) for m in (loaded.model, rounded)
                 )
-            kl = torch.nn.functional.kl_div(q, p, reduction="sum", log_target=True)
-            loss = torch.nn.functional.nll_loss(q, row[4:], reduction="sum")
+            kl = torch.nn.functional.kl_div(q, p, reduction="sum", log_target=True).item()
+            loss = torch.nn.functional.nll_loss(q, row[4:], reduction="sum").item()
             assert kl > 1e-3 and cost.kl[index] == pytest.approx(kl, rel=1e-2)
             assert cost.rounded_loss[index] == pytest.approx(loss, rel=1e-3)
         assert cost.tokens.tolist() == [5, 16] and loaded.model.precision == Quantization()

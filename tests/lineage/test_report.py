@@ -27,7 +27,7 @@ from k3.tasks.task import show_report
 MARKUP = '"></svg></pre><img src=//x onerror=alert(1)><script>1</script>&lt;'
 TAGS = {"html", "head", "meta", "title", "style", "body", "main", "header", "section", "div", "p"}
 TAGS |= {"h1", "h2", "h3", "span", "b", "small", "figure", "figcaption", "details", "summary"}
-TAGS |= {"pre", "code", "table", "tr", "th", "td", "dl", "dt", "dd"}
+TAGS |= {"pre", "code", "table", "tr", "th", "td", "dl", "dt", "dd", "nav", "a", "ul", "li"}
 TAGS |= {"svg", "g", "rect", "line", "path", "polyline", "circle", "text"}
 
 
@@ -98,14 +98,14 @@ def test_a_run_leaves_one_page_in_k3_home_in_mlflow_and_as_the_deck(whole, cli, 
 def test_every_part_is_drawn_from_the_results(page_with):
     page = Page(page_with(results("plain")))
     titles = {"Pretraining loss", "SFT loss", "Draft loss", "Expert loads", "AttnRes weights"}
-    titles |= {"Needle retrieval", "Quantisation loss", "Draft acceptance", "Source files", "Gates"}
+    titles |= {"Needle retrieval", "Quantization loss", "Draft acceptance", "Source files", "Gates"}
     for domain in DOMAINS:
         titles |= {f"RL: {domain}", f"Success: {domain}", f"Success against tokens: {domain}"}
     assert titles <= set(page.of("h3")) and "Transcripts" in page.of("h2")
     hints = page.of("title")
     assert "1.50 × the mean" in hints and "plain reads block 1: 0.750" in hints
     assert hints.count("student at max: 80.0% (72.0% to 88.0%, n = 50); 50 tokens") == 6
-    assert "0 of 1 gates passed" in page.of("span") and "80%" in page.of("b")
+    assert "failed 1 of 1 gates" in page.of("h2")[0] and "80%" in page.of("b")
 
 
 def test_a_model_s_and_a_user_s_text_stays_text(page_with, lab):
@@ -122,7 +122,9 @@ def test_a_model_s_and_a_user_s_text_stays_text(page_with, lab):
         page = Page(html.encode().decode())
         assert {tag for tag, _ in page.tags} <= TAGS
         names = {name for _, attributes in page.tags for name in attributes}
-        assert not any(name in ("src", "href") or name.startswith("on") for name in names)
+        assert not any(name == "src" or name.startswith("on") for name in names)
+        links = [attributes["href"] for _, attributes in page.tags if "href" in attributes]
+        assert links == [f"#{own['id']}" for _, own in page.tags if "id" in own]
         assert sum(MARKUP in text for _, text in page.texts) >= shown
         assert not re.search(r"url\(|@import|[\x00\u202e]", html)
 
@@ -135,7 +137,7 @@ def test_a_run_that_broke_off_shows_its_cache_hits_and_the_curve_so_far(lab, cli
     page = Page(Path(cli(lab, "report").strip()).read_text("utf-8"))
     nodes = [a["class"].split()[1] for _, a in page.tags if a.get("class", "").startswith("node")]
     assert nodes == ["cached", *["made"] * 3, "begun", *["waiting"] * 3]
-    assert "4 of 8 stages finished" in page.of("span")
+    assert "4 of 8 stages finished" in page.of("h2")[0]
     # The second phase goes on where the first ended.
     assert "training at 6: 2" in page.of("title") and "Expert loads" not in page.of("h3")
     with pytest.raises(SystemExit, match="2"):

@@ -43,10 +43,16 @@ def data_set(files: Mapping[str, str], names: set[str]) -> datasets.DatasetDict:
     return datasets.DatasetDict({split: _split(source, names) for split, source in files.items()})
 
 
+def _all_used(record: FileRecord) -> FileRecord:
+    """The task gets every column, so none is to be warned of."""
+    record.used.update(record.fields)
+    return record
+
+
 def _split(source: str, names: set[str]) -> datasets.Dataset:
     """k3's readers level the spelling of keys, so a column also gets each of the task's."""
     # A record that was set aside would change the benchmark, so none may be broken.
-    records: list[FileRecord] = read_records(source, lambda r: r, set(map(plain_key, names)), 0)
+    records = read_records(source, _all_used, set(map(plain_key, names)), 0)
     table = any(file.suffix in CSV for file in record_files(source))
     columns = {}
     for key in dict.fromkeys(key for record in records for key in record.fields):
