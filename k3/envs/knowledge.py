@@ -1,6 +1,7 @@
 """General: answer from memory. A harder question needs several facts, and every one right."""
 
 import itertools
+from collections.abc import Sequence
 from http import HTTPStatus
 from random import Random
 
@@ -119,11 +120,15 @@ class Knowledge(Question):
 
     def __init__(self, level: int = 1, file: str | None = None) -> None:
         self.facts = FACTS[level - 1]
-        self.given = read_questions(file) if file else []
+        rows = read_questions(file) if file else []
+        self.given = [{key: v for key, v in row.items() if key != "documents"} for row in rows]
+
+    def listed(self) -> Sequence[Content]:
+        return self.given
 
     def generate(self, rng: Random) -> Content:
         if self.given:
-            return {key: v for key, v in rng.choice(self.given).items() if key != "documents"}
+            return rng.choice(self.given)
         phrases, values, steps = zip(
             *(number(rng, self.facts > 1) for _ in range(self.facts)), strict=True
         )

@@ -35,6 +35,7 @@ def scored(capsys, tmp_path, monkeypatch):
     monkeypatch.setenv("K3_HOME", str(tmp_path / "home"))
 
     def run(*arguments):
+        capsys.readouterr()
         main(["eval", *map(str, arguments), "--json"])
         document = json.loads(capsys.readouterr().out)
         with Path(document["file"]).open() as file:

@@ -6,7 +6,7 @@ import json
 import logging
 import re
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from random import Random
 
@@ -133,6 +133,9 @@ class Functions(Env):
         return (
             {"row": rng.randrange(len(self.rows))} if self.rows else {"seed": rng.getrandbits(48)}
         )
+
+    def listed(self) -> Sequence[Content]:
+        return [{"row": row} for row in range(len(self.rows))]
 
     def is_solvable(self, problem: Content) -> bool:
         """A row that its own solution cannot pass could reward only a hack."""

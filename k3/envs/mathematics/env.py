@@ -1,5 +1,6 @@
 """Mathematics with one exact answer, from word sums to counting tilings."""
 
+from collections.abc import Sequence
 from random import Random
 
 from k3.envs.answers import Question, read_mathematics
@@ -29,6 +30,9 @@ class Mathematics(Question):
             return rng.choice(self.given)
         question, answer, steps = rng.choice(self.families)(rng)
         return {"question": question, "answers": [answer], "steps": steps}
+
+    def listed(self) -> Sequence[Content]:
+        return self.given
 
     def prompt(self, problem: Content) -> list[Message]:
         instruction = "Put the exact final answer, and nothing else, in one \\boxed{}."
