@@ -35,7 +35,7 @@ class Demands:
     @property
     def binding(self) -> bool:
         """Whether it takes more than to drop calls of tools that were not declared."""
-        return self.required or self.schema is not None or any(map(_is_strict, self.tools))
+        return self.required or self.schema is not None or any(map(is_strict, self.tools))
 
 
 def reply_grammar(chat: Renderer, demands: Demands, thinking: bool, asked: bool) -> str | None:
@@ -52,6 +52,11 @@ def reply_grammar(chat: Renderer, demands: Demands, thinking: bool, asked: bool)
         return lark.whole(_template_reply(lark, chat, demands, thinking, asked))
     lark = _Lark({token.spelling: chat.tokenizer.bos + token for token in Reserved})
     return lark.whole(_xtml_reply(lark, demands, thinking))
+
+
+def json_grammar(schema: Schema) -> str:
+    lark = _Lark({})
+    return lark.whole(lark.json(schema))
 
 
 class _Lark:
@@ -120,7 +125,7 @@ def _xtml_reply(lark: _Lark, demands: Demands, thinking: bool) -> str:
 
         schema = _arguments_schema(tool)
         whole = f"""{tags('json type="object"')} {lark.json(schema)} {tags("/json")}"""
-        if not _is_strict(tool):
+        if not is_strict(tool):
             values = {k: _TEXT if k == "string" else lark.json({"type": k}) for k in JSON_TYPES}
             any_one = lark.either(*(argument('/[^"]+/', *each) for each in values.items()))
             return lark.either(f"{any_one}*", whole)
@@ -199,7 +204,7 @@ def _template_call(lark: _Lark, form: CallForm, tool: Tool) -> str:
         case NamedJsonCall():
             return f"{name} {lark.words(call.middle)} {lark.json(schema)}"
         case PythonCall():
-            arguments = _keyword_arguments(lark, schema) if _is_strict(tool) else _KEYWORDS
+            arguments = _keyword_arguments(lark, schema) if is_strict(tool) else _KEYWORDS
             written = arguments and f'{name} "(" {arguments} ")"'
         case TaggedCall():
 
@@ -214,7 +219,7 @@ def _template_call(lark: _Lark, form: CallForm, tool: Tool) -> str:
             arguments = _tagged_arguments(
                 lark, schema, lambda k, *v: argument(lark.text(k), *v), _PYTHON
             )
-            if not _is_strict(tool):
+            if not is_strict(tool):
                 kinds = [("string", _TEXT), ("any", lark.json({}))]
                 kinds = kinds[: 1 + (call.before_json != call.before_text)]
                 arguments = lark.either(*(argument(r"/[\w.\-]+/", *kind) for kind in kinds)) + "*"
@@ -264,6 +269,8 @@ def _tagged_arguments(
 def _properties(schema: Schema) -> dict[str, Schema] | None:
     properties = schema.get("properties") or {}
     plain = schema.keys() <= SCHEMA_NOTES | {"properties", "required", "additionalProperties"}
+    # A property's schema is compiled alone, where only the definitions can be referred to.
+    plain &= not re.search(r'"\$ref": "(?!#/(\$defs|definitions)/)', json.dumps(schema))
     known = all(key in properties for key in schema.get("required", ()))
     if plain and known and all(isinstance(own, dict) for own in properties.values()):
         return dict(properties)
@@ -287,10 +294,10 @@ def _bare_string(lark: _Lark, schema: Schema) -> str | None:
     return lark.terminal(" & ".join(conditions))
 
 
-def _is_strict(tool: Tool) -> bool:
+def is_strict(tool: Tool) -> bool:
     declared = tool_to_openai(tool)
     return declared.get("function", declared).get("strict") is True
 
 
 def _arguments_schema(tool: Tool) -> Schema:
-    return {**OBJECT, **tool.parameters} if _is_strict(tool) else OBJECT
+    return {**OBJECT, **tool.parameters} if is_strict(tool) else OBJECT

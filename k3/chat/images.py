@@ -2,6 +2,8 @@
 
 import io
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -44,17 +46,22 @@ def patchify(image: Image) -> tuple[NDArray[np.float32], tuple[int, int, int]]:
     return pixels, (frames, rows, columns)
 
 
-def read_image(source: Path | str | bytes) -> Image:
-    """An upright still, or up to four evenly spaced frames of an animation."""
-    name = "image" if isinstance(source, bytes) else str(source)
-    file = io.BytesIO(source) if isinstance(source, bytes) else source
-    try:
-        with PIL.Image.open(file, formats=_FORMATS) as opened:
-            return Image(_read_frames(opened))
-    except UnidentifiedImageError:
-        raise UserError(f"{name}: not in one of the formats {', '.join(_FORMATS)}") from None
-    except Exception as error:  # A damaged file makes Pillow raise a dozen unrelated types.
-        raise UserError(f"{name}: {getattr(error, 'strerror', None) or error}") from None
+def read_image(source: Path | str | bytes, max_tokens: int | None = None) -> Image:
+    """An upright still, or up to four evenly spaced frames of an animation.
+
+    With `max_tokens`, it is scaled down until its frames together cover no more.
+    """
+    with _opened(source) as opened:
+        return Image(_read_frames(opened, _fitted(opened, max_tokens)))
+
+
+def blank_image(source: bytes, max_tokens: int) -> tuple[Image, int]:
+    """By the header alone: a blank that costs what `read_image`'s would, and the file's pixels."""
+    with _opened(source) as opened:
+        width, height = _fitted(opened, max_tokens)
+        length = _length(opened)
+        blank = Image(np.broadcast_to(np.uint8(0), (min(length, MAX_FRAMES), height, width, 3)))
+        return blank, opened.width * opened.height * length
 
 
 def png_bytes(image: Image) -> bytes:
@@ -65,20 +72,61 @@ def png_bytes(image: Image) -> bytes:
     return file.getvalue()
 
 
-def _read_frames(opened: PIL.Image.Image) -> NDArray[np.uint8]:
+@contextmanager
+def _opened(source: Path | str | bytes) -> Iterator[PIL.Image.Image]:
+    name = "image" if isinstance(source, bytes) else str(source)
+    file = io.BytesIO(source) if isinstance(source, bytes) else source
+    try:
+        with PIL.Image.open(file, formats=_FORMATS) as opened:
+            yield opened
+    except UnidentifiedImageError:
+        raise UserError(f"{name}: not in one of the formats {', '.join(_FORMATS)}") from None
+    except Exception as error:  # A damaged file makes Pillow raise a dozen unrelated types.
+        raise UserError(f"{name}: {getattr(error, 'strerror', None) or error}") from None
+
+
+def _length(opened: PIL.Image.Image) -> int:
     # The further frames of a JPEG or a TIFF are previews and pages, not moments.
-    length = getattr(opened, "n_frames", 1) if opened.format in ("GIF", "PNG", "WEBP") else 1
-    frames = []
+    return getattr(opened, "n_frames", 1) if opened.format in ("GIF", "PNG", "WEBP") else 1
+
+
+def _fitted(opened: PIL.Image.Image, max_tokens: int | None) -> tuple[int, int]:
+    """Width and height, before the image is turned upright."""
+    width, height = opened.size
+    if max_tokens is not None:
+        most = max(1, max_tokens // min(_length(opened), MAX_FRAMES))
+        while math.prod(_grid(height, width)) > most * MERGE**2:
+            scale = min(0.98, math.sqrt(most / (width * height)) * PATCH * MERGE)
+            width, height = max(1, int(width * scale)), max(1, int(height * scale))
+    return width, height
+
+
+def _read_frames(opened: PIL.Image.Image, size: tuple[int, int]) -> NDArray[np.uint8]:
+    length, whole, frames = _length(opened), size == opened.size, []
     for index in np.linspace(0, length - 1, min(length, MAX_FRAMES)).round():
         opened.seek(int(index))
         if opened.width * opened.height > MAX_PIXELS:
             raise ValueError(f"{opened.width}x{opened.height} is more than {MAX_PIXELS:,} pixels")
-        frame = ImageOps.exif_transpose(opened)
+        frame = ImageOps.exif_transpose(opened if whole else _shrunk(opened, size))
         if frame.mode.startswith("I;16"):  # Pillow's conversion would clip at 255.
             frame = PIL.Image.fromarray((np.asarray(frame) >> 8).astype(np.uint8))
         frames.append(np.asarray(frame.convert("RGBA")))
     clip = np.stack(frames)
     return clip if (clip[..., 3] < 255).any() else np.ascontiguousarray(clip[..., :3])
+
+
+def _shrunk(opened: PIL.Image.Image, size: tuple[int, int]) -> PIL.Image.Image:
+    """With no copy at full size, where its mode allows; a JPEG is not even decoded at it."""
+    opened.draft(None, size)
+    exif = opened.getexif().tobytes()
+    # Pillow resizes these by leaving pixels out, so they first go only part of the way.
+    if opened.mode in ("1", "P"):
+        opened = opened.resize((min(opened.width, 3 * size[0]), min(opened.height, 3 * size[1])))
+        opened = opened.convert("RGBA")
+    gap = None if opened.mode.startswith("I;16") else 2.0
+    small = opened.resize(size, PIL.Image.Resampling.BICUBIC, reducing_gap=gap)
+    small.info["exif"] = exif
+    return small
 
 
 def _scaled_size(image: Image) -> tuple[int, int]:

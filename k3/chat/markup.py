@@ -6,7 +6,7 @@ from dataclasses import replace
 from itertools import groupby
 from typing import Any, Literal, NamedTuple
 
-from k3.chat.openai import json_type, read_arguments, tool_to_openai
+from k3.chat.openai import json_type, read_arguments, tool_to_openai, wrapped_schema
 from k3.chat.renderer import ResponseFormat
 from k3.chat.tokenizer import Reserved
 from k3.errors import UserError
@@ -17,15 +17,17 @@ from k3.records.message import Image, Message, Tool, ToolCall
 Bodies = Literal["official", "short"]
 
 # The official body also names `medium`, but the official encoder refuses it.
-_EFFORTS = ("low", "high", "max")
+EFFORTS = ("low", "high", "max")
+EFFORT_ALIASES = {"minimal": "low", "medium": "high", "xhigh": "max"}
+"""The other efforts of OpenAI's API."""
 
 _EFFORT = (
     "`thinking_effort` guides on how much to think in your thinking channel (not including the "
     "response channel), supported values include `low`, `medium`, `high`, and `max`.\n"
     "Now the system is invoked with `thinking_effort={}`."
 )
-_TOOLS = "# Tools\nHere are the available tools, described in JSONSchema.\n\n```json\n{}\n```"
-_LATE_TOOLS = (
+TOOLS_BODY = "# Tools\nHere are the available tools, described in JSONSchema.\n\n```json\n{}\n```"
+LATE_TOOLS_BODY = (
     "## New Tools Available\n"
     "The system dynamically extends the toolset via lazy-loading.\n"
     "You have access to all existing and extended tools.\n"
@@ -42,8 +44,8 @@ _SCHEMA = "\nThe JSON data must match the following schema:\n```json\n{}\n```"
 
 
 def effort_body(effort: str, bodies: Bodies) -> str:
-    if effort not in _EFFORTS:
-        raise UserError(f"effort: expected one of {', '.join(_EFFORTS)}, got {effort!r}")
+    if effort not in EFFORTS:
+        raise UserError(f"effort: expected one of {', '.join(EFFORTS)}, got {effort!r}")
     return effort if bodies == "short" else _EFFORT.format(effort)
 
 
@@ -53,7 +55,7 @@ def tools_body(tools: Sequence[Tool], bodies: Bodies, *, late: bool = False) -> 
             f"{tool.name}({','.join(tool.parameters.get('properties') or ())})" for tool in tools
         )
     declarations = [tool_to_openai(tool) for tool in tools]
-    return (_LATE_TOOLS if late else _TOOLS).format(_compact(declarations))
+    return (LATE_TOOLS_BODY if late else TOOLS_BODY).format(_compact(declarations))
 
 
 def tool_choice_body(choice: str | None, bodies: Bodies) -> str | None:
@@ -72,10 +74,7 @@ def response_format_body(wanted: ResponseFormat | None, bodies: Bodies) -> str |
         case "json_object":
             return "json" if bodies == "short" else _RESPONSE_FORMAT.format(kind)
         case "json_schema":
-            schema = request.get("json_schema")
-            # Clients wrap the schema under either key, or not at all.
-            if isinstance(schema, Mapping):
-                schema = schema.get("schema", schema.get("json_schema", schema))
+            schema = wrapped_schema(request)
             if bodies == "short":
                 return _compact(schema)
             return _RESPONSE_FORMAT.format(kind) + _SCHEMA.format(_compact(schema))

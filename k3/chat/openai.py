@@ -4,7 +4,7 @@ import base64
 import json
 import math
 import reprlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
 from k3.chat.images import png_bytes, read_image
@@ -12,6 +12,7 @@ from k3.errors import UserError
 from k3.records.message import Image, Message, Role, Tool, ToolCall
 
 Schema = Mapping[str, Any]
+ImageReader = Callable[[bytes], Image]
 
 JSON_TYPES = ("string", "number", "boolean", "null", "object", "array")
 SCHEMA_NOTES = {"type", "title", "description", "default", "examples", "$schema"}
@@ -43,7 +44,8 @@ def schema_variants(schema: Schema, root: Schema) -> Iterator[tuple[str, Schema]
             yield from schema_variants(target, root)
     elif said == {"anyOf"} and "type" not in schema:
         for choice in schema["anyOf"]:
-            yield from schema_variants(choice, root)
+            if choice is not False:
+                yield from schema_variants({} if choice is True else choice, root)
     else:
         listed = schema.get("enum", [schema["const"]] if "const" in schema else None)
         given = schema.get("type", JSON_TYPES)
@@ -100,15 +102,25 @@ _ROLES: dict[str, Role] = {
 _KINDS = {str: "a string", list: "a list", dict: "an object"}
 
 
-def messages_from_openai(messages: object, place: str = "messages") -> list[Message]:
+def messages_from_openai(
+    messages: object, place: str = "messages", read: ImageReader = read_image
+) -> list[Message]:
     """An error starts with the path to the mistake, such as `messages[2].content[0].text`."""
     entries = _required(messages, list, place)
-    return [_message(entry, f"{place}[{index}]") for index, entry in enumerate(entries)]
+    return [_message(entry, f"{place}[{index}]", read) for index, entry in enumerate(entries)]
 
 
 def tools_from_openai(tools: object, place: str = "tools") -> list[Tool]:
     entries = _optional(tools, list, place)
     return [_tool(entry, f"{place}[{index}]") for index, entry in enumerate(entries)]
+
+
+def wrapped_schema(response_format: Mapping[str, Any]) -> object:
+    """Clients wrap it under either key, or not at all."""
+    schema = response_format.get("json_schema")
+    if isinstance(schema, Mapping):
+        return schema.get("schema", schema.get("json_schema", schema))
+    return schema
 
 
 def message_to_openai(message: Message) -> dict[str, Any]:
@@ -134,7 +146,7 @@ def tool_to_openai(tool: Tool) -> dict[str, Any]:
     return {"type": "function", "function": function}
 
 
-def _message(entry: object, place: str) -> Message:
+def _message(entry: object, place: str, read: ImageReader) -> Message:
     fields = _required(entry, dict, place)
 
     def text(*keys: str) -> str:
@@ -145,7 +157,7 @@ def _message(entry: object, place: str) -> Message:
         raise _mistake(f"{place}.role", f"one of {', '.join(_ROLES)}", fields.get("role"))
     message = Message(
         role,
-        _content(fields.get("content"), f"{place}.content"),
+        _content(fields.get("content"), f"{place}.content", read),
         thinking=text("reasoning_content", "reasoning"),
         tool_calls=_calls(fields, place),
         name=(text("tool", "name") if role == "tool" else text("name")) or None,
@@ -159,15 +171,15 @@ def _message(entry: object, place: str) -> Message:
     return message
 
 
-def _content(content: object, place: str) -> str | tuple[str | Image, ...]:
+def _content(content: object, place: str, read: ImageReader) -> str | tuple[str | Image, ...]:
     if content is None or isinstance(content, str):
         return content or ""
     if not isinstance(content, list):
         raise _mistake(place, "a string, a list of parts or null", content)
-    return tuple(_part(part, f"{place}[{index}]") for index, part in enumerate(content))
+    return tuple(_part(part, f"{place}[{index}]", read) for index, part in enumerate(content))
 
 
-def _part(part: object, place: str) -> str | Image:
+def _part(part: object, place: str, read: ImageReader) -> str | Image:
     fields = _required(part, dict, place)
     match kind := fields.get("type"):
         case "text":
@@ -175,17 +187,17 @@ def _part(part: object, place: str) -> str | Image:
         case "image_url" | "image":
             source, place = fields.get(kind), f"{place}.{kind}"
             url = source.get("url") if isinstance(source, dict) else source
-            return _image(_required(url, str, place), place)
+            return _image(_required(url, str, place), place, read)
     raise _mistake(f"{place}.type", "text or image_url", kind)
 
 
-def _image(url: str, place: str) -> Image:
+def _image(url: str, place: str, read: ImageReader) -> Image:
     """A request must not be able to make this process open a file or an address."""
     header, _, payload = url.partition(",")
     if not (header.startswith("data:") and header.endswith(";base64")):
         raise _mistake(place, "a data:…;base64, URL (nothing is fetched)", url)
     try:
-        return read_image(base64.b64decode("".join(payload.split()), validate=True))
+        return read(base64.b64decode("".join(payload.split()), validate=True))
     except ValueError as error:
         raise UserError(f"{place}: not base64: {error}") from None
     except UserError as error:

@@ -22,7 +22,7 @@ _ANCHOR = re.compile("\ufdd1(\\d+)\ufdee")
 
 
 class TemplateRenderer(Renderer):
-    """A template has no words for `tool_choice` or `response_format`: a server enforces them."""
+    """A template has no words for a required call or a `response_format`: grammars see to them."""
 
     tokenizer: TransformersTokenizer
     default_effort = None
@@ -67,6 +67,7 @@ class TemplateRenderer(Renderer):
         response_format: ResponseFormat | None = None,
         untrained: Collection[int] = (),
     ) -> Rendered:
+        tools = () if tool_choice == "none" else tools
         tokens, replies = self._tokenise(messages, tools, prompt, thinking, effort)
         mask = [False] * len(tokens)
         for turn, reply in enumerate(replies):

@@ -5,9 +5,9 @@ import json
 import logging
 import secrets
 import time
-from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import aclosing
+from contextlib import aclosing, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from importlib.resources import files
@@ -16,15 +16,14 @@ from ipaddress import ip_address
 from aiohttp import web
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
-from k3.chat import ReplyParser
 from k3.errors import UserError
-from k3.serve import plans as images
-from k3.serve.plans import ApiError, Body, ChatBody, ChoicePlan, Planner, TextBody
+from k3.serve.metrics import Metrics
+from k3.serve.plans import ChoicePlan, Planner
 from k3.serve.replica import ReplicaRouter
+from k3.serve.requests import ApiError, Body, ChatBody, TextBody, image_sources, inline_images
 from k3.serve.responses import (
     Choice,
     Json,
-    Metrics,
     Piece,
     ReplyReader,
     Responses,
@@ -36,7 +35,9 @@ PAGE = {"/": "index.html", "/chat.js": "chat.js", "/chat.css": "chat.css"}
 MEDIA = {"html": "text/html", "js": "text/javascript", "css": "text/css"}
 POLICY = "default-src 'self'; img-src data:; frame-ancestors 'none'; form-action 'none'"
 SMALL_BYTES = 4096
-"""A larger body, or one with an image, is tokenised off the event loop."""
+"""A larger body, or one with an image or a grammar, is planned off the event loop."""
+HELD_IMAGE_TOKENS = 32_768
+"""Of all open requests together: 300 MB once decoded. One request alone may hold more."""
 
 log = logging.getLogger(__name__)
 
@@ -54,9 +55,12 @@ class Access:
 class Api:
     def __init__(self, router: ReplicaRouter, planner: Planner, access: Access) -> None:
         self.router, self.planner, self.access = router, planner, access
-        self.metrics, self.tokenizer = Metrics(router), planner.chat.tokenizer
+        self.metrics = Metrics(router)
         self._most_bytes = planner.config.body_mb * 2**20
         self._planning = ThreadPoolExecutor(2, "k3-planning")
+        # An image may take hundreds of megabytes until it is scaled down, so one does at a time.
+        self._decoding = ThreadPoolExecutor(1, "k3-images")
+        self._image_tokens = 0
         self._created = int(time.time())
 
     def application(self) -> web.Application:
@@ -84,6 +88,8 @@ class Api:
         except Exception as error:
             refusal = self._refusal(error, request)
             response = web.json_response(refusal.body, status=(status := refusal.status))
+            # Its frames hold the body, in a cycle that only a full collection would find.
+            error.__traceback__ = None
         finally:
             resource = request.match_info.route.resource
             self.metrics.requests.labels(resource.canonical if resource else "other", status).inc()
@@ -123,24 +129,35 @@ class Api:
     async def _chat(self, request: web.Request) -> web.StreamResponse:
         started, body = time.monotonic(), ChatBody.read(raw := await request.read())
         self._require_model(body.model)
-        await images.inline(body.messages, self.access.image_hosts, self._most_bytes)
-        small = len(raw) <= SMALL_BYTES and not images.sources(body.messages)
-        plans = await self._plan(partial(self.planner.for_chat, body), small)
-        most = 0 if body.tool_choice == "none" else None if body.parallel_tool_calls else 1
-        if isinstance(body.tool_choice, dict):
-            most = 1
-        parsers = (ReplyParser(self.tokenizer, plan.thinking) for plan in plans)
-        readers = [ReplyReader(self.tokenizer, p, body.stops, body.logprobs, most) for p in parsers]
-        return await self._answer(request, body, plans, readers, started)
+        await inline_images(body.messages, self.access.image_hosts, self._most_bytes)
+        plain = not (body.tools or body.response_format or image_sources(body.messages))
+        plans = await self._plan(
+            partial(self.planner.for_chat, body), plain and len(raw) <= SMALL_BYTES
+        )
+        with self._holding(plans[0].image_tokens):
+            if plans[0].image_tokens:
+                decoded = self._decoding.submit(self.planner.for_chat, body, decode=True)
+                plans = await asyncio.wrap_future(decoded)
+            return await self._answer(request, body, plans, body.logprobs, started)
+
+    @contextmanager
+    def _holding(self, image_tokens: int) -> Iterator[None]:
+        held = self._image_tokens
+        if image_tokens and held and held + image_tokens > HELD_IMAGE_TOKENS:
+            message = "too many images are waiting; try again soon"
+            raise ApiError(429, message, code="rate_limit_exceeded")
+        self._image_tokens += image_tokens
+        try:
+            yield
+        finally:
+            self._image_tokens -= image_tokens
 
     async def _text(self, request: web.Request) -> web.StreamResponse:
         started, body = time.monotonic(), TextBody.read(raw := await request.read())
         self._require_model(body.model)
-        plans = await self._plan(partial(self.planner.for_text, body), len(raw) <= SMALL_BYTES)
-        readers = [
-            ReplyReader(self.tokenizer, None, body.stops, body.logprobs is not None) for _ in plans
-        ]
-        return await self._answer(request, body, plans, readers, started)
+        small = len(raw) <= SMALL_BYTES and not body.response_format
+        plans = await self._plan(partial(self.planner.for_text, body), small)
+        return await self._answer(request, body, plans, body.logprobs is not None, started)
 
     async def _plan(self, work: Callable[[], list[ChoicePlan]], small: bool) -> list[ChoicePlan]:
         return work() if small else await asyncio.wrap_future(self._planning.submit(work))
@@ -150,13 +167,13 @@ class Api:
         request: web.Request,
         body: Body,
         plans: list[ChoicePlan],
-        readers: list[ReplyReader],
+        scores: bool,
         started: float,
     ) -> web.StreamResponse:
-        live = body.stream or bool(body.stops) or bool(readers[0].most_calls)
-        choices = [Choice(*pair, live) for pair in zip(plans, readers, strict=True)]
-        chat, scores = isinstance(body, ChatBody), readers[0].scores
-        responses = Responses(self.access.name, self.tokenizer, chat=chat, scores=scores)
+        chat, rules = self.planner.chat, plans[0].rules
+        live = body.stream or bool(body.stops) or bool(rules and rules.most_calls)
+        choices = [Choice(p, ReplyReader(chat, rules, body.stops, scores), live) for p in plans]
+        responses = Responses(self.access.name, chat.tokenizer, chat=bool(rules), scores=scores)
         async with aclosing(merged(choices, self.router, self.metrics, started)) as pieces:
             if not body.stream:
                 wholes = [Piece() for _ in choices]
@@ -193,6 +210,7 @@ class Api:
         except Exception as error:
             refusal = self._refusal(error, request)
             response.outcome = refusal.status
+            error.__traceback__ = None
             await response.send(refusal.body)
         return response
 
@@ -212,7 +230,7 @@ class Api:
         return web.json_response(model if name else {"object": "list", "data": [model]})
 
     async def _health(self, request: web.Request) -> web.Response:
-        up = [replica.up.is_set() for replica in self.router.replicas.values()]
+        up = [replica.healthy for replica in self.router.replicas.values()]
         state = "ok" if all(up) else "degraded" if any(up) else "down"
         document = {"status": state, "replicas": len(up), "up": sum(up)}
         return web.json_response(document, status=200 if any(up) else 503)

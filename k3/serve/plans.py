@@ -1,214 +1,46 @@
 """From a request's body to what the engine is asked, within the server's limits."""
 
-import base64
-import io
 import json
 import secrets
-from collections.abc import Collection, Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from itertools import takewhile
-from typing import Annotated, Any, Literal, Self
+from functools import partial
+from itertools import compress, takewhile
+from typing import Any
 
-import aiohttp
-import PIL.Image
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
-from yarl import URL
+from llguidance import LLMatcher
 
-from k3.chat import Renderer, messages_from_openai, text_pieces, tools_from_openai
-from k3.chat.images import MAX_PIXELS, patchify
-from k3.config.compute import ServeConfig
+from k3.chat import Renderer, TemplateRenderer, messages_from_openai, tools_from_openai
+from k3.chat.grammar import OBJECT, Demands, is_strict, json_grammar, reply_grammar
+from k3.chat.images import MAX_PIXELS, blank_image, patchify, read_image, token_count
+from k3.chat.markup import EFFORT_ALIASES
+from k3.chat.openai import Schema, wrapped_schema
+from k3.chat.tokenizer import encodable
+from k3.config.compute import Compute, ServeConfig
 from k3.infer.engine import Request, Sampling
-from k3.records.message import Message, Tool, ToolCall
+from k3.infer.steering import LIMITS, Steering
+from k3.records.message import Image, Message, Tool
 from k3.seeds import derive
-
-# A refusal, in OpenAI's shape.
-
-_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
-
-
-class ApiError(Exception):
-    def __init__(
-        self, status: int, message: str, *, param: str | None = None, code: str | None = None
-    ) -> None:
-        super().__init__(message)
-        self.status = status
-        kind = _TYPES.get(status, "invalid_request_error" if status < 500 else "server_error")
-        self.body = {"error": {"message": message, "type": kind, "param": param, "code": code}}
-
-
-# The images in a request: how many, how large, and from where.
-
-MAX_IMAGES = 32
-FETCH_SECONDS = 10
-FORMATS = ("PNG", "JPEG", "GIF", "WEBP", "BMP", "TIFF")
-
-
-def sources(messages: list[Any]) -> list[tuple[dict[str, Any], str]]:
-    """Each image's part and URL. What is malformed is left for the reader of messages to word."""
-
-    def found() -> Iterator[tuple[dict[str, Any], str]]:
-        for message in messages:
-            content = message.get("content") if isinstance(message, dict) else None
-            for part in content if isinstance(content, list) else ():
-                if isinstance(part, dict) and part.get("type") in ("image_url", "image"):
-                    source = part.get(part["type"])
-                    url = source.get("url") if isinstance(source, dict) else source
-                    if isinstance(url, str):
-                        yield part, url
-
-    if len(images := list(found())) > MAX_IMAGES:
-        raise ApiError(400, f"messages: more than {MAX_IMAGES} images", param="messages")
-    return images
-
-
-def require_small(messages: list[Any]) -> None:
-    """Goes by the headers, since a few kilobytes can unpack to gigabytes."""
-    pixels = 0
-    for _, url in sources(messages):
-        # The reader of messages refuses a damaged file, with its place.
-        with suppress(Exception):
-            content = io.BytesIO(base64.b64decode(url.partition(",")[2]))
-            with PIL.Image.open(content, formats=FORMATS) as opened:
-                pixels += opened.width * opened.height
-    if pixels > MAX_PIXELS:
-        message = f"messages: the images have {pixels:,} pixels; the limit is {MAX_PIXELS:,}"
-        raise ApiError(400, message, param="messages")
-
-
-async def inline(messages: list[Any], hosts: Collection[str], most_bytes: int) -> None:
-    """Replaces addresses on the allowed hosts by data URLs. A redirect is never followed."""
-    for part, address in sources(messages):
-        if address.startswith("data:"):
-            continue
-        content = await _fetch(_allowed(address, hosts), most_bytes)
-        most_bytes -= len(content)
-        part[part["type"]] = "data:image/*;base64," + base64.b64encode(content).decode()
-
-
-def _allowed(address: str, hosts: Collection[str]) -> URL:
-    with suppress(ValueError):
-        url = URL(address)
-        if url.scheme in ("http", "https") and url.host_port_subcomponent in hosts:
-            return url
-    message = "messages: this server does not fetch that address; send a data:…;base64, URL"
-    raise ApiError(400, message, param="messages", code="invalid_image_url")
-
-
-async def _fetch(url: URL, most_bytes: int) -> bytes:
-    content = bytearray()
-    try:
-        timeout = aiohttp.ClientTimeout(FETCH_SECONDS)
-        async with aiohttp.request("GET", url, allow_redirects=False, timeout=timeout) as response:
-            if response.status != 200:
-                raise ValueError(f"the status is {response.status}")
-            async for chunk in response.content.iter_any():
-                content += chunk
-                if len(content) > most_bytes:
-                    raise ValueError("the images are larger than a request may be")
-    except (aiohttp.ClientError, TimeoutError, ValueError) as error:
-        message = f"messages: cannot fetch an image from {url.host}: {str(error) or 'no answer'}"
-        raise ApiError(400, message, param="messages", code="invalid_image_url") from None
-    return bytes(content)
-
-
-# The bodies of requests. A field that would change the output and is not built is refused.
-
-MAX_CHOICES = 16
-MAX_MESSAGES = 4096
-MAX_TOOLS = 128
-
-Stop = Annotated[str, Field(min_length=1, max_length=256)]
-
-_UNBUILT: dict[str, object] = {
-    "frequency_penalty": 0,
-    "presence_penalty": 0,
-    "repetition_penalty": 1,
-    "min_p": 0,
-    "logit_bias": {},
-    "best_of": 1,
-    "echo": False,
-    "suffix": "",
-    "functions": [],
-    "function_call": None,
-    "modalities": ["text"],
-    "audio": None,
-}
-"""Each with the one value that is accepted, because it asks for nothing."""
-
-
-class _Strict(BaseModel):
-    model_config = ConfigDict(strict=True, allow_inf_nan=False)
-
-
-class StreamOptions(_Strict):
-    include_usage: bool | None = False
-
-
-class Body(_Strict):
-    model: str | None = None
-    max_tokens: int | None = Field(None, ge=1)
-    temperature: float = Field(1.0, ge=0, le=2)
-    top_p: float = Field(1.0, ge=0, le=1)
-    top_k: int = Field(0, ge=-1, lt=2**31)
-    n: int = Field(1, ge=1, le=MAX_CHOICES)
-    seed: int | None = None
-    stop: Stop | Annotated[list[Stop], Field(max_length=16)] = []
-    stream: bool = False
-    stream_options: StreamOptions = StreamOptions()
-    prompt_cache_key: str | None = None
-
-    @property
-    def stops(self) -> list[str]:
-        return [self.stop] if isinstance(self.stop, str) else self.stop
-
-    @classmethod
-    def read(cls, raw: bytes) -> Self:
-        try:
-            fields = json.loads(raw)
-        except (ValueError, RecursionError) as error:
-            raise ApiError(400, f"the body is not JSON: {error}") from None
-        if not isinstance(fields, dict):
-            raise ApiError(400, "the body must be a JSON object")
-        fields = {key: value for key, value in fields.items() if value is not None}
-        for key, neutral in _UNBUILT.items():
-            if fields.get(key, neutral) != neutral:
-                message = f"{key}: this server does not implement it; leave it out"
-                raise ApiError(400, message, param=key, code="unsupported_parameter")
-        try:
-            return cls.model_validate(fields)
-        except ValidationError as error:
-            faults = error.errors(include_input=False, include_url=False)
-            # Of a union's complaints, the one that is not about the type says the most.
-            fault = min(faults, key=lambda fault: fault["type"].endswith("_type"))
-            key = str(fault["loc"][0]) if fault["loc"] else "body"
-            raise ApiError(400, f"{key}: {fault['msg']}", param=key) from None
-
-
-class ChatBody(Body):
-    messages: list[Any] = Field(min_length=1, max_length=MAX_MESSAGES)
-    max_completion_tokens: int | None = Field(None, ge=1)
-    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] = "max"
-    tools: list[Any] = Field([], max_length=MAX_TOOLS)
-    tool_choice: Literal["auto", "none", "required"] | dict[str, Any] = "auto"
-    parallel_tool_calls: bool = True
-    response_format: dict[str, Any] | None = None
-    logprobs: bool = False
-    top_logprobs: int = Field(0, ge=0, le=20)
-
-
-class TextBody(Body):
-    prompt: Any
-    """Text or token ids, or a list of either."""
-    max_tokens: int | None = Field(16, ge=1)
-    logprobs: int | None = Field(None, ge=0, le=20)
-
+from k3.serve.requests import MAX_CHOICES, ApiError, Body, ChatBody, TextBody
 
 CHARACTERS_A_TOKEN = 16
 """Text beyond so many characters for each allowed token is refused without being tokenised."""
 OPENING_TOKENS = 256
 """Plain prompts that agree this far are routed as one conversation."""
-EFFORTS = {"minimal": "low", "medium": "high", "xhigh": "max"}
+MAX_PROMPT_SCORES = 2**18
+"""Log-probabilities of a request's prompts. More would hold others up while they became JSON."""
+
+
+@dataclass(frozen=True)
+class ReplyRules:
+    """How the tokens of a chat's reply are read."""
+
+    thinking: bool
+    tools: Sequence[Tool]
+    """Those that may be called."""
+    most_calls: int | None
+    begun: list[int] = field(default_factory=list)
+    """Tokens that take a parser into the content, for a reply that the client has begun."""
 
 
 @dataclass(frozen=True)
@@ -217,42 +49,53 @@ class ChoicePlan:
 
     request: Request
     sampling: Sampling
+    steering: Steering | None
     conversation: int
-    thinking: bool = False
-    forced: list[int] = field(default_factory=list)
-    """Tokens that take the model from the end of its thinking into a tool call."""
+    rules: ReplyRules | None = None
+    """None for plain text."""
+    echo: str | None = None
+    """The prompt, if the response is to start with it."""
+    writes: bool = True
+    image_tokens: int = 0
+    """Of every frame: a measure of the memory that the images take once they are decoded."""
 
 
 @dataclass(frozen=True)
 class Planner:
     chat: Renderer
-    config: ServeConfig
+    compute: Compute
+    takes_images: bool
 
-    def for_chat(self, body: ChatBody) -> list[ChoicePlan]:
-        require_small(body.messages)
-        messages, tools = messages_from_openai(body.messages), tools_from_openai(body.tools)
-        thinking = body.reasoning_effort != "none"
-        names = _callable(body, [*tools, *(tool for m in messages for tool in m.tools)])
-        settings: dict[str, Any] = {
-            "tools": tools,
-            "effort": EFFORTS.get(body.reasoning_effort, body.reasoning_effort),
-            "thinking": thinking,
-            "tool_choice": "required" if names else body.tool_choice,
-            "response_format": body.response_format,
-        }
-        self._require_few(sum(map(len, text_pieces(messages, **settings))), "messages")
-        prompt = self.chat.render(messages, **settings)
-        request = self._request(body.max_completion_tokens or body.max_tokens, prompt.tokens)
-        request = replace(request, pictures=[patchify(image) for image in prompt.images])
+    @property
+    def config(self) -> ServeConfig:
+        return self.compute.engine.serve
+
+    def for_chat(self, body: ChatBody, *, decode: bool = False) -> list[ChoicePlan]:
+        """Without `decode`, blanks stand for the images: enough to check and to size a request."""
         if body.top_logprobs and not body.logprobs:
             raise ApiError(400, "top_logprobs: set logprobs to true as well", param="top_logprobs")
+        read = partial(read_image, max_tokens=self.config.image_tokens)
+        messages = messages_from_openai(body.messages, read=read) if decode else self._blanks(body)
+        tools, options = tools_from_openai(body.tools), [body.tools, body.response_format]
+        self._require_few(sum(map(_characters, messages)) + len(json.dumps(options)), "messages")
+        demands = _demands(body, [*tools, *(tool for m in messages for tool in m.tools)])
+        wanted = body.max_completion_tokens or body.max_tokens
+        request = self._request(wanted, self._prompt(body, messages, tools, demands))
+        grammar = self._grammar(body, demands)
+        steering = self._steering(body, len(request.tokens), grammar)
+        images = [image for message in messages for image in message.images]
+        held = sum(token_count(image) * len(image.frames) for image in images)
+        if decode:
+            request = replace(request, pictures=[patchify(image) for image in images])
+
+        begun = self._begun(body.thinking) if body.continue_final_message else []
+        rules = ReplyRules(body.thinking, demands.tools, None if demands.parallel else 1, begun)
         # Later turns repeat the first one, so they reach the replica that has its cache.
         opening = len(list(takewhile(lambda message: message.role != "user", messages))) + 1
         conversation = derive(body.prompt_cache_key or json.dumps(body.messages[:opening]))
-        forced = self._opening_of_call(names, thinking) if names else []
         return [
-            ChoicePlan(request, sampling, conversation, thinking, forced)
-            for sampling in self._samplings(body, body.top_logprobs)
+            ChoicePlan(request, sampling, steering, conversation, rules, image_tokens=held)
+            for sampling in self._samplings(body, self.chat.stop_ids, body.top_logprobs)
         ]
 
     def for_text(self, body: TextBody) -> list[ChoicePlan]:
@@ -261,22 +104,122 @@ class Planner:
         prompts = prompt if several else [prompt]
         if len(prompts) * body.n > MAX_CHOICES:
             raise ApiError(400, f"prompt: at most {MAX_CHOICES} choices in all", param="prompt")
-        plans = []
-        for tokens in map(self._tokens, prompts):
-            request = self._request(body.max_tokens, tokens, "prompt")
+        if not (writes := body.max_tokens != 0) and not body.echo:
+            raise ApiError(400, "max_tokens: 0 needs echo", param="max_tokens")
+        self._require_few(len(json.dumps(body.response_format)), "response_format")
+        schema = _schema(body.response_format)
+        grammar = None if schema is None else _valid(json_grammar(schema), "response_format")
+        plans, scored = [], body.echo and body.logprobs is not None
+        stops = (*self.chat.stop_ids, self.chat.tokenizer.eos)
+        for prompt in prompts:
+            tokens = self._tokens(prompt)
+            request = self._request(body.max_tokens if writes else 1, tokens, "prompt")
+            steering = self._steering(body, len(tokens), grammar)
             conversation = derive(body.prompt_cache_key or str(tokens[:OPENING_TOKENS]))
-            plans += [
-                ChoicePlan(request, s, conversation) for s in self._samplings(body, body.logprobs)
-            ]
+            echo = None
+            if body.echo:
+                echo = prompt if isinstance(prompt, str) else self.chat.decode(tokens)
+            for sampling in self._samplings(body, stops, body.logprobs, score_prompt=scored):
+                plans.append(
+                    ChoicePlan(request, sampling, steering, conversation, None, echo, writes)
+                )
+        scores = sum(len(plan.request.tokens) for plan in plans) * (1 + (body.logprobs or 0))
+        if scored and scores > MAX_PROMPT_SCORES:
+            message = f"logprobs: echo would give {scores:,}; the limit is {MAX_PROMPT_SCORES:,}"
+            raise ApiError(400, message, param="logprobs")
         return plans
 
+    def _blanks(self, body: ChatBody) -> list[Message]:
+        pixels = 0
+
+        def blank(content: bytes) -> Image:
+            nonlocal pixels
+            if not self.takes_images:
+                raise ApiError(400, "messages: this model takes no images", param="messages")
+            image, own = blank_image(content, self.config.image_tokens)
+            pixels += own
+            return image
+
+        messages = messages_from_openai(body.messages, read=blank)
+        if pixels > MAX_PIXELS:
+            message = f"messages: the images have {pixels:,} pixels; the limit is {MAX_PIXELS:,}"
+            raise ApiError(400, message, param="messages")
+        return messages
+
+    def _prompt(
+        self, body: ChatBody, messages: Sequence[Message], tools: Sequence[Tool], demands: Demands
+    ) -> list[int]:
+        effort = body.reasoning_effort or self.chat.default_effort
+        render = partial(
+            self.chat.render,
+            tools=tools,
+            effort=effort and EFFORT_ALIASES.get(effort, effort),
+            thinking=body.thinking,
+        )
+        if body.add_generation_prompt == body.continue_final_message:
+            message = "set one of add_generation_prompt and continue_final_message, and one only"
+            raise ApiError(400, message, param="add_generation_prompt")
+        if not body.continue_final_message:
+            choice = "required" if demands.required else str(body.tool_choice)
+            return render(messages, tool_choice=choice, response_format=body.response_format).tokens
+        *history, last = messages
+        if last.role != "assistant" or last.tool_calls or last.images or demands.binding:
+            message = (
+                "continue_final_message: it needs a last message of the assistant's that is text, "
+                "and goes with no enforced format or tool"
+            )
+            raise ApiError(400, message, param="continue_final_message")
+        # Two renderings part where the text ends, whatever a format closes it with.
+        both = ([*history, replace(last, content=last.text + end)] for end in "\x01\x02")
+        return _common_start(*(render(said, prompt=False).tokens for said in both))
+
+    def _begun(self, thinking: bool) -> list[int]:
+        def sampled(end: str) -> list[int]:
+            said = [Message("user", "?"), Message("assistant", f"So{end}", "So")]
+            shown = self.chat.render(said, thinking=thinking, prompt=False)
+            return list(compress(shown.tokens, shown.mask))
+
+        return _common_start(sampled("\x01"), sampled("\x02"))
+
+    def _grammar(self, body: ChatBody, demands: Demands) -> str | None:
+        """Without one, a call of a tool that was not declared is still dropped."""
+        param = "tools" if demands.schema is None else "response_format"
+        optional = body.continue_final_message or self.compute.engine.name != "builtin"
+        if not demands.binding and (optional or not demands.tools):
+            return None
+        for tool in filter(is_strict, demands.tools):
+            _valid(json_grammar(tool.parameters), "tools", f"{tool.name}: ")
+        grammar = reply_grammar(self.chat, demands, body.thinking, bool(body.reasoning_effort))
+        if grammar is None and demands.binding:
+            message = "tools: nothing can be enforced on this model's form of a tool call"
+            raise ApiError(400, message, param="tools")
+        return grammar and _valid(grammar, param)
+
+    def _steering(self, body: Body, start: int, grammar: str | None) -> Steering | None:
+        bias = {int(token): value for token, value in body.logit_bias.items()}
+        if max(bias, default=0) >= (size := self.chat.tokenizer.vocab_size):
+            raise ApiError(400, f"logit_bias: token ids are below {size}", param="logit_bias")
+        steering = Steering(
+            start,
+            body.presence_penalty,
+            body.frequency_penalty,
+            body.repetition_penalty,
+            body.min_p,
+            bias,
+            grammar,
+        )
+        return None if steering == Steering(start) else steering
+
     def _tokens(self, prompt: object) -> list[int]:
-        tokenizer = self.chat.tokenizer
+        chat = self.chat
         if isinstance(prompt, str | list):
             self._require_few(len(prompt), "prompt")
         if isinstance(prompt, str):
-            return tokenizer.encode(prompt) or [tokenizer.bos]
-        ids = range(tokenizer.vocab_size)
+            encode = (
+                chat.tokenizer.encode_raw if isinstance(chat, TemplateRenderer) else chat.encode
+            )
+            return encode(prompt) or [chat.tokenizer.bos]
+        ids = range(chat.tokenizer.vocab_size)
         if isinstance(prompt, list) and all(
             type(token) is int and token in ids for token in prompt
         ):
@@ -298,41 +241,60 @@ class Planner:
             raise ApiError(400, message, param="max_tokens")
         return Request(tokens, wanted or self.config.max_tokens)
 
-    def _samplings(self, body: Body, alternatives: int | None) -> list[Sampling]:
+    def _samplings(
+        self, body: Body, stops: Sequence[int], top: int | None, *, score_prompt: bool = False
+    ) -> list[Sampling]:
         seed = secrets.randbits(63) if body.seed is None else body.seed
         return [
             Sampling(
-                self.chat.stop_ids,
+                stops,
                 body.temperature,
                 derive(seed, choice),
                 top_p=body.top_p,
                 top_k=max(0, body.top_k),
-                alternatives=alternatives or 0,
+                alternatives=top or 0,
+                score_prompt=score_prompt,
             )
             for choice in range(body.n)
         ]
 
-    def _opening_of_call(self, names: Sequence[str], thinking: bool) -> list[int]:
-        """The tokens with which a call to any of `names` starts, after an empty thought."""
-        openings, ids = [], self.chat.tokenizer
-        for name in names:
-            message = Message("assistant", tool_calls=(ToolCall(name, {}),))
-            whole = self.chat.render([message], effort=None, thinking=thinking, prompt=False)
-            tokens = whole.tokens[whole.mask.index(True) :]
-            call = len(tokens) - tokens[::-1].index(ids.open)
-            openings.append(tokens[: tokens.index(ids.sep, call) + 1])
-        columns = zip(*openings, strict=False)
-        return [column[0] for column in takewhile(lambda column: len(set(column)) == 1, columns)]
+
+def _characters(message: Message) -> int:
+    rest = (message.name, message.tool_calls, message.tools)
+    return len(message.text) + len(message.thinking) + sum(len(str(part)) for part in rest if part)
 
 
-def _callable(body: ChatBody, tools: Sequence[Tool]) -> list[str]:
-    """The tools of which one must be called; none if the model is free."""
-    choice, names = body.tool_choice, [tool.name for tool in tools]
+def _demands(body: ChatBody, tools: Sequence[Tool]) -> Demands:
+    choice, schema = body.tool_choice, _schema(body.response_format)
+    if choice in ("none", "auto"):
+        return Demands(() if choice == "none" else tools, False, body.parallel_tool_calls, schema)
     if isinstance(choice, dict):
         function = choice.get("function")
-        names = [n for n in names if isinstance(function, dict) and n == function.get("name")]
-    elif choice != "required":
-        return []
-    if not names:
+        tools = [t for t in tools if isinstance(function, dict) and t.name == function.get("name")]
+    if not tools:
         raise ApiError(400, "tool_choice: it must name a function among tools", param="tool_choice")
-    return names
+    return Demands(tools, True, body.parallel_tool_calls and choice == "required", schema)
+
+
+def _schema(response_format: dict[str, Any] | None) -> Schema | None:
+    match kind := (response_format or {}).get("type"):
+        case None | "text":
+            return None
+        case "json_object":
+            return OBJECT
+        case "json_schema" if isinstance(schema := wrapped_schema(response_format or {}), dict):
+            return schema
+    expected = "a JSON schema" if kind == "json_schema" else "text, json_object or json_schema"
+    raise ApiError(400, f"response_format: expected {expected}", param="response_format")
+
+
+def _valid(grammar: str, param: str, place: str = "") -> str:
+    if error := LLMatcher.validate_grammar(encodable(grammar), limits=LIMITS):
+        cause = error.splitlines()[0][:300]
+        raise ApiError(400, f"{param}: {place}it cannot be enforced: {cause}", param=param)
+    return encodable(grammar)
+
+
+def _common_start(first: list[int], second: list[int]) -> list[int]:
+    pairs = zip(first, second, strict=False)
+    return [token for token, _ in takewhile(lambda pair: pair[0] == pair[1], pairs)]

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import time
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing, suppress
 from dataclasses import replace
@@ -10,14 +11,12 @@ from itertools import count
 from k3.config.compute import Compute, ServeConfig, SizeClass
 from k3.infer.engine import Completion
 from k3.seeds import derive
-from k3.serve.plans import ApiError
+from k3.serve.requests import ApiError
 from k3.serve.worker import Order, Report, WorkerHost
-
-# What one size class of requests may hold of one replica.
 
 
 class Budget:
-    """First come, first served. A request that exceeds the whole budget runs alone."""
+    """What one size class may hold of one replica. A request that exceeds it all runs alone."""
 
     def __init__(self, size: SizeClass, compute: Compute) -> None:
         self.size = size
@@ -59,10 +58,10 @@ class Budget:
             turn.set()
 
 
-# One engine as the server sees it: its budgets, its open requests, and its restarts.
-
 PING_SECONDS = 1.0
 LONGEST_BACKOFF = 30.0
+STALLED_SECONDS = 30.0
+"""A replica whose pass takes longer is not reported as healthy."""
 
 log = logging.getLogger(__name__)
 
@@ -82,9 +81,15 @@ class Replica:
         self._orders: dict[int, Order] = {}
         self._cancelled: list[int] = []
         self._work = asyncio.Event()
+        self._heard = time.monotonic()
+
+    @property
+    def healthy(self) -> bool:
+        return self.up.is_set() and time.monotonic() - self._heard < STALLED_SECONDS
 
     async def start(self) -> None:
         await self.host.start()
+        self._heard = time.monotonic()
         self.up.set()
 
     async def run(self, order: Order, size: int) -> AsyncGenerator[Completion, None]:
@@ -130,6 +135,7 @@ class Replica:
                         await self._work.wait()
             orders, cancelled, self._orders, self._cancelled = self._orders, self._cancelled, {}, []
             self._deliver(await self.host.advance(orders, cancelled))
+            self._heard = time.monotonic()
 
     def _deliver(self, report: Report) -> None:
         for number, piece in report.items():
@@ -158,8 +164,6 @@ class Replica:
                 await asyncio.sleep(pause)
                 pause = min(2 * pause, LONGEST_BACKOFF)
 
-
-# Cache-aware routing: each conversation has a primary replica and a secondary one.
 
 ATTEMPTS = 3
 """A request that outlives no replica may be what kills them."""

@@ -1,4 +1,4 @@
-"""From sampled tokens to OpenAI's JSON, whole or streamed, and the metrics that count them."""
+"""From sampled tokens to OpenAI's JSON, whole or streamed."""
 
 import asyncio
 import codecs
@@ -7,30 +7,25 @@ import math
 import secrets
 import time
 from collections import defaultdict
-from collections.abc import AsyncGenerator, Iterator, Sequence
+from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
-from prometheus_client import CollectorRegistry, Counter, Histogram, Metric, ProcessCollector
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
-from prometheus_client.registry import Collector
-
-from k3.chat import ReplyParser, Tokenizer
+from k3.chat import Renderer, TokenizerLike
 from k3.infer.engine import Completion
 from k3.records.message import ToolCall
-from k3.serve.plans import ChoicePlan
+from k3.serve.metrics import Metrics
+from k3.serve.plans import ChoicePlan, ReplyRules
 from k3.serve.replica import ReplicaRouter
 from k3.serve.worker import Order
-
-# From sampled tokens to what a client is sent: text, thinking, calls and log-probabilities.
 
 
 @dataclass(frozen=True)
 class Scored:
     token: int
-    log_prob: float
+    log_prob: float | None
+    """None for the first token of a prompt."""
     alternatives: dict[int, float]
 
 
@@ -72,63 +67,64 @@ class StopStrings:
 
 
 class ReplyReader:
-    """Reads a chat's reply with `parser`, and plain text without one."""
+    """Reads a chat's reply by its `rules`, and plain text without any."""
 
     def __init__(
-        self,
-        tokenizer: Tokenizer,
-        parser: ReplyParser | None,
-        stops: Sequence[str],
-        scores: bool,
-        most_calls: int | None = None,
+        self, chat: Renderer, rules: ReplyRules | None, stops: Sequence[str], scores: bool
     ) -> None:
-        self.tokenizer, self.parser = tokenizer, parser
-        self.stops, self.scores, self.most_calls = StopStrings(stops), scores, most_calls
+        self.chat, self.rules, self.stops, self.scores = chat, rules, StopStrings(stops), scores
         self.tokens = self.calls = 0
+        self._parser = chat.parser(rules.thinking, rules.tools) if rules else None
+        if rules and self._parser:
+            self._parser.feed(rules.begun)
         self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
         self._unspoken: list[Scored] = []
         """Tokens that made no text yet: a part of a character, or markup."""
 
     @property
     def thinking_tokens(self) -> int:
-        return self.parser.reply().thinking_tokens if self.parser else 0
+        counted = self._parser and self.rules and not self.rules.begun
+        return self._parser.reply().thinking_tokens if self._parser and counted else 0
 
     def read(self, new: Completion) -> Piece:
         """Tokens beyond a stop string, or beyond the last allowed call, are not counted."""
         piece = Piece()
         for index, token in enumerate(new.tokens):
             self.tokens += 1
-            text = self._feed(token, piece)
+            text = self._feed(token, piece, new.finish != "paused" and index + 1 == len(new.tokens))
             if self.scores:
                 likeliest = new.alternatives[index] if new.alternatives else {}
                 self._score(Scored(token, float(new.log_probs[index]), likeliest), text, piece)
             piece.text += self.stops.feed(text) if self.stops.stops else text
-            if self.stops.hit or (self.calls and self.calls == self.most_calls):
+            if self.stops.hit or (self.rules and self.calls == self.rules.most_calls):
                 return self._finish(piece, "stop")
         return self._finish(piece, new.finish) if new.finish != "paused" else piece
 
-    def _feed(self, token: int, piece: Piece) -> str:
-        if self.parser is None:
-            if token == self.tokenizer.end_of_msg or token >= self.tokenizer.vocab_size:
+    def _feed(self, token: int, piece: Piece, final: bool) -> str:
+        if not (self._parser and self.rules):
+            tokenizer = self.chat.tokenizer
+            if token in (*self.chat.stop_ids, tokenizer.eos) or token >= tokenizer.vocab_size:
                 return ""
-            return self._utf8.decode(self.tokenizer.token_bytes[token])
-        delta = self.parser.feed([token])
+            return self._utf8.decode(tokenizer.token_bytes[token])
+        delta = self._parser.feed([token], final)
         if delta.thinking:
             piece.thinking += delta.thinking
             self._unspoken.clear()
-        if self.most_calls != 0:
-            piece.calls += delta.tool_calls
-            self.calls += len(delta.tool_calls)
+        if delta.tool_calls:
+            names = {tool.name for tool in self.rules.tools}
+            calls = [call for call in delta.tool_calls if call.name in names]
+            piece.calls += calls[: self.rules.most_calls]
+            self.calls += len(calls[: self.rules.most_calls])
         return delta.content
 
     def _score(self, scored: Scored, text: str, piece: Piece) -> None:
         """Of a chat, only the tokens of the answer's text are reported."""
-        ordinary = scored.token < self.tokenizer.first_reserved
-        if ordinary or self.parser is None:
+        plain, ordinary = self.rules is None, not self.chat.tokenizer.is_special(scored.token)
+        if ordinary or plain:
             self._unspoken.append(scored)
-        if text or self.parser is None:
+        if text or plain:
             piece.scores += self._unspoken
-        if text or self.parser is None or not ordinary:
+        if text or plain or not ordinary:
             self._unspoken.clear()
 
     def _finish(self, piece: Piece, finish: str) -> Piece:
@@ -136,52 +132,6 @@ class ReplyReader:
             piece.text += self.stops.held + self._utf8.decode(b"", final=True)
         piece.finish = "tool_calls" if self.calls and finish == "stop" else finish
         return piece
-
-
-# Prometheus metrics. No label holds anything that a client wrote.
-
-SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
-
-
-class Metrics(Collector):
-    def __init__(self, router: ReplicaRouter) -> None:
-        self.router, self.registry = router, CollectorRegistry()
-        self.registry.register(self)
-        ProcessCollector(registry=self.registry)
-
-        def counter(name: str, meaning: str, *labels: str) -> Counter:
-            return Counter(f"k3_{name}", meaning, labels, registry=self.registry)
-
-        def histogram(name: str, meaning: str) -> Histogram:
-            return Histogram(
-                f"k3_{name}", meaning, ["size"], registry=self.registry, buckets=SECONDS
-            )
-
-        self.requests = counter(
-            "requests", "By status; 499 is a client that left", "path", "status"
-        )
-        self.tokens = counter("tokens", "Of prompts, cached among those, and written", "kind")
-        self.passes = counter("passes", "Passes of the target model that wrote those tokens")
-        self.first_token = histogram("first_token_seconds", "From a request to its first token")
-        self.duration = histogram("request_seconds", "From a request to its last token")
-
-    def collect(self) -> Iterator[Metric]:
-        up = GaugeMetricFamily("k3_replica_up", "Whether it serves", labels=["replica"])
-        restarts = CounterMetricFamily("k3_replica_restarts", "After failures", labels=["replica"])
-        running, waiting = (
-            GaugeMetricFamily(f"k3_requests_{state}", "By size class", labels=["replica", "size"])
-            for state in ("running", "waiting")
-        )
-        for name, replica in self.router.replicas.items():
-            up.add_metric([name], replica.up.is_set())
-            restarts.add_metric([name], replica.restarts)
-            for budget in replica.budgets:
-                running.add_metric([name, str(budget.size.prompt_tokens)], len(budget.running))
-                waiting.add_metric([name, str(budget.size.prompt_tokens)], len(budget.waiting))
-        yield from (up, restarts, running, waiting)
-
-
-# Runs the choices of one request, and merges their pieces into one stream.
 
 
 @dataclass
@@ -194,45 +144,28 @@ class Choice:
     passes: int = 0
 
     async def pieces(self, router: ReplicaRouter) -> AsyncGenerator[Piece, None]:
-        """A required call is enforced: the model thinks, and is then handed the call's start."""
-        plan, ids = self.plan, self.reader.tokenizer
-        request, given = plan.request, list[int]()
-        if plan.forced and plan.thinking:
-            thought = Order(request, replace(plan.sampling, stop=ids.close), self.live)
-            async with aclosing(self._run(router, thought)) as parts:
-                async for part in parts:
-                    words = [token for token in part.tokens if token < ids.first_reserved]
-                    given += words
-                    yield self._read_given(words, cut=part.finish == "length")
-                    if part.finish == "length":
-                        return
-        if plan.forced:
-            room = request.max_tokens - len(given)
-            yield self._read_given(plan.forced[:room], cut=room <= len(plan.forced))
-            if room <= len(plan.forced):
-                return
-            tokens = [*request.tokens, *given, *plan.forced]
-            request = replace(request, tokens=tokens, max_tokens=room - len(plan.forced))
-        async with aclosing(self._run(router, Order(request, plan.sampling, self.live))) as parts:
+        plan = self.plan
+        order = Order(plan.request, plan.sampling, self.live, plan.steering)
+        async with aclosing(router.generate(order, plan.conversation)) as parts:
             async for part in parts:
+                self.passes = part.passes
+                if self.cached is None:
+                    self.cached = min(part.cached, len(plan.request.tokens))
+                    if plan.echo is not None:
+                        yield self._echo(plan.echo, part.prompt_scores)
+                if not plan.writes:
+                    return
                 yield (piece := self.reader.read(part))
                 if piece.finish:
                     return
 
-    def _read_given(self, tokens: list[int], *, cut: bool) -> Piece:
-        unscored = np.zeros(len(tokens), np.float32)
-        return self.reader.read(
-            Completion(tokens, unscored, "length" if cut else "paused", 0, None, 0)
-        )
-
-    async def _run(self, router: ReplicaRouter, order: Order) -> AsyncGenerator[Completion, None]:
-        before = self.passes
-        async with aclosing(router.generate(order, self.plan.conversation)) as parts:
-            async for part in parts:
-                if self.cached is None:
-                    self.cached = min(part.cached, len(self.plan.request.tokens))
-                self.passes = before + part.passes
-                yield part
+    def _echo(self, text: str, scores: Sequence[dict[int, float]]) -> Piece:
+        piece = Piece(text, finish=None if self.plan.writes else "length")
+        if self.reader.scores:
+            first, *rest = self.plan.request.tokens
+            piece.scores = [Scored(first, None, {})]
+            piece.scores += [Scored(t, own[t], own) for t, own in zip(rest, scores, strict=True)]
+        return piece
 
 
 async def merged(
@@ -273,8 +206,6 @@ async def merged(
             task.cancel()
 
 
-# OpenAI's JSON for a whole response, and for the chunks of a stream.
-
 Json = dict[str, Any]
 LEAST_LOG_PROB = -9999.0
 """What OpenAI reports for a token that is out of the question; JSON has no infinity."""
@@ -283,7 +214,7 @@ LEAST_LOG_PROB = -9999.0
 class Responses:
     """For one request."""
 
-    def __init__(self, model: str, tokenizer: Tokenizer, *, chat: bool, scores: bool) -> None:
+    def __init__(self, model: str, tokenizer: TokenizerLike, *, chat: bool, scores: bool) -> None:
         self.tokenizer, self.chat, self.scores = tokenizer, chat, scores
         identity = f"{'chatcmpl' if chat else 'cmpl'}-{secrets.token_hex(12)}"
         self._head = {"id": identity, "created": int(time.time()), "model": model}
@@ -332,7 +263,7 @@ class Responses:
         return choice | {key: message}
 
     def _chat_scores(self, index: int, piece: Piece) -> Json:
-        def entry(token: int, log_prob: float) -> Json:
+        def entry(token: int, log_prob: float | None) -> Json:
             spelling = {"token": self._text(token), "bytes": list(self._bytes(token))}
             return spelling | {"logprob": _finite(log_prob)}
 
@@ -355,7 +286,8 @@ class Responses:
             "tokens": texts,
             "token_logprobs": [_finite(scored.log_prob) for scored in piece.scores],
             "top_logprobs": [
-                {self._text(t): _finite(p) for t, p in top.items()} for top in likeliest
+                {self._text(t): _finite(p) for t, p in top.items() if p is not None} or None
+                for top in likeliest
             ],
             "text_offset": offsets,
         }
@@ -389,5 +321,7 @@ def _call(call: ToolCall) -> Json:
     return {"id": f"call_{secrets.token_hex(12)}", "type": "function", "function": function}
 
 
-def _finite(log_prob: float) -> float:
+def _finite(log_prob: float | None) -> float | None:
+    if log_prob is None:
+        return None
     return max(log_prob, LEAST_LOG_PROB) if math.isfinite(log_prob) else LEAST_LOG_PROB

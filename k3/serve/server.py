@@ -10,7 +10,8 @@ from pathlib import Path
 import torch
 from aiohttp import web
 
-from k3.chat import Renderer, load_renderer
+from k3.chat import load_renderer
+from k3.checkpoint import hub
 from k3.config.compute import Compute
 from k3.errors import UserError
 from k3.serve.api import Access, Api
@@ -26,14 +27,15 @@ GRACE_SECONDS = 10.0
 @asynccontextmanager
 async def serving(
     hosts: Sequence[WorkerHost],
-    chat: Renderer,
+    folder: Path,
     compute: Compute,
     access: Access,
     listener: socket.socket,
 ) -> AsyncIterator[ReplicaRouter]:
     replicas = [Replica(str(index), host, compute) for index, host in enumerate(hosts)]
     router = ReplicaRouter(replicas, compute.engine.serve)
-    api = Api(router, Planner(chat, compute.engine.serve), access)
+    sees = not hub.is_published(folder) and bool(hub.read_options(folder).get("vision_config"))
+    api = Api(router, Planner(load_renderer(folder), compute, sees), access)
     runner = web.AppRunner(
         api.application(),
         handler_cancellation=True,
@@ -67,14 +69,14 @@ def serve(
     ready: Callable[[], None],
 ) -> None:
     """Until SIGINT or SIGTERM. One replica is a thread of this process, and several are actors."""
-    chat, on_ray = load_renderer(folder), replicas > 1 or compute.ray.address is not None
+    on_ray = replicas > 1 or compute.ray.address is not None
 
     # One core is left to HTTP: the threads of a kernel all wait for one that was set aside.
     threads = compute.threads or max(1, (torch.get_num_threads() - 1) // replicas)
     compute = compute.model_copy(update={"threads": threads})
 
     async def run(hosts: Sequence[WorkerHost]) -> None:
-        async with serving(hosts, chat, compute, access, listener):
+        async with serving(hosts, folder, compute, access, listener):
             stopped = asyncio.Event()
             for number in (signal.SIGINT, signal.SIGTERM):
                 asyncio.get_running_loop().add_signal_handler(number, stopped.set)

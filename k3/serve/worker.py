@@ -9,12 +9,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Protocol
 
+from k3.chat import load_renderer
 from k3.config.compute import Compute
 from k3.errors import UserError
 from k3.infer.engine import Completion, Request, Sampling
 from k3.infer.site import open_served
-
-# An engine that is driven by messages, so that it can sit in a thread or in another process.
+from k3.infer.steering import Steerer, Steering, grammar_vocabulary
 
 SLICE_SECONDS = 0.004
 """The worker looks for new orders so often, or after each pass if that takes longer."""
@@ -28,6 +28,7 @@ class Order:
     sampling: Sampling
     live: bool
     """Whether its tokens are wanted as they come. The first always is."""
+    steering: Steering | None = None
 
 
 Report = dict[int, Completion | UserError]
@@ -38,12 +39,14 @@ Report = dict[int, Completion | UserError]
 class _Progress:
     order: int
     live: bool
+    steerer: Steerer | None
     sent: int = 0
 
 
 class Worker:
     def __init__(self, folder: Path, compute: Compute, draft: bool) -> None:
         self.engine = open_served(folder, compute, draft=draft)
+        self._vocabulary = grammar_vocabulary(load_renderer(folder))
         self._tickets: dict[int, int] = {}
         self._progress: dict[int, _Progress] = {}
         self._streamed = 0.0
@@ -57,8 +60,7 @@ class Worker:
                 self._close(ticket)
         for number, order in orders.items():
             try:
-                ticket = self._tickets[number] = self.engine.submit(order.request, order.sampling)
-                self._progress[ticket] = _Progress(number, order.live)
+                self._open(number, order)
             except UserError as refusal:
                 report[number] = refusal
         deadline = time.monotonic() + SLICE_SECONDS
@@ -66,8 +68,20 @@ class Worker:
             for ticket, whole in self.engine.step().items():
                 progress = self._close(ticket)
                 report[progress.order] = _from(whole, progress.sent)
+                if progress.steerer and (error := progress.steerer.error):
+                    report[progress.order] = UserError(f"the format could not be kept to: {error}")
             report |= self._news()
         return report
+
+    def _open(self, number: int, order: Order) -> None:
+        steerer = order.steering and Steerer(
+            order.steering, order.request.tokens, order.sampling.stop_ids, self._vocabulary
+        )
+        ticket = self.engine.submit(order.request, replace(order.sampling, steerer=steerer))
+        self._tickets[number], self._progress[ticket] = (
+            ticket,
+            _Progress(number, order.live, steerer),
+        )
 
     def _news(self) -> Report:
         report: Report = {}
@@ -93,12 +107,10 @@ def _from(whole: Completion, start: int) -> Completion:
         tokens=whole.tokens[start:],
         log_probs=whole.log_probs[start:],
         alternatives=whole.alternatives[start:],
+        prompt_scores=[] if start else whole.prompt_scores,
         experts=None,
         entropies=None,
     )
-
-
-# Where a worker lives: in a thread of this process, or in a Ray actor.
 
 
 def overlook_imports() -> None:

@@ -98,6 +98,16 @@ def test_what_the_template_writes_is_allowed_unless_it_breaks_a_demand(renderer)
     assert not allowed(renderer, Demands(STRICT), calling("get", days=1))
 
 
+def test_a_schema_that_refers_to_itself_means_the_whole_call(chat):
+    children = {"type": "array", "items": {"$ref": "#"}, "minItems": 1, "maxItems": 1}
+    tree = {"properties": {"below": {"anyOf": [children, {"type": "null"}]}}}
+    tree |= {"type": "object", "required": ["below"], "additionalProperties": False}
+    tools = tools_from_openai([{"name": "grow", "parameters": tree, "strict": True}])
+    for seed in range(6):
+        (call,) = noise(chat, Demands(tools, required=True, parallel=False), seed).tool_calls
+        jsonschema.validate(call.arguments, tree)
+
+
 def test_python_calls_may_be_spelt_as_python_does():
     call = ToolCall("get", {"text": "far (so)", "sure": True, "rest": None})
     chat, reply = published("lfm2_2_5"), Message("assistant", tool_calls=(call, call))

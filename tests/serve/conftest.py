@@ -142,7 +142,7 @@ def connect():
 @pytest.fixture(scope="session")
 def open_server(folder, connect):
     @contextmanager
-    def running(engine=None, *, hosts=None, draft=True, max_sequences=16, **access):
+    def running(engine=None, *, hosts=None, folder=folder, draft=True, max_sequences=16, **access):
         engine = {"serve": {"max_tokens": 100_000}} | (engine or {})
         compute, loop = (
             Compute(engine=engine, max_sequences=max_sequences),
@@ -153,9 +153,7 @@ def open_server(folder, connect):
         server = connect(f"http://127.0.0.1:{listener.getsockname()[1]}", access.get("key"))
         (thread := threading.Thread(target=loop.run_forever, daemon=True)).start()
         try:
-            context = serving(
-                hosts, ChatFormat.load(folder), compute, Access("parrot", **access), listener
-            )
+            context = serving(hosts, folder, compute, Access("parrot", **access), listener)
             started = asyncio.run_coroutine_threadsafe(stack.enter_async_context(context), loop)
             server.router = started.result()
             yield server

@@ -1,11 +1,13 @@
 """Refusals, access, budgets, and clients that leave."""
 
 import base64
+import gc
 import http.client
 import io
 import json
 import threading
-from concurrent.futures import ThreadPoolExecutor
+import time
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from random import Random
 
@@ -13,10 +15,13 @@ import openai
 import PIL.Image
 import pytest
 
+from k3.serve import api, plans
+from k3.serve.requests import ChatBody
 from k3.serve.responses import StopStrings
 
 HI = [{"role": "user", "content": "hi"}]
 ENDLESS = {"prompt": " la", "max_tokens": 100_000, "temperature": 0}
+UNSATISFIABLE = {"type": "json_schema", "json_schema": {"schema": {"$ref": "#/$defs/none"}}}
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
 
 
@@ -55,7 +60,13 @@ REFUSED = {
     "temperature": (CHAT, {"messages": HI, "temperature": float("nan")}, 400),
     "max_tokens: the limit is 100000": (CHAT, {"messages": HI, "max_tokens": 10**30}, 400),
     "reasoning_effort": (CHAT, {"messages": HI, "reasoning_effort": "much"}, 400),
-    "presence_penalty": (CHAT, {"messages": HI, "presence_penalty": 1}, 400),
+    "presence_penalty": (CHAT, {"messages": HI, "presence_penalty": 3}, 400),
+    "best_of: this server does not": (TEXT, {"prompt": "a", "best_of": 2}, 400),
+    "logit_bias: token ids": (CHAT, {"messages": HI, "logit_bias": {"768": 1}}, 400),
+    "0 needs echo": (TEXT, {"prompt": "a", "max_tokens": 0}, 400),
+    "echo would give": (TEXT, {"prompt": [1] * 20_000, "echo": True, "logprobs": 20}, 400),
+    "needs a last message": (CHAT, {"messages": HI, "continue_final_message": True}, 400),
+    "cannot be enforced": (CHAT, {"messages": HI, "response_format": UNSATISFIABLE}, 400),
     "tool_choice": (CHAT, {"messages": HI, "tool_choice": "required"}, 400),
     "tools[0].name": (CHAT, {"messages": HI, "tools": [{}]}, 400),
     "top_logprobs": (CHAT, {"messages": HI, "top_logprobs": 2}, 400),
@@ -89,8 +100,12 @@ def test_no_value_in_any_place_of_a_request_is_a_server_error(server, tools):
     turns += [{"role": "tool", "tool_call_id": "1", "content": "2"}]
     both = {"seed": 1, "stop": ["z"], "top_k": 2, "top_p": 0.5, "n": 1, "temperature": 1}
     both |= {"prompt_cache_key": "k", "stream_options": {"include_usage": True}}
+    both |= {"min_p": 0.1, "repetition_penalty": 2, "logit_bias": {"1": 1}}
     chat = both | {"messages": showing(png((1, 1)))["messages"] + turns, "tools": tools[:1]}
     chat |= {"tool_choice": call, "response_format": {"type": "json_schema", "json_schema": {}}}
+    typed = {"type": "string", "enum": ["a"], "pattern": "a", "maxLength": 3}
+    schema = {"properties": {"a": typed, "b": {"anyOf": [{"type": "null"}]}}, "required": ["a"]}
+    strict = {"messages": HI, "tools": [{"name": "f", "strict": True, "parameters": schema}]}
 
     def altered(value):
         yield from odd
@@ -101,7 +116,8 @@ def test_no_value_in_any_place_of_a_request_is_a_server_error(server, tools):
                 yield from ([*value[:at], new, *value[at + 1 :]] for new in altered(old))
 
     statuses = set()
-    for path, good in ((CHAT, chat), (TEXT, both | {"prompt": [[1], "a"], "logprobs": 1})):
+    text = both | {"prompt": [[1], "a"], "logprobs": 1, "echo": True}
+    for path, good in ((CHAT, chat), (CHAT, strict), (TEXT, text)):
         for body in altered(good):
             brief = body | {"max_tokens": 1} if isinstance(body, dict) else [body]
             statuses.add(status := send(server, path, brief)[0])
@@ -113,6 +129,84 @@ def test_a_body_with_a_byte_order_mark_or_in_utf16_reads_like_a_clean_one(server
     text = json.dumps({"messages": HI, "temperature": 0}, indent=1).replace("\n", "\r\n")
     replies = [send(server, CHAT, text.encode(c))[1] for c in ("utf-8", "utf-8-sig", "utf-16")]
     assert replies[0]["choices"] == replies[1]["choices"] == replies[2]["choices"]
+
+
+@pytest.fixture
+def decoded(monkeypatch):
+    """The images that the server has decoded."""
+    images, read = [], plans.read_image
+
+    def noting(content, max_tokens):
+        images.append(read(content, max_tokens))
+        return images[-1]
+
+    monkeypatch.setattr(plans, "read_image", noting)
+    return images
+
+
+def test_a_phone_photo_is_scaled_to_the_limit_and_turned_upright(start, decoded):
+    photo, turned = PIL.Image.new("RGB", (4000, 3000), "white"), PIL.Image.Exif()
+    turned[0x0112] = 6
+    photo.save(file := io.BytesIO(), "JPEG", exif=turned)
+    server = start({"serve": {"image_tokens": 48}})
+    large, small = (
+        server.ask(showing(content)["messages"], max_tokens=1).usage.prompt_tokens
+        for content in (file.getvalue(), png((8, 8)))
+    )
+    assert [image.frames.shape for image in decoded] == [(1, 224, 168, 3), (1, 8, 8, 3)]
+    assert 47 <= large - small <= 47 + 4  # Its size is spelt with four more digits.
+
+
+@pytest.mark.parametrize(
+    "fault", [{"max_tokens": 10**6}, {"tool_choice": "required"}, {"logit_bias": {"9999": 1}}]
+)
+def test_a_refused_request_is_never_decoded_and_is_not_kept(server, decoded, fault):
+    gc.collect()
+    gc.disable()
+    try:
+        assert send(server, CHAT, showing(png((8000, 8000), "1")) | fault)[0] == 400
+        send(server, "/health")
+        kept = [thing for thing in gc.get_objects() if type(thing) is ChatBody]
+    finally:
+        gc.enable()
+    assert (decoded, len(kept)) == ([], 0)
+
+
+def test_while_images_wait_to_be_decoded_others_are_served(server, tools, monkeypatch):
+    entered, proceed, read = threading.Event(), threading.Event(), plans.read_image
+
+    def slowly(content, max_tokens):
+        entered.set()
+        proceed.wait(120)
+        return read(content, max_tokens)
+
+    monkeypatch.setattr(plans, "read_image", slowly)
+    monkeypatch.setattr(api, "HELD_IMAGE_TOKENS", 3)
+    with ThreadPoolExecutor(4) as pool:
+        sent = [pool.submit(send, server, CHAT, showing(png((8, 8)))) for _ in range(4)]
+        try:
+            assert next(as_completed(sent)).result()[0] == 429 and entered.wait(120)
+            assert server.ask("twice 21", tools=tools).choices[0].finish_reason == "tool_calls"
+            assert sum(request.done() for request in sent) == 1
+        finally:
+            proceed.set()
+    assert sorted(request.result()[0] for request in sent) == [200, 200, 200, 429]
+    assert send(server, CHAT, showing(*[png((8, 8))] * 4) | {"max_tokens": 1})[0] == 200
+
+
+def test_a_replica_that_is_stuck_in_a_pass_is_not_healthy(start, monkeypatch):
+    server, proceed = start(), threading.Event()
+    monkeypatch.setattr(server.router.replicas["0"].host.worker, "advance", stuck(proceed))
+    monkeypatch.setattr("k3.serve.replica.STALLED_SECONDS", 1.5)
+    try:
+        assert any(send(server, "/health")[0] == 503 or proceed.wait(0.1) for _ in range(1000))
+    finally:
+        proceed.set()
+    assert any(send(server, "/health")[0] == 200 or time.sleep(0.1) for _ in range(1000))
+
+
+def stuck(until):
+    return lambda orders, cancelled: until.wait(120) and {}
 
 
 def test_a_key_guards_the_api_and_not_the_health(start, connect):

@@ -1,12 +1,7 @@
 """`k3 serve` as a user starts it, and replicas that die."""
 
-import re
-import signal
 import socket
-import subprocess
-import sys
 from collections import Counter
-from contextlib import contextmanager
 
 import openai
 import psutil
@@ -16,19 +11,7 @@ from k3.cli.main import main
 from k3.config.compute import Compute
 from k3.serve.replica import ranking
 from k3.serve.worker import ThreadHost
-
-
-@contextmanager
-def command(*arguments):
-    line = [sys.executable, "-c", "from k3.cli.main import main; main()", "serve"]
-    line += [*map(str, arguments), "--port", "0"]
-    with subprocess.Popen(line, stdout=subprocess.PIPE, text=True) as process:
-        try:
-            url = next(filter(None, (re.search(r"(http://\S+)/v1", s) for s in process.stdout)))[1]
-            yield psutil.Process(process.pid), url
-        finally:
-            process.send_signal(signal.SIGTERM)
-    assert process.returncode == 0
+from tests.serve.commands import command
 
 
 def test_killing_a_ray_replica_loses_no_request(folder, connect):
