@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Self, get_args
 
 from k3.chat.images import token_count
+from k3.chat.jinja import TEMPLATE_FILE, chat_template
 from k3.chat.markup import Bodies, Span, conversation, image_pieces
 from k3.chat.parser import ReplyParser
 from k3.chat.renderer import Rendered, Renderer, ResponseFormat
@@ -15,7 +16,7 @@ from k3.errors import UserError
 from k3.records.message import Image, Message, Tool
 
 SETTINGS_FILE = "chat_format.json"
-FILES = (TOKENIZER_FILE, TRANSFORMERS_FILE, SETTINGS_FILE)
+FILES = (TOKENIZER_FILE, TRANSFORMERS_FILE, SETTINGS_FILE, TEMPLATE_FILE)
 
 _VERSION = 1
 _CACHED_CHARACTERS = 1 << 20
@@ -82,6 +83,7 @@ class ChatFormat(Renderer):
         self.tokenizer.save(folder)
         settings = {"version": _VERSION, "bodies": self.bodies}
         Path(folder, SETTINGS_FILE).write_text(json.dumps(settings, indent=2) + "\n")
+        Path(folder, TEMPLATE_FILE).write_text(chat_template(self.bodies), encoding="utf-8")
 
     @classmethod
     def load(cls, folder: Path | str) -> Self:

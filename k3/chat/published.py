@@ -14,7 +14,7 @@ import tokenizers
 from tokenizers import normalizers
 
 from k3.chat.openai import tool_to_openai
-from k3.chat.tokenizer import encodable, unspell
+from k3.chat.tokenizer import HIDE, encodable, unspell
 from k3.errors import UserError
 from k3.records.message import Message, Tool, ToolCall
 
@@ -23,8 +23,6 @@ if TYPE_CHECKING:
 
 GENERATION_FILE = "generation_config.json"
 
-_BREAK = "\ufdd0\ufdef"
-"""Two noncharacters. Inside a token's spelling they hide it, and the normalizer takes them out."""
 _ADDED_TAGS = "<think></think><tool_call></tool_call><tool_response></tool_response>"
 _BYTE = re.compile(r"<0x([0-9A-F]{2})>")
 
@@ -88,6 +86,11 @@ class TransformersTokenizer:
     def encode(self, text: str) -> list[int]:
         return self.encode_markup(self.escape(text))[0]
 
+    def encode_raw(self, text: str) -> list[int]:
+        """As `transformers` would: with the tokens that it puts first, and markup as markup."""
+        ids: list[int] = self._backend.encode(encodable(text)).ids
+        return ids
+
     def encode_batch(self, texts: Iterable[str]) -> list[list[int]]:
         return [self.encode(text) for text in texts]
 
@@ -100,7 +103,7 @@ class TransformersTokenizer:
         match value:
             case str():
                 spellings = self._any_markup if tags else self._any_special
-                return spellings.sub(rf"\g<0>{_BREAK}", encodable(value))
+                return spellings.sub(rf"\g<0>{HIDE}", encodable(value))
             case dict():
                 return {self.escape(key): self.escape(item) for key, item in value.items()}
             case list() | tuple():
@@ -109,7 +112,7 @@ class TransformersTokenizer:
 
     def encode_markup(self, text: str) -> tuple[list[int], list[int]]:
         """The ids of a template's output, and where in `text` each token ends."""
-        backend = self._unescaping if _BREAK in text else self._backend
+        backend = self._unescaping if HIDE in text else self._backend
         encoding = backend.encode(text, add_special_tokens=False)
         return encoding.ids, [end for _, end in encoding.offsets]
 
@@ -119,7 +122,7 @@ class TransformersTokenizer:
         for token in stored["added_tokens"]:
             token["normalized"] &= token["id"] not in self.markup
         backend = tokenizers.Tokenizer.from_str(json.dumps(stored))
-        steps = [normalizers.Replace(_BREAK, ""), backend.normalizer]
+        steps = [normalizers.Replace(HIDE, ""), backend.normalizer]
         backend.normalizer = normalizers.Sequence([step for step in steps if step is not None])
         return backend
 

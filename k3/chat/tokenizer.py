@@ -175,6 +175,20 @@ def _literal_text(node: ast.expr, place: str) -> str:
 TOKENIZER_FILE = "tokenizer.json"
 TRANSFORMERS_FILE = "tokenizer_config.json"
 
+# Marks of two noncharacters each, which a saved tokenizer removes.
+HIDE = "\ufdd0\ufdef"
+"""Inside the spelling of a special token, it makes that plain text."""
+CUT = "\ufdd2\ufdef"
+"""The text on either side of it is tokenised alone."""
+_MARKS = {
+    "normalizer": ("normalizers", {"type": "Replace", "pattern": {"String": HIDE}, "content": ""}),
+    "pre_tokenizer": (
+        "pretokenizers",
+        {"type": "Split", "pattern": {"String": CUT}, "behavior": "Removed", "invert": False},
+    ),
+}
+"""For two stages of tokenizer.json: the key of their steps, and the step that obeys a mark."""
+
 
 class Tokenizer:
     """A byte-level BPE, followed by the reserved ids.
@@ -217,7 +231,11 @@ class Tokenizer:
     def save(self, folder: Path | str) -> None:
         folder = Path(folder)
         folder.mkdir(parents=True, exist_ok=True)
-        whole = tokenizers.Tokenizer.from_str(self._bpe.to_str())
+        stored = json.loads(self._bpe.to_str())
+        for stage, (key, mark) in _MARKS.items():
+            own = stored[stage] or {key: []}
+            stored[stage] = {"type": "Sequence", key: [mark, *own.get(key, [own])]}
+        whole = tokenizers.Tokenizer.from_str(json.dumps(stored))
         whole.add_special_tokens(reserved_spellings(self.first_reserved))
         whole.save(str(folder / TOKENIZER_FILE), pretty=False)
         settings = {
@@ -266,5 +284,9 @@ def _read_ordinary_tokens(path: Path) -> tokenizers.Tokenizer:
     if sorted(vocab.values()) != list(range(first)):
         raise UserError(f"{path}: vocab: the ids before {Reserved.BOS.spelling} have gaps")
     stored["model"]["vocab"] = vocab
+    for stage, (key, mark) in _MARKS.items():
+        if mark in (steps := (stored[stage] or {}).get(key, [])):
+            steps.remove(mark)
+            stored[stage] = stored[stage] if steps else None
     stored.update(added_tokens=[], post_processor=None, truncation=None, padding=None)
     return tokenizers.Tokenizer.from_str(json.dumps(stored))
