@@ -19,7 +19,7 @@ from k3.config.site import Site
 from k3.config.tasks import DOMAINS, EFFORTS
 from k3.errors import UserError
 from k3.pipeline.keys import IMPORT
-from k3.pipeline.models import find_model, model_folder
+from k3.pipeline.models import find_model, model_folder, on_the_hub
 from k3.pipeline.progress import Progress
 from k3.pipeline.report.terminal import console, harmless, table
 from k3.records.manifest import Manifest
@@ -33,14 +33,14 @@ def configure_chat(parser: ArgumentParser) -> None:
     add_model(parser)
     add = parser.add_argument
     add("--prompt", help="print the reply to this, and leave")
-    add("--effort", choices=EFFORTS, default="max", help="reasoning effort (default: max)")
+    add("--effort", choices=EFFORTS, help="reasoning effort (default: max for K3, else none)")
     add(
         "--image",
         dest="images",
         action="append",
         default=[],
         metavar="PATH",
-        help="a picture for the first message; repeatable",
+        help="an image for the first message; repeatable",
     )
     add("--temperature", type=float, default=0.0, help="default: 0, which is greedy")
     add("--max-tokens", type=int, default=256, help="longest reply (default: %(default)s)")
@@ -56,22 +56,24 @@ def execute_chat(args: Namespace) -> None:
     site = load_site(args.site)
     store = Store(site.store_url)
     folder = model_folder(store, find_model(store, args.model))
-    from k3.chat.pictures import read_picture
-    from k3.infer.conversation import ChatSession
+    from k3.chat import load_renderer
+    from k3.chat.images import read_image
+    from k3.infer.client import LocalModel, RequestRefused
+    from k3.infer.site import open_served
 
-    pictures = tuple(read_picture(path) for path in args.images)
-    conversation = ChatSession(
-        folder,
-        site.compute,
-        effort=args.effort,
-        temperature=args.temperature,
-        max_tokens=args.max_tokens,
-        draft=args.draft,
-        seed=args.seed,
-    )
+    limit = site.compute.engine.serve.image_tokens
+    images = [read_image(path, limit) for path in args.images]
+    model = LocalModel(open_served(folder, site.compute, draft=args.draft), load_renderer(folder))
+    settings = {key: getattr(args, key) for key in ("effort", "temperature", "max_tokens")}
+    messages: list[Message] = []
     for text in _typed() if args.prompt is None else [args.prompt]:
-        print_reply(conversation.say(text, pictures).message)
-        pictures = ()
+        messages.append(Message("user", (*images, text) if images and not messages else text))
+        try:
+            reply = model.reply(messages, seed=derive(args.seed, len(messages)), **settings)
+        except RequestRefused as error:
+            raise UserError(str(error)) from None
+        messages.append(reply.message)
+        print_reply(reply.message)
 
 
 def print_reply(message: Message) -> None:
@@ -105,16 +107,16 @@ def configure_serve(parser: ArgumentParser) -> None:
     add("--host", default="127.0.0.1", help="default: %(default)s")
     add("--port", type=int, default=8000, help="0 takes a free one (default: %(default)s)")
     add("--api-key", metavar="KEY", help="what clients must send (default: $K3_API_KEY, or none)")
-    add("--name", help="the model's name in the API (default: the last part of MODEL)")
+    add("--name", help="the model's name in the API (default: its stage, folder or Hub name)")
     add("--replicas", type=int, default=1, metavar="N", help="engines; several are Ray actors")
     add("--no-draft", dest="draft", action="store_false", help="turn speculative decoding off")
     add(
         "--fetch-images-from",
-        dest="picture_hosts",
+        dest="image_hosts",
         action="append",
         default=[],
         metavar="HOST[:PORT]",
-        help="fetch pictures' URLs on this host; repeatable (default: none is fetched)",
+        help="fetch images' URLs on this host; repeatable (default: none is fetched)",
     )
 
 
@@ -124,13 +126,14 @@ def execute_serve(args: Namespace) -> None:
     key = os.environ.get("K3_API_KEY") if args.api_key is None else args.api_key
     if key is not None and not key.strip():
         raise UserError("the API key is empty; give one, or leave out --api-key and K3_API_KEY")
-    for host in args.picture_hosts:
+    for host in args.image_hosts:
         if "/" in host:
             raise UserError(f"--fetch-images-from takes a host such as example.org, not {host}")
     site = load_site(args.site)
     store = Store(site.store_url)
     model = find_model(store, args.model)
-    name = args.name or (model.name if isinstance(model, Path) else model.stage)
+    own = model.name if isinstance(model, Path) else model.stage
+    name = args.name or (args.model if on_the_hub(store, args.model) else own)
     with _listen(args.host, args.port) as listener:
         address, port = listener.getsockname()[:2]
         local = ip_address(address).is_loopback
@@ -144,7 +147,7 @@ def execute_serve(args: Namespace) -> None:
         serve(
             folder,
             site.compute,
-            Access(name, key and key.strip(), local, [host.lower() for host in args.picture_hosts]),
+            Access(name, key and key.strip(), local, [host.lower() for host in args.image_hosts]),
             listener,
             replicas=args.replicas,
             draft=args.draft,

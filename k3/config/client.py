@@ -23,7 +23,7 @@ class LanguageModelConfig(Section):
     api_key_env: Annotated[str | None, UNKEYED] = Field(None, min_length=1)
     """The environment variable that holds the endpoint's key."""
     folder: Files | None = None
-    """A model that `transformers` can load, in place of `model`."""
+    """A K3 checkpoint or a model that `transformers` can load, in place of `model`."""
     temperature: NonNegativeFloat = 0.0
     """For a call that gives none."""
     max_tokens: PositiveInt = 1024
@@ -31,7 +31,7 @@ class LanguageModelConfig(Section):
     retries: Annotated[NonNegativeInt, UNKEYED] = 6
     """Further tries after a time-out, a lost connection, a rate limit or a server's error."""
     backoff_seconds: Annotated[NonNegativeFloat, UNKEYED] = 1.0
-    """The first wait between tries; it doubles, up to a minute."""
+    """Not used: the `openai` library sets the waits, by `Retry-After` or from 0.5 to 8 seconds."""
     timeout_seconds: Annotated[PositiveFloat, UNKEYED] = 300.0
     """For one try."""
     concurrency: Annotated[PositiveInt, UNKEYED] = 8

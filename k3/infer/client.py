@@ -1,30 +1,42 @@
-"""A language model as a function from messages to a message."""
+"""A language model as a function from messages to a message, here or behind an endpoint."""
 
 import functools
 import json
 import logging
 import os
-import random
-import re
+import secrets
 import threading
-import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
-from k3.chat.openai import message_to_openai, messages_from_openai, read_arguments, tool_to_openai
+from k3.chat import (
+    Renderer,
+    Reply,
+    load_renderer,
+    message_to_openai,
+    messages_from_openai,
+    tool_to_openai,
+    tools_from_openai,
+)
+from k3.chat.images import patchify
 from k3.config.client import LanguageModelConfig
-from k3.config.section import needs_extra
+from k3.config.compute import Compute
 from k3.errors import InfrastructureError, UserError
-from k3.records.message import Message, Tool, ToolCall
+from k3.records.message import Message, Tool
 from k3.records.storage import digest, files_in
+
+if TYPE_CHECKING:
+    from openai import OpenAI
+
+    from k3.infer.engine import Engine
 
 # What a language model is asked, and how that can fail.
 
-Request = dict[str, Any]
+RequestBody = dict[str, Any]
 """The body of an OpenAI chat completion."""
 
 
@@ -63,7 +75,7 @@ class Memo:
 
         self._fs, self._root = fsspec.url_to_fs(url)
 
-    def answer(self, request: Request, ask: Callable[[Request], Message]) -> Message:
+    def answer(self, request: RequestBody, ask: Callable[[RequestBody], Message]) -> Message:
         key = digest(request)
         folder = f"{self._root}/v{VERSION}/{key[:2]}"
         path = f"{folder}/{key}.json"
@@ -78,75 +90,45 @@ class Memo:
 
 # A model behind an OpenAI-compatible endpoint.
 
-LONGEST_WAIT = 60.0
 _ABOUT_THE_REQUEST = (400, 413, 422)
-_PASSING = (408, 409, 425, 429)
-
-
-@dataclass
-class _Setback(Exception):
-    cause: str
-    retry_after: float = 0.0
+_PASSING = (408, 409, 429)
 
 
 class Endpoint:
     def __init__(self, config: LanguageModelConfig) -> None:
         assert config.url and config.model
         self.config, self.name = config, config.model
-        self.url = config.url.rstrip("/").removesuffix("/chat/completions") + "/chat/completions"
+        self.url = config.url.rstrip("/").removesuffix("/chat/completions")
 
-    def answer(self, request: Request) -> Message:
+    def answer(self, request: RequestBody) -> Message:
         return self.complete(request)[0]
 
-    def complete(self, request: Request) -> tuple[Message, dict[str, Any]]:
+    def complete(self, request: RequestBody) -> tuple[Message, dict[str, Any]]:
         """The reply, and the whole document that it came in."""
-        tries = 0
-        while True:
-            try:
-                return self._try(request)
-            except _Setback as setback:
-                if (tries := tries + 1) > self.config.retries:
-                    raise LanguageModelError(
-                        f"{self.url}: no answer in {tries} tries: {setback.cause}"
-                    ) from None
-                # The jitter keeps workers that failed together from returning together.
-                wait = self.config.backoff_seconds * 2 ** (tries - 1) * random.uniform(0.75, 1.25)
-                wait = min(LONGEST_WAIT, max(wait, setback.retry_after))
-                logging.getLogger(__name__).warning(
-                    "%s: %s; trying again in %.0f s", self.url, setback.cause, wait
-                )
-                time.sleep(wait)
+        import openai
 
-    def _try(self, request: Request) -> tuple[Message, dict[str, Any]]:
-        import requests
-
-        key = self._key()
+        config, key = self.config, self._key()
+        client = _openai(self.url, key, config.retries, config.timeout_seconds)
         try:
-            response = requests.post(
-                self.url,
-                json=request,
-                headers={"Authorization": f"Bearer {key}"} if key else {},
-                timeout=self.config.timeout_seconds,
-                allow_redirects=False,
-            )
-        except requests.RequestException as error:
-            raise _Setback(type(error).__name__) from None
-        status = response.status_code
-        if status != 200:
-            text = response.text.replace(key, "<key>") if key else response.text
-            cause = f"status {status}: {' '.join(text.split())[:300]}"
-            if status in _PASSING or status >= 500:
-                after = response.headers.get("Retry-After", "")
-                raise _Setback(cause, float(after) if after.isdecimal() else 0.0)
+            response = client.chat.completions.with_raw_response.create(**request)
+        except openai.APIConnectionError as error:
+            raise LanguageModelError(f"{self.url}: no answer: {error.message}") from None
+        except openai.APIStatusError as error:
+            status, text = error.status_code, " ".join(error.response.text.split())
+            text = text.replace(key, "<key>") if key else text
+            cause = f"{self.url}: status {status}: {text[:300]}"
             if status in _ABOUT_THE_REQUEST:
-                raise RequestRefused(f"{self.url}: {cause}")
-            raise UserError(f"{self.url}: {cause}; check url, model and api_key_env")
+                raise RequestRefused(cause) from None
+            if status in _PASSING or status >= 500:
+                raise LanguageModelError(cause) from None
+            raise UserError(f"{cause}; check url, model and api_key_env") from None
         try:
-            document = response.json()
+            document = response.http_response.json()
             reply = document["choices"][0]["message"]
             return messages_from_openai([reply | {"role": "assistant"}], "reply")[0], document
         except (ValueError, LookupError, TypeError, UserError) as error:
-            raise _Setback(f"the answer is no chat completion: {error!r}") from None
+            cause = f"{self.url}: the answer is no chat completion: {error!r}"
+            raise LanguageModelError(cause) from None
 
     def _key(self) -> str:
         name = self.config.api_key_env
@@ -156,12 +138,57 @@ class Endpoint:
         return key
 
 
-# A model that runs in this process, through `transformers`.
+@functools.cache
+def _openai(url: str, key: str, retries: int, timeout: float) -> "OpenAI":
+    import openai
 
-_THOUGHT = re.compile(r"\s*(?:<think>)?(.*?)</think>", re.DOTALL)
-_CALL = re.compile(r"<tool_call>(.*?)</tool_call>", re.DOTALL)
+    def report(retry: Any) -> None:
+        cause, wait = retry.status_code or retry.reason, retry.planned_delay
+        logging.getLogger(__name__).warning("%s: %s; trying again in %.0f s", url, cause, wait)
+
+    return openai.OpenAI(
+        base_url=url,
+        api_key=key or "none",  # Without one, the library would send OPENAI_API_KEY to this URL.
+        max_retries=retries,
+        timeout=timeout,
+        on_retry=report,
+        http_client=openai.DefaultHttpxClient(follow_redirects=False),
+    )
+
+
+# A model that runs in this process.
+
+
+@dataclass(frozen=True)
+class LocalModel:
+    """Any model that k3 can serve, with its own renderer. One thread may ask at a time."""
+
+    engine: "Engine"
+    chat: Renderer
+
+    def reply(
+        self,
+        messages: Sequence[Message],
+        *,
+        tools: Sequence[Tool] = (),
+        effort: str | None = None,
+        temperature: float,
+        max_tokens: int,
+        seed: int,
+    ) -> Reply:
+        from k3.infer import engine
+
+        prompt = self.chat.render(messages, tools=tools, effort=effort or self.chat.default_effort)
+        request = engine.Request(prompt.tokens, max_tokens, [*map(patchify, prompt.images)])
+        sampling = engine.Sampling(self.chat.stop_ids, temperature, seed)
+        try:
+            (completion,) = self.engine.generate([request], sampling)
+        except UserError as error:
+            raise RequestRefused(str(error)) from None
+        return self.chat.parse(completion.tokens, tools=tools)
+
+
 _ONE_AT_A_TIME = threading.Lock()
-"""Sampling draws from PyTorch's global generator."""
 
 
 class InProcess:
@@ -172,89 +199,69 @@ class InProcess:
             files = [(name, path.stat()) for name, path in files_in(Path(config.folder))]
             self.name = digest([(name, stat.st_size, stat.st_mtime_ns) for name, stat in files])
 
-    def answer(self, request: Request) -> Message:
+    def answer(self, request: RequestBody) -> Message:
+        messages = messages_from_openai(request["messages"])
+        tools = tools_from_openai(request.get("tools"))
+        settings = {key: request[key] for key in ("temperature", "max_tokens")}
+        settings["seed"] = request.get("seed", secrets.randbits(31))
         with _ONE_AT_A_TIME:
-            tokenizer, model = _load(self.source)
-            prompt = self._prompt(tokenizer, request)
-            tokens = tokenizer(
-                prompt, add_special_tokens=not tokenizer.chat_template, return_tensors="pt"
-            ).input_ids
-            context = getattr(model.config, "max_position_embeddings", None) or 2**31
-            if (room := context - tokens.shape[1]) <= 0:
-                raise RequestRefused(
-                    f"{self.source}: {tokens.shape[1]} tokens exceed its context of {context}"
-                )
-            written = _generate(model, tokens, min(room, request["max_tokens"]), request)
-            return _message(tokenizer.decode(written, skip_special_tokens=True))
+            model = _load(self.source, self.name)
+            if isinstance(model, LocalModel):
+                return model.reply(messages, tools=tools, **settings).message
+            return model.answer(messages, tools, **settings)
 
-    def _prompt(self, tokenizer: Any, request: Request) -> str:
-        messages, tools = request["messages"], request.get("tools")
-        if not all(isinstance(message["content"], str) for message in messages):
-            raise UserError(f"{self.source}: only a model behind a url can be shown pictures")
-        if tools and "tools" not in str(tokenizer.chat_template):
-            raise UserError(f"{self.source}: its chat template takes no tools")
-        if not tokenizer.chat_template:
-            return "\n\n".join(message["content"] for message in messages)
-        return str(
-            tokenizer.apply_chat_template(
-                messages, tools=tools, add_generation_prompt=True, tokenize=False
+
+class _EncoderDecoder:
+    """Such as T5, which no engine runs. It reads the messages' texts one after another."""
+
+    def __init__(self, folder: Path, device: str) -> None:
+        from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
+
+        options: dict[str, Any] = {"trust_remote_code": False}
+        self.tokenizer: Any = AutoTokenizer.from_pretrained(folder, **options)
+        self.model: Any = AutoModelForSeq2SeqLM.from_pretrained(
+            folder, use_safetensors=True, **options
+        ).to(device)
+
+    def answer(
+        self,
+        messages: Sequence[Message],
+        tools: Sequence[Tool],
+        temperature: float,
+        max_tokens: int,
+        seed: int,
+    ) -> Message:
+        import torch
+
+        if tools or any(message.images for message in messages):
+            raise UserError("an encoder-decoder model takes no tools and no images")
+        text = "\n\n".join(message.text for message in messages)
+        prompt = self.tokenizer(text, return_tensors="pt").input_ids.to(self.model.device)
+        sampling = {"temperature": temperature, "top_k": 0, "top_p": 1.0} if temperature else {}
+        with torch.random.fork_rng():
+            torch.manual_seed(seed)
+            (row,) = self.model.generate(
+                prompt, max_new_tokens=max_tokens, do_sample=bool(temperature), **sampling
             )
-        )
+        return Message("assistant", self.tokenizer.decode(row, skip_special_tokens=True).strip())
 
 
 @functools.cache
-def _load(source: str) -> tuple[Any, Any]:
-    with needs_extra("transformers", f"running {source} in process"):
-        import torch
-        import transformers
-
-    try:
-        config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
-        kind: Any = transformers.AutoModelForCausalLM
-        if config.is_encoder_decoder:
-            kind = transformers.AutoModelForSeq2SeqLM
-        gpu = torch.cuda.is_available()
-        model = kind.from_pretrained(
-            source, dtype="auto" if gpu else torch.float32, use_safetensors=True
-        )
-        tokenizer = transformers.AutoTokenizer.from_pretrained(source, trust_remote_code=False)
-    except (OSError, ValueError) as error:
-        raise UserError(f"{source}: cannot be loaded: {str(error).splitlines()[0]}") from None
-    return tokenizer, model.to("cuda" if gpu else "cpu")
-
-
-def _generate(model: Any, tokens: Any, limit: int, request: Request) -> list[int]:
+def _load(source: str, version: str) -> LocalModel | _EncoderDecoder:
+    """`version` tells apart the models that one folder has held."""
     import torch
 
-    temperature, tokens = request["temperature"], tokens.to(model.device)
-    sampling = {"temperature": temperature, "top_k": 0, "top_p": 1.0} if temperature else {}
-    with torch.random.fork_rng(enabled="seed" in request):
-        if "seed" in request:
-            torch.manual_seed(request["seed"])
-        (row,) = model.generate(
-            tokens,
-            attention_mask=torch.ones_like(tokens),
-            max_new_tokens=limit,
-            do_sample=bool(temperature),
-            **sampling,
-        )
-    return list(row[0 if model.config.is_encoder_decoder else tokens.shape[1] :].tolist())
+    from k3.checkpoint import hub, load_frozen
+    from k3.infer.builtin import BuiltinEngine
 
-
-def _message(text: str) -> Message:
-    """Reads the `<think>` and `<tool_call>` tags that most open models write."""
-    thought = _THOUGHT.match(text)
-    calls = []
-
-    def take(match: re.Match[str]) -> str:
-        call = read_arguments(match[1])
-        if isinstance(call, str) or not isinstance(call.get("name"), str):
-            return match[0]
-        calls.append(ToolCall(call["name"], call.get("arguments") or {}))
-        return ""
-
-    content = _CALL.sub(take, text[thought.end() if thought else 0 :]).strip()
-    return Message("assistant", content, thought[1].strip() if thought else "", tuple(calls))
+    ownerless = "/" not in source and not Path(source).exists()
+    folder = hub.HubModel(source, "main").folder() if ownerless else hub.locate(source)
+    gpu = torch.cuda.is_available()
+    compute = Compute(device="cuda", precision="bf16") if gpu else Compute()
+    if hub.read_options(folder).get("is_encoder_decoder"):
+        return _EncoderDecoder(folder, compute.device)
+    model = load_frozen(folder, torch.device(compute.device))
+    return LocalModel(BuiltinEngine(model, compute), load_renderer(folder))
 
 
 # Opens the model that a recipe names.
@@ -281,7 +288,7 @@ def _ask(
     seed: int | None = None,
     max_tokens: int | None = None,
 ) -> Message:
-    request: Request = {
+    request: RequestBody = {
         "model": model.name,
         "messages": [message_to_openai(message) for message in messages],
         "temperature": config.temperature if temperature is None else temperature,

@@ -2,6 +2,7 @@ import os
 import pickle
 
 import pytest
+import transformers
 
 from k3.config.client import LanguageModelConfig
 from k3.config.data import RephraseConfig
@@ -10,7 +11,6 @@ from k3.data.clean.dedup import EvaluationSets
 from k3.data.corpus import CorpusEntry
 from k3.data.rephrase import Rephraser, chunks
 from k3.errors import UserError
-from k3.infer import client as in_process
 from k3.infer.client import LanguageModelError, RequestRefused, open_language_model
 from k3.records.message import Message, Tool, ToolCall
 
@@ -20,7 +20,7 @@ FAITHFUL = "Built in 1874, the lighthouse of Skarvik rises 31 metres over its ha
 
 
 def at(endpoint, **settings):
-    return LanguageModelConfig(url=endpoint.url, model="m", backoff_seconds=0, **settings)
+    return LanguageModelConfig(url=endpoint.url, model="m", **settings)
 
 
 def test_a_request_carries_its_settings_and_the_reply_its_calls(endpoint, monkeypatch):
@@ -43,12 +43,19 @@ def test_a_request_carries_its_settings_and_the_reply_its_calls(endpoint, monkey
 
 
 def test_passing_faults_are_retried_with_growing_waits(endpoint, monkeypatch):
-    answers, waits = iter([429, 503, None, "at last"]), []
+    answers, waits = iter([429, 503, 408, "at last"]), []
     endpoint.answer = lambda _: next(answers)
-    monkeypatch.setattr("k3.infer.client.time.sleep", waits.append)
-    config = at(endpoint).model_copy(update={"backoff_seconds": 1})
-    assert open_language_model(config)(ASKED).text == "at last"
-    assert waits == pytest.approx([1, 2, 4], rel=0.25)
+    monkeypatch.setattr("time.sleep", waits.append)
+    assert open_language_model(at(endpoint))(ASKED).text == "at last"
+    assert waits == pytest.approx([0.5, 1, 2], rel=0.25)
+
+
+def test_an_endpoint_gets_no_key_that_was_not_named_for_it(endpoint, monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", "private")
+    endpoint.answer = lambda _: None
+    with pytest.raises(LanguageModelError, match="no chat completion"):
+        open_language_model(at(endpoint))(ASKED)
+    assert endpoint.requests[0]["key"] == "Bearer none"
 
 
 @pytest.mark.parametrize(
@@ -74,23 +81,32 @@ def test_a_memo_answers_what_was_asked_before_unless_it_is_half_written(endpoint
     assert ask(1) == "answer 3"
 
 
-def test_a_model_in_a_folder_samples_by_its_seed(tmp_path, chat):
-    transformers = pytest.importorskip("transformers")
-    shape = {"n_layer": 1, "n_head": 1, "n_embd": 8, "n_positions": 32, "vocab_size": 256}
-    config = transformers.GPT2Config(**shape, bos_token_id=None, eos_token_id=None)
-    transformers.GPT2LMHeadModel(config).save_pretrained(tmp_path)
-    chat.tokenizer.save(tmp_path)
-    model = open_language_model(LanguageModelConfig(folder=str(tmp_path), temperature=1))
+def test_a_model_in_a_folder_samples_by_its_seed(published):
+    folder = str(published("gpt2", max_position_embeddings=64))
+    model = open_language_model(LanguageModelConfig(folder=folder, temperature=1))
     assert model(ASKED, seed=1) == model(ASKED, seed=1) != model(ASKED, seed=2)
-    with pytest.raises(RequestRefused, match="exceed its context"):
-        model([Message("user", "x" * 40)])
+    with pytest.raises(RequestRefused, match="context of 64"):
+        model([Message("user", "x" * 70)])
 
 
-def test_an_open_models_tags_become_thinking_and_calls():
-    text = '<think>hm</think> Yes <tool_call>{"name": "f", "arguments": {"x": 1}}</tool_call>'
-    assert in_process._message(text) == Message(
-        "assistant", "Yes", "hm", (ToolCall("f", {"x": 1}),)
-    )
+@pytest.mark.parametrize("causal", [True, False])
+def test_a_model_in_a_folder_answers_as_in_transformers(published, tmp_path, causal):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder := published())
+    if causal:
+        reference = transformers.AutoModelForCausalLM.from_pretrained(folder)
+        asked = [{"role": "user", "content": "Hello"}]
+        text = tokenizer.apply_chat_template(asked, add_generation_prompt=True, tokenize=False)
+    else:
+        shape = {"d_model": 8, "d_kv": 4, "d_ff": 8, "num_layers": 1, "initializer_factor": 9.0}
+        config = transformers.T5Config(vocab_size=384, decoder_start_token_id=0, **shape)
+        transformers.set_seed(0)
+        reference, text = transformers.T5ForConditionalGeneration(config).eval(), "Hello"
+        for part in (reference, tokenizer):
+            part.save_pretrained(folder := tmp_path)
+    prompt = tokenizer(text, return_tensors="pt").input_ids
+    written = reference.generate(prompt, max_new_tokens=8)[0, prompt.shape[1] * causal :]
+    reply = open_language_model(LanguageModelConfig(folder=str(folder), max_tokens=8))(ASKED)
+    assert reply.text.strip() == tokenizer.decode(written, skip_special_tokens=True).strip() != ""
 
 
 @pytest.mark.parametrize(
