@@ -80,6 +80,8 @@ CHATS = {
     "Magistral": ({"prompt": "Q", "completion": "[THINK]hm[/THINK]A"}, THOUGHT),
     "Nemotron": ({"input": [user("Q")], "output": "A", "reasoning": "off", "system_prompt": "S"},
                  ["system: S", *PLAIN]),
+    "a count of calls": ({"prompt": "Q", "completion": "A", "tool_calls": 2}, PLAIN),
+    "half an emoji": ({"dialog": '["Q", "\\ud83d"]'}, ["user: Q", "assistant: \ufffd"]),
     "no input": ({"instruction": "Q", "input": "<noinput>", "output": "A"}, PLAIN),
     "data in and out": ({"instruction": "Q", "input": [2, 1], "output": [1, 2]},
                         ["user: Q\n\n[2, 1]", "assistant: [1, 2]"]),
@@ -212,6 +214,8 @@ OPEN = {
     "Skywork": ({"prompt": [user("Q")], "reward_model": {"ground_truth": '["9"]'}}, "Q"),
     "a verdict": (Q | {"solution": r"So \boxed{9}.", "correct": True}, "Q"),
     "a heading": (Q | {"solution": "Add.\n#### Answer: \\boxed{9}"}, "Q"),
+    "a history": (Q | {"history": "A cough.", "answer": 9}, "Q"),
+    "a claim": (Q | {"assertion": "Owls fly.", "answer": 9}, "Q"),
     "operands": (Q | {"a": 4, "b": 5, "answer": 9}, "Q"),
     "other options": (Q | {"options": {"precision": 2}, "answer": 9}, "Q"),
 }  # fmt: skip

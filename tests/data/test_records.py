@@ -120,6 +120,10 @@ BROKEN = {
         '"a"\n{"x": ' + "[" * 100_000 + '\n{"text": ' + "[" * 70 + "]" * 70 + '}\n"z"',
         [(1, "a"), (2, limits.TOO_DEEP), (3, limits.TOO_DEEP), (4, "z")],
     ),
+    "number.json": (
+        '[\n{"text": "a", "n": ' + "9" * 5000 + '},\n{"text": "' + "9" * 5000 + '"}\n]',
+        [(2, "not valid JSON"), (3, "9" * 5000)],
+    ),
     "half.jsonl": ('"a\\ud83d b \\ud83d\\ude00"', [(1, "a\ufffd b 😀")]),
     "a.csv": (
         'id,text\n1,"never closed\n2,a\n3,b,c\n4,"z"\n5,y\n6,x\n',
@@ -163,6 +167,16 @@ def test_too_many_broken_records_fail_with_the_first(save, caplog):
 def test_damage_that_would_lose_records_uncounted_is_an_error(save, name, content, message):
     with pytest.raises(UserError, match=message):
         read_documents(save(name, content), max_broken=1)
+
+
+def test_no_damaged_byte_of_an_arrow_file_ends_the_process(save):
+    whole, refused = SAVED["a.arrow"], 0
+    for at in range(len(whole)):
+        try:
+            outcomes(save("a.arrow", whole[:at] + b"\xf7" + whole[at + 1 :]))
+        except UserError:
+            refused += 1
+    assert refused > 50
 
 
 def test_a_record_over_the_limit_is_set_aside(save, monkeypatch):

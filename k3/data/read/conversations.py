@@ -115,7 +115,9 @@ def tools_of(record: FileRecord) -> tuple[Tool, ...]:
 
 def prompt_turns(record: FileRecord, names: tuple[str, ...]) -> list[Turn]:
     """All that comes before a reply: `history`, and the prompt under one of `names`."""
-    history = record.nested("history") or []
+    written = record.value(record.key("history") or "")
+    is_prose = isinstance(written, str) and not written.lstrip().startswith("[")  # A patient's.
+    history = [] if is_prose else record.nested("history") or []
     if isinstance(history, list) and all(isinstance(p, list) and len(p) == 2 for p in history):
         roles = ("user", "assistant")
         history = [{"role": roles[i], "content": pair[i]} for pair in history for i in (0, 1)]
@@ -219,7 +221,9 @@ def _single(record: FileRecord) -> tuple[list[Turn], list[Turn], int]:
 def _calls(record: FileRecord) -> Any:
     """A reply's calls, in a column of their own. xLAM's is `answers`."""
     xlam = record.key(*TOOLS) and not record.key(*REPLY)
-    return record.get(*CALLS, *["answers"] * bool(xlam))
+    names = (*CALLS, "answers") if xlam else CALLS
+    written = unpacked(record.value(record.key(*names) or ""))
+    return record.get(*names) if isinstance(written, list | dict) else None  # Not a count.
 
 
 def _with_calls(turns: list[Turn], calls: Any, record: FileRecord) -> list[Turn]:

@@ -14,6 +14,7 @@ from functools import lru_cache
 from typing import Any
 
 from k3.chat.openai import read_json
+from k3.chat.tokenizer import encodable
 from k3.errors import UserError
 
 # The names of each role, best first. Each list holds its role's own name, by which a recipe's
@@ -215,8 +216,8 @@ def unpacked(value: Any) -> Any:
     if not (isinstance(value, str) and value.lstrip()[:1] in ("[", "{")):
         return value
     try:
-        return read_json(value)
-    except ValueError:
+        return _json_like(read_json(value)) if "\\ud" in value.lower() else read_json(value)
+    except (ValueError, RecursionError):
         if len(value) > _LONGEST_LITERAL:
             return value
     # NumPy prints no commas between items, and Python would glue two such strings together.
@@ -230,10 +231,12 @@ def unpacked(value: Any) -> Any:
 
 def _json_like(value: Any) -> Any:
     if isinstance(value, dict) and all(isinstance(key, str) for key in value):
-        return {key: _json_like(part) for key, part in value.items()}
+        return {encodable(key): _json_like(part) for key, part in value.items()}
     if isinstance(value, list | tuple):
         return [_json_like(part) for part in value]
-    if isinstance(value, str | int | None) or (isinstance(value, float) and math.isfinite(value)):
+    if isinstance(value, str):
+        return encodable(value)
+    if isinstance(value, int | None) or (isinstance(value, float) and math.isfinite(value)):
         return value
     raise ValueError("JSON has no such value")
 

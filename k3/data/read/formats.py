@@ -38,8 +38,9 @@ _OPENS_DOCUMENT = re.compile(r'\[\s*([\[\]{"]|\Z)|\{(?!.*\},?\Z)')
 _WRAPPERS = ("data", "records", "rows", "items", "examples", "instances", "train")
 _STRING = r'"[^"\\]*+(?:\\.[^"\\]*+)*+'
 _WHOLE_STRINGS = re.compile(rf'(?:[^"]*+{_STRING}")*+')
-_TOKEN = re.compile(rf'{_STRING}"?|NaN|-?Infinity|,(?=\s*[\]}}])')
-_NOT_STRICT = re.compile(r"NaN|Infinity|,\s*[\]}]|[\0-\t\v-\x1f]|\\u[dD]")
+_HUGE_NUMBER = r"(?<!\d)\d{4000,}+"  # ijson crashes on an integer that Python will not convert.
+_TOKEN = re.compile(rf'{_STRING}"?|NaN|-?Infinity|,(?=\s*[\]}}])|{_HUGE_NUMBER}')
+_NOT_STRICT = re.compile(rf"NaN|Infinity|,\s*[\]}}]|[\0-\t\v-\x1f]|\\u[dD]|{_HUGE_NUMBER}")
 
 
 def json_records(file: File, keys: Collection[str]) -> Iterator[FileRecord | Broken]:
@@ -212,6 +213,8 @@ class _JsonDocument:
 
 
 def _strict_token(token: re.Match[str]) -> str:
+    if token[0].isdecimal():
+        return "?"
     if not token[0].startswith('"'):
         return "" if token[0] == "," else "null"
     try:
@@ -325,6 +328,7 @@ def arrow_records(file: File) -> Iterator[FileRecord | Broken]:
     with file.open() as stream:
         try:
             for batch in _batches(file, stream):
+                batch.validate(full=True)  # Arrow trusts a file's offsets, and aborts on bad ones.
                 limits.check_expansion(file.url, unpacked := unpacked + batch.nbytes, file.size)
                 for index, row in enumerate(batch.to_pylist(maps_as_pydicts="lossy")):
                     place = Place(file.url, number := number + 1)
@@ -332,8 +336,9 @@ def arrow_records(file: File) -> Iterator[FileRecord | Broken]:
                         yield Broken(place, limits.TOO_LARGE)
                     else:
                         yield _record(place, row, from_arrow=True)
-        except (pa.ArrowException, OSError, ValueError, OverflowError) as error:
-            raise UserError(f"{file.url}:{number + 1}: damaged or cut short: {error}") from None
+        except (pa.ArrowException, OSError, ValueError, OverflowError, MemoryError) as error:
+            cause = str(error) or "it declares a part that is larger than memory"
+            raise UserError(f"{file.url}:{number + 1}: damaged or cut short: {cause}") from None
 
 
 def _batches(file: File, stream: BinaryIO) -> Iterator[pa.RecordBatch]:

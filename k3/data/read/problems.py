@@ -135,7 +135,8 @@ def problem_of(record: FileRecord) -> ProblemRecord | Exercise:
     *earlier, asked = _asking(record, QUESTION)
     if not isinstance(asked.content, str) and not all(isinstance(p, str) for p in asked.content):
         raise UserError("a question with an image belongs in a domain's `prompts`")
-    if record.key(*TESTS):
+    # Beside an answer, an `assertion` is a claim and not Python.
+    if (tests := record.key(*TESTS)) and not (tests == "assertion" and record.key(*ANSWER)):
         return _exercise(record, "\n\n".join(message.text for message in (*earlier, asked)))
     question, choices = asked.text.strip(), choices_of(record)
     answers, working = _gold(record, choices)
