@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from k3.chat import Rendered, Renderer
-from k3.chat.pictures import png_bytes, read_picture
+from k3.chat.images import png_bytes, read_image
 from k3.config.supervised import ConversationFiles
 from k3.data.clean.dedup import EvaluationSets, Words
 from k3.data.read.conversations import KEYS, Conversation, conversation_of
@@ -20,10 +20,10 @@ from k3.data.read.records import Reading, file_records, hopeless, parsed, record
 from k3.data.report import RecordOrigin, Tally
 from k3.data.shards import ShardWriter, Tokens, TokenShard
 from k3.errors import UserError
-from k3.records.message import Picture
+from k3.records.message import Image
 from k3.seeds import derive
 
-_SHARDS = {"tokens": np.uint32, "mask": np.uint8, "pictures": np.uint8, "shown": np.int64}
+_SHARDS = {"tokens": np.uint32, "mask": np.uint8, "images": np.uint8, "shown": np.int64}
 CHARACTERS_A_TOKEN = 64
 """No token is longer, as a rule, so a huge conversation is known to be too long unread."""
 
@@ -33,7 +33,7 @@ class Tokenised:
     tokens: Tokens
     weights: NDArray[np.float32]
     """For each token but the first."""
-    pictures: list[Picture]
+    images: list[Image]
 
 
 class Chats:
@@ -41,13 +41,13 @@ class Chats:
         self,
         config: ConversationFiles,
         chat: Renderer,
-        exams: EvaluationSets,
+        evaluation_sets: EvaluationSets,
         scratch: Path,
         *,
         vision: bool,
     ) -> None:
         self.config, self.tally = config, Tally(reading=Reading(config.columns))
-        self._chat, self._exams, self._vision = chat, exams, vision
+        self._chat, self._evaluation_sets, self._vision = chat, evaluation_sets, vision
         scratch.mkdir(exist_ok=True)
         with self.tally.reading.reported(config.path), ExitStack() as stack:
             writers = [stack.enter_context(ShardWriter(scratch, *s)) for s in _SHARDS.items()]
@@ -75,14 +75,14 @@ class Chats:
         return [self._load(int(index)) for index in islice(self._held, limit)]
 
     def _load(self, index: int) -> Tokenised:
-        tokens, mask, pictures, shown = self._shards
-        files = (pictures.document(number).tobytes() for number in shown.document(index))
+        tokens, mask, images, shown = self._shards
+        files = (images.document(number).tobytes() for number in shown.document(index))
         weights = mask.document(index)[1:].astype(np.float32)
-        return Tokenised(tokens.document(index), weights, list(map(read_picture, files)))
+        return Tokenised(tokens.document(index), weights, list(map(read_image, files)))
 
     def _tokenise(self, writers: Sequence[ShardWriter]) -> list[float]:
         """Returns a draw in 0…1 for each one kept. Those that open alike draw alike."""
-        tokens, mask, pictures, shown = writers
+        tokens, mask, images, shown = writers
         tally, draws = self.tally, list[float]()
         for file in record_files(self.config.path):
             records = file_records(file, tally.reading.keys(KEYS))
@@ -97,11 +97,11 @@ class Chats:
                     tally.kept += 1
                     tokens.add(rendered.tokens)
                     mask.add(rendered.mask)
-                    shown.add(np.arange(len(rendered.pictures)) + pictures.documents)
-                    for picture in rendered.pictures:
-                        pictures.add(np.frombuffer(png_bytes(picture), np.uint8))
-                    opening = next((m.text for m in record.messages if m.role == "user"), "")
-                    draws.append(derive("held out", repr(Words(opening).words)) / 2**63)
+                    shown.add(np.arange(len(rendered.images)) + images.documents)
+                    for image in rendered.images:
+                        images.add(np.frombuffer(png_bytes(image), np.uint8))
+                    request = next((m.text for m in record.messages if m.role == "user"), "")
+                    draws.append(derive("held out", repr(Words(request).words)) / 2**63)
         return draws
 
     def _render(self, record: Conversation, origin: RecordOrigin) -> Rendered | None:
@@ -132,9 +132,9 @@ class Chats:
         ):
             tally.drop("length", "without assistant tokens", origin, text)
             return None
-        if rendered.pictures and not self._vision:
+        if rendered.images and not self._vision:
             raise UserError(f"{record.place}: it shows an image, and the model has no vision")
-        if place := self._exams.overlapping(Words(text)):
+        if place := self._evaluation_sets.overlapping(Words(text)):
             tally.drop("evaluation", "overlap", origin, text, place)
             return None
         return rendered

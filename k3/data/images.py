@@ -36,7 +36,7 @@ from k3.data.read.files import File, list_files
 from k3.data.read.records import file_records, holds_records, parsed
 from k3.data.report import RecordOrigin, Tally
 from k3.data.selection import Passed, Spool
-from k3.data.shards import CAPTIONS, PICTURES, ShardWriter
+from k3.data.shards import CAPTIONS, IMAGES, ShardWriter
 from k3.errors import UserError
 from k3.records.message import Image
 
@@ -79,7 +79,7 @@ Batch = tuple[int, list[tuple[int, RecordOrigin, Captioned | Broken]]]
 
 
 def write_images(out: Path, pairs: Iterable[Pair]) -> int:
-    with ShardWriter(out, PICTURES, np.uint8) as images:
+    with ShardWriter(out, IMAGES, np.uint8) as images:
 
         def captions() -> Iterator[CorpusEntry]:
             for image, caption in pairs:

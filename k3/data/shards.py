@@ -23,7 +23,7 @@ from k3.seeds import derive
 Tokens = NDArray[np.integer]
 
 VERSION = 1
-PICTURES, CAPTIONS = "pictures", "captions"
+IMAGES, CAPTIONS = "pictures", "captions"
 
 
 class ShardWriter(AbstractContextManager["ShardWriter"]):

@@ -67,8 +67,8 @@ def trained(chat, tmp_path):
     def read(path):
         config = ConversationFiles(path=path, per_step=1, held_out=0, max_tokens=10**5)
         chats = Chats(config, chat, EvaluationSets(()), tmp_path / "scratch", vision=False)
-        examples = map(chats._load, range(chats.tally.kept))
-        return [chat.tokenizer.decode(e.tokens[1:][e.weights > 0]) for e in examples]
+
+        return [chat.tokenizer.decode(e.tokens[1:][e.weights > 0]) for e in chats]
 
     return read
 

@@ -155,9 +155,9 @@ def test_problems_have_a_final_answer_or_tests_that_run(save):
         exec(f"f = str\n{exercise.tests}", {})
 
 
-def open_chats(path, chat, folder, exams=(), **settings):
+def open_chats(path, chat, folder, evaluation_sets=(), **settings):
     config = ConversationFiles(**{"path": path, "per_step": 1, "held_out": 0} | settings)
-    return Chats(config, chat, EvaluationSets(exams), folder / "scratch", vision=True)
+    return Chats(config, chat, EvaluationSets(evaluation_sets), folder / "scratch", vision=True)
 
 
 def test_what_cannot_be_trained_on_is_counted_and_never_cut(save, chat, tmp_path):
@@ -170,31 +170,31 @@ def test_what_cannot_be_trained_on_is_counted_and_never_cut(save, chat, tmp_path
         {"prompt": "Q", "completion": "long " * 300},
         {"prompt": exam, "completion": "9"},
     ]
-    exams = [save("exam.jsonl", [{"question": exam}])]
-    chats = open_chats(save("a.jsonl", records), chat, tmp_path, exams, max_tokens=400)
+    evaluation_sets = [save("exam.jsonl", [{"question": exam}])]
+    chats = open_chats(save("a.jsonl", records), chat, tmp_path, evaluation_sets, max_tokens=400)
     assert (chats.tally.records, chats.tally.kept) == (6, 1)
     assert {reason: n for (_, reason), n in chats.tally.dropped.items()} == {
         "without assistant tokens": 3,
         "too long": 1,
         "overlap": 1,
     }
-    [example], rendered = chats, chat.render(PLAIN, prompt=False)
+    [example], rendered = chats, chat.render(PLAIN, effort=None, prompt=False)
     assert example.tokens.tolist() == rendered.tokens
     assert example.weights.tolist() == rendered.mask[1:]
     with pytest.raises(UserError, match=r"nothing is left to train on.*too long"):
         open_chats(save("b.jsonl", records[4:5]), chat, tmp_path, max_tokens=400)
 
 
-def test_a_turn_of_weight_zero_has_no_loss_and_pictures_survive(save, chat, tmp_path):
-    picture = Image(np.arange(90, dtype=np.uint8).reshape(1, 5, 6, 3))
-    url = "data:image/png;base64," + base64.b64encode(png_bytes(picture)).decode()
+def test_a_turn_of_weight_zero_has_no_loss_and_images_survive(save, chat, tmp_path):
+    image = Image(np.arange(90, dtype=np.uint8).reshape(1, 5, 6, 3))
+    url = "data:image/png;base64," + base64.b64encode(png_bytes(image)).decode()
     shown = {"role": "user", "content": [{"type": "image_url", "image_url": {"url": url}}]}
     wrong = {"role": "assistant", "content": "WRONG", "weight": 0}
     path = save("a.jsonl", [{"messages": [shown, wrong, ASK, REPLY]}])
     [example] = open_chats(path, chat, tmp_path)
     trained = chat.tokenizer.decode(example.tokens[1:][example.weights > 0])
     assert "A" in trained and "WRONG" not in trained
-    assert np.array_equal(example.pictures[0].frames, picture.frames)
+    assert np.array_equal(example.images[0].frames, image.frames)
 
 
 def test_conversations_that_open_alike_are_held_out_together(save, chat, tmp_path):

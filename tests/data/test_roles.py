@@ -45,7 +45,7 @@ def problem(save):
 def trained_text(path, chat, folder, **settings):
     config = ConversationFiles(path=path, per_step=1, held_out=0, **settings)
     chats = Chats(config, chat, EvaluationSets(()), folder / "scratch", vision=False)
-    examples = [chats.step(index, 0)[0] for index in range(chats.tally.kept)]
+    examples = list(chats)
     return "".join(chat.decode(e.tokens[1:][e.weights > 0].tolist()) for e in examples), chats.tally
 
 

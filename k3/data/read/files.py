@@ -17,8 +17,6 @@ from xopen import xopen
 
 from k3.config.inputs import STANDARD_LIBRARY
 from k3.data.read.fields import FileRecord as FileRecord
-from k3.data.read.fields import plain_key as plain_key
-from k3.data.read.fields import unpacked as unpacked
 from k3.encoding import decode_blocks
 from k3.errors import UserError
 

@@ -23,7 +23,7 @@ from lm_eval.tasks._factory import TaskFactory
 
 from k3.config.evaluate import BenchmarkConfig
 from k3.config.load import suggest
-from k3.data.read.files import FileRecord, plain_key, unpacked
+from k3.data.read.fields import FileRecord, plain_key, unpacked
 from k3.data.read.records import CSV, read_records, record_files
 from k3.envs import InfrastructureError
 from k3.errors import UserError

@@ -17,7 +17,7 @@ from k3.data.flow import open_flow
 from k3.data.mix import train_shard
 from k3.data.shards import (
     CAPTIONS,
-    PICTURES,
+    IMAGES,
     ShardWriter,
     Tokens,
     TokenShard,
@@ -50,13 +50,13 @@ def run(job: Job, settings: PackSettings) -> Metrics:
                 if job.stopping():
                     raise Stopped
                 shard(name).extend(tokens, ends)
-        images = TokenShard(data, PICTURES)
+        images = TokenShard(data, IMAGES)
         for index, caption in enumerate(split_entries(data, CAPTIONS)):
             shown = chat.image(read_image(images.document(index).tobytes()))
             text = tokenizer.encode(caption.text)
             shard(CAPTIONS).add([tokenizer.bos, *shown, *text, tokenizer.eos])
     chat.save(job.out)
-    for file in shard_files(PICTURES):
+    for file in shard_files(IMAGES):
         shutil.copyfile(data / file, job.out / file)
     train = sum(writer.tokens for name, writer in shards.items() if name.startswith("train"))
     sizes = {f"{name.replace('-', '_')}_tokens": writer.tokens for name, writer in shards.items()}

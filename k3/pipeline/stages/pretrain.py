@@ -8,7 +8,7 @@ from k3.chat.pictures import patchify, read_picture
 from k3.config.inputs import resolve
 from k3.config.supervised import PretrainSettings
 from k3.data.mix import DataMixture, Stream
-from k3.data.shards import CAPTIONS, PICTURES, TokenShard, shuffled
+from k3.data.shards import CAPTIONS, IMAGES, TokenShard, shuffled
 from k3.pipeline.graph import PhaseSettings
 from k3.pipeline.job import Job, Metrics
 from k3.pipeline.stages.training import (
@@ -47,7 +47,7 @@ def run(job: Job, settings: PhaseSettings) -> Metrics:
         mix.append(
             (partial(TokenShard(pack, "drills").windows, short), phase.drill_tokens // short)
         )
-    pictures = TokenShard(pack, PICTURES)
+    pictures = TokenShard(pack, IMAGES)
     captions = TokenShard(pack, CAPTIONS) if config.batch_pictures else None
     dev = TokenShard(pack, "dev").windows(
         context, 0, max(1, config.validation_tokens // context), 0

@@ -152,7 +152,7 @@ def _streams(files: dict[str, Chats], config: SFTConfig) -> list[_Stream]:
 
 
 def _examples(chats: Iterable[Tokenised]) -> list[Example]:
-    return [Example(c.tokens, c.weights, [patchify(image) for image in c.pictures]) for c in chats]
+    return [Example(c.tokens, c.weights, [patchify(image) for image in c.images]) for c in chats]
 
 
 @dataclass(frozen=True)
