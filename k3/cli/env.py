@@ -66,6 +66,9 @@ def _add_entry(parser: ArgumentParser) -> None:
     parser.add_argument("--level", type=_positive, metavar="N", help="1 is the easiest")
     parser.add_argument("--file", help="problems to draw from")
     parser.add_argument(
+        "--columns", metavar="YAML", help="roles of the file's columns, such as '{Q: prompt}'"
+    )
+    parser.add_argument(
         "--options", metavar="YAML", help="the class's arguments, such as '{lines: 99}'"
     )
     parser.add_argument(

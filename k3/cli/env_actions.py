@@ -10,22 +10,23 @@ from pathlib import Path
 from random import Random
 from typing import Any
 
-from pydantic import ValidationError
+from pydantic import TypeAdapter, ValidationError
 
 from k3.chat.openai import message_to_openai
 from k3.cli.options import print_json
 from k3.config import load_recipe, load_site
 from k3.config.client import LanguageModelConfig
+from k3.config.data import Columns
 from k3.config.document import Origin, parse
 from k3.config.site import home
-from k3.config.tasks import DOMAINS, EnvConfig
+from k3.config.tasks import EnvConfig
 from k3.envs import Work
 from k3.envs import play as playing
 from k3.envs.play import client_policy
 from k3.envs.proof import Proof, prove
 from k3.envs.synthesis import Writer, grow, passages, write_questions
-from k3.envs.task import BUILT_IN, draw, env_class
-from k3.envs.trial import check_entry
+from k3.envs.task import BUILT_IN, PROMPTS, draw, env_class, tasks_of
+from k3.envs.trial import PROBLEMS, check_entry, try_rewards
 from k3.envs.world import Article, Library
 from k3.errors import InfrastructureError, UserError
 from k3.infer.client import open_language_model
@@ -49,6 +50,11 @@ def check(args: Namespace) -> None:
                 if args.env or args.recipe:
                     raise
                 verdicts.append(Proof(entry.name, "reference", None, False, str(error)))
+                continue
+            if entry.name == PROMPTS:
+                try_rewards(list(islice(draw(entry, None, Random(0)), args.problems or PROBLEMS)))
+                note = "reward functions have no reference; each was called, and gave numbers"
+                verdicts.append(Proof(place, "trial", None, True, note))
                 continue
             chosen = args.level or args.recipe or entry.file
             levels = [entry.level] if chosen else range(1, env_class(entry.name).levels + 1)
@@ -141,18 +147,23 @@ def _entries(args: Namespace) -> dict[str, EnvConfig]:
         changes["options"] = parse(args.options, Origin("--options", Path(), 0)).plain()
         if not isinstance(changes["options"], dict):
             raise UserError("--options: expected a mapping, such as '{lines: 99}'")
+    if args.columns:
+        given = parse(args.columns, Origin("--columns", Path(), 0)).plain()
+        try:
+            changes["columns"] = TypeAdapter(Columns).validate_python(given)
+        except ValidationError as error:
+            raise UserError(f"--columns: {error.errors()[0]['msg']}") from None
     if changes and not args.env:
         raise UserError(f"--{next(iter(changes))} needs ENV")
     if args.sets and not args.recipe:
         raise UserError("--set needs --recipe")
     found = {name: EnvConfig(name=name) for name in ([args.env] if args.env else BUILT_IN)}
     if args.recipe:
-        tasks = load_recipe(args.recipe, args.sets).tasks
         found = {
-            f"tasks.{domain}.envs.{index}": entry
-            for domain in DOMAINS
-            for index, entry in enumerate(tasks.of(domain).envs)
-            if args.env in (None, entry.name)
+            task.key(index): entry
+            for task in tasks_of(load_recipe(args.recipe, args.sets).tasks)
+            for index, entry in enumerate(task.sources)
+            if args.env in (None, entry.name, task.domain)
         }
         if not found:
             raise UserError(f"{args.recipe}: no entry under `tasks` has the name {args.env}")
@@ -198,7 +209,7 @@ def _show(messages: tuple[Message, ...], fresh: bool) -> None:
     lines = ["(The history is replaced by what follows.)\n"] * fresh
     for message in messages:
         parts = (message.content,) if isinstance(message.content, str) else message.content
-        text = " ".join(p if isinstance(p, str) else "[picture]" for p in parts)
+        text = " ".join(p if isinstance(p, str) else "[image]" for p in parts)
         if (cut := len(text) - SHOWN_CHARACTERS) > 0:
             half = SHOWN_CHARACTERS // 2
             text = f"{text[:half]}\n[{cut} characters are not shown]\n{text[-half:]}"

@@ -1,14 +1,13 @@
 """Environments that end with one short answer, and a user's questions as their problems."""
 
 import re
-import string
 import unicodedata
 from collections.abc import Iterable, Sequence
-from typing import Any
 
-from k3.data.read.files import FileRecord
-from k3.data.read.problems import ANSWER, KEYS, problem_of
-from k3.data.read.problems import ProblemRecord as Row
+from k3.chat.openai import message_to_openai, messages_from_openai
+from k3.config.data import Columns
+from k3.data.read.fields import FileRecord
+from k3.data.read.problems import KEYS, LONGEST_ANSWER, ProblemRecord, documents_of, problem_of
 from k3.data.read.records import read_records
 from k3.envs.env import OPENINGS, Content, Step, Style, ToolEnv, say
 from k3.errors import UserError
@@ -41,17 +40,28 @@ def thought(steps: Sequence[str], style: Style) -> str:
     return OPENINGS[style] + " ".join(kept) if steps else ""
 
 
+def earlier(problem: Content) -> list[Message]:
+    """The system prompt and the turns that a file puts before a question."""
+    return messages_from_openai(problem.get("earlier", []))
+
+
 class Question(ToolEnv):
     """A problem has a `question`, the accepted `answers`, and maybe `steps` that lead there."""
 
+    instruction = INSTRUCTION
+
     def identity(self, problem: Content) -> str:
-        return plain(problem["question"])
+        asked = (message.text for message in earlier(problem) if message.role == "user")
+        return plain(" ".join([*asked, problem["question"]]))
 
     def prompt(self, problem: Content) -> list[Message]:
-        return [Message("user", f"{problem['question']}\n\n{INSTRUCTION}")]
+        return [*earlier(problem), Message("user", f"{problem['question']}\n\n{self.instruction}")]
 
     def finish(self, reply: Message) -> Step:
-        return Step(reward=float(answers_with(reply.text, self.state["answers"])))
+        return Step(reward=float(self.accepts(reply.text, self.state["answers"])))
+
+    def accepts(self, reply: str, answers: Sequence[str]) -> bool:
+        return answers_with(reply, answers)
 
     def written(self, answer: str) -> str:
         return f"Answer: {answer}"
@@ -75,81 +85,53 @@ class Question(ToolEnv):
         }
 
 
-# A user's questions, as problems.
+class FileQuestion(Question):
+    """Its problems are those of a user's file, if it is given one."""
 
-VERSION = 1
-"""Of the files that `k3 env synthesize` writes."""
-LONGEST_ANSWER = 200
+    given: Sequence[Content] = ()
+
+    def listed(self) -> Sequence[Content]:
+        return self.given
+
+    def is_solvable(self, problem: Content) -> bool:
+        """A file's answer may be one that no reply can give, such as one of two lines."""
+        if not self.given:
+            return True
+        return self.accepts(self.written(problem["answers"][0]), problem["answers"])
 
 
-def read_mathematics(file: str) -> list[Content]:
+def read_mathematics(file: str, columns: Columns | None = None) -> list[Content]:
     def parse(record: FileRecord) -> Content:
-        row = _row(record)
-        steps = [line.strip() for line in row.working.splitlines() if line.strip()]
-        return {"question": row.question, "answers": [row.answer.strip("$ ")], "steps": steps}
+        problem = _question(record)
+        lines = (line.strip() for step in problem["steps"] for line in step.splitlines())
+        answers = [answer.strip("$ ") for answer in problem["answers"]]
+        return problem | {"answers": answers, "steps": list(filter(None, lines))}
 
-    return read_records(file, parse, KEYS)
-
-
-def read_questions(file: str) -> list[Content]:
-    """Short answers, with other accepted ones, or multiple choice; maybe with `documents`."""
-    return read_records(file, _question, KEYS | {"answers", "choices", "documents"})
+    return read_records(file, parse, KEYS, columns=columns)
 
 
-def _row(record: FileRecord) -> Row:
-    row = problem_of(record)
-    if not isinstance(row, Row):
-        raise UserError("it has tests, so it belongs in a coding environment")
-    if len(row.answer) > LONGEST_ANSWER:
-        raise UserError(f"an answer of over {LONGEST_ANSWER} characters cannot be compared")
-    return row
+def read_questions(
+    file: str, columns: Columns | None = None, *, documents: bool = False
+) -> list[Content]:
+    """Short answers, with other accepted ones, or multiple choice."""
+
+    def parse(record: FileRecord) -> Content:
+        problem = _question(record)
+        if not plain(problem["answers"][0]):
+            raise UserError("the answer is only punctuation")
+        # A synthesized file serves with its documents and without, so they never count as unused.
+        own = documents_of(record)
+        return problem | {"documents": own} if documents else problem
+
+    return read_records(file, parse, KEYS | {"documents"}, columns=columns)
 
 
 def _question(record: FileRecord) -> Content:
-    if (version := record.text("k3_version")) not in ("", str(VERSION)):
-        raise UserError(f"k3_version: this k3 reads {VERSION}, not {version}")
-    accepted = record.nested("answers") or record.get(*ANSWER)
-    listed = list(map(str, accepted)) if isinstance(accepted, list) else []
-    if first := listed[0] if listed else record.text("answers"):
-        record = FileRecord(record.place, record.fields | dict.fromkeys(ANSWER, first))
-    row = _row(record)
-    problem: dict[str, Any] = {
-        "question": row.question,
-        "answers": [row.answer, *listed[1:]],
-        "steps": [row.working] if row.working else [],
-        "documents": _documents(record.nested("documents")),
-    }
-    letters = [record.text(letter) for letter in string.ascii_lowercase[:10]]
-    if choices := record.nested("choices", "options") or list(filter(None, letters)):
-        problem |= _multiple_choice(row.question, choices, record.get(*ANSWER))
-    if not plain(problem["answers"][0]):
-        raise UserError("the answer is only punctuation")
-    return problem
-
-
-def _multiple_choice(question: str, choices: Any, answer: Any) -> Content:
-    if not isinstance(choices, list) or not 2 <= len(choices) <= 26:
-        raise UserError("choices: expected a list of 2 to 26 texts")
-    texts, letters = list(map(str, choices)), list(string.ascii_uppercase[: len(choices)])
-    written = str(answer).strip()
-    readings = {index for index, text in enumerate(texts) if text == written}
-    if written.upper() in letters:
-        readings = {letters.index(written.upper())}
-    elif written.isdecimal() and int(written) < len(texts):
-        # In JSON a number is an index, as in MMLU. A table's cell may be either.
-        readings = {int(written)} | (set() if isinstance(answer, int) else readings)
-    if len(readings) != 1:
-        raise UserError(f"answer: {written!r} does not name one choice; give its letter")
-    index, lines = readings.pop(), [f"{a}. {b}" for a, b in zip(letters, texts, strict=True)]
-    question = "\n".join([question, *lines, "Answer with the letter."])
-    return {"question": question, "answers": [letters[index], lines[index]]}
-
-
-def _documents(given: Any) -> list[Content]:
-    documents = []
-    for entry in given if isinstance(given, list) else [given] if given else []:
-        document = entry if isinstance(entry, dict) else {"text": entry}
-        if not isinstance(document.get("text"), str):
-            raise UserError("documents: expected texts, or objects with `title` and `text`")
-        documents.append({"title": str(document.get("title") or ""), "text": document["text"]})
-    return documents
+    row = problem_of(record)
+    if not isinstance(row, ProblemRecord):
+        raise UserError("it has tests, so it belongs in a coding environment")
+    if len(row.answer) > LONGEST_ANSWER:
+        raise UserError(f"an answer of over {LONGEST_ANSWER} characters cannot be compared")
+    steps = [row.working] if row.working else []
+    problem: Content = {"question": row.question, "answers": list(row.answers), "steps": steps}
+    return problem | ({"earlier": list(map(message_to_openai, row.earlier))} if row.earlier else {})

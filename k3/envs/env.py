@@ -115,6 +115,10 @@ class Env(ABC):
         """What makes two problems the same."""
         return json.dumps(problem, sort_keys=True)
 
+    def describe(self, problem: Content) -> str:
+        """For a message."""
+        return f"the problem {self.identity(problem)[:80]!r}"
+
     def split(self, problem: Content) -> Split:
         return "test" if self.benchmark else split_of(self.identity(problem))
 

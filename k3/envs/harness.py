@@ -207,6 +207,9 @@ class Harnessed(Env):
     def identity(self, problem: Content) -> str:
         return self.inner.identity(problem)
 
+    def describe(self, problem: Content) -> str:
+        return self.inner.describe(problem)
+
     def split(self, problem: Content) -> Split:
         return self.inner.split(problem)
 

@@ -1,11 +1,11 @@
 """General: answer from memory. A harder question needs several facts, and every one right."""
 
 import itertools
-from collections.abc import Sequence
 from http import HTTPStatus
 from random import Random
 
-from k3.envs.answers import Question, read_questions
+from k3.config.data import Columns
+from k3.envs.answers import FileQuestion, read_questions
 from k3.envs.env import Content
 
 # Numbered facts about the world, in the order of their numbers.
@@ -115,16 +115,14 @@ def number(rng: Random, indirect: bool) -> tuple[str, int, str]:
     return f'the HTTP status code for "{status.phrase}"', status.value, why
 
 
-class Knowledge(Question):
+class Knowledge(FileQuestion):
     levels = len(FACTS)
 
-    def __init__(self, level: int = 1, file: str | None = None) -> None:
+    def __init__(
+        self, level: int = 1, file: str | None = None, columns: Columns | None = None
+    ) -> None:
         self.facts = FACTS[level - 1]
-        rows = read_questions(file) if file else []
-        self.given = [{key: v for key, v in row.items() if key != "documents"} for row in rows]
-
-    def listed(self) -> Sequence[Content]:
-        return self.given
+        self.given = read_questions(file, columns) if file else []
 
     def generate(self, rng: Random) -> Content:
         if self.given:

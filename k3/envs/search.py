@@ -8,7 +8,8 @@ from typing import Annotated
 
 from pydantic import BaseModel, Field
 
-from k3.envs.answers import INSTRUCTION, Question, plain, read_questions, thought
+from k3.config.data import Columns
+from k3.envs.answers import INSTRUCTION, FileQuestion, earlier, plain, read_questions, thought
 from k3.envs.env import Content, Step, Style, ToolEnv, ToolError, call, say, tool
 from k3.envs.world import Article, Fact, Library, Riddle, World, riddle, words, world
 from k3.errors import UserError
@@ -79,13 +80,18 @@ def look_up(library: Library, facts: Sequence[Content], style: Style) -> list[Me
     return turns
 
 
-class Search(LibraryTools, Question):
+class Search(LibraryTools, FileQuestion):
     levels = len(HOPS)
     max_turns = 100
 
-    def __init__(self, level: int = 1, file: str | None = None) -> None:
-        self.level, self.given = level, read_questions(file) if file else []
-        pool = [Article(**d) for problem in self.given for d in problem["documents"]]
+    def __init__(
+        self, level: int = 1, file: str | None = None, columns: Columns | None = None
+    ) -> None:
+        self.level, rows = level, read_questions(file, columns, documents=True) if file else []
+        pool = [Article(**d) for row in rows for d in row["documents"]]
+        self.given = [
+            {k: row[k] for k in ("question", "answers", "earlier") if k in row} for row in rows
+        ]
         if file and not pool:
             raise UserError(f"{file}: no question has `documents`, so there is nothing to search")
         self.pool = Library(list(dict.fromkeys(pool)))
@@ -95,8 +101,7 @@ class Search(LibraryTools, Question):
 
     def generate(self, rng: Random) -> Content:
         if self.given:
-            row = rng.choice(self.given)
-            return {"question": row["question"], "answers": row["answers"]}
+            return rng.choice(self.given)
         seed = rng.randrange(WORLDS)
         known = world(seed, self.level > 2)
         posed = riddle(known, rng, HOPS[self.level - 1], unnamed=self.level > 3)
@@ -114,7 +119,10 @@ class Search(LibraryTools, Question):
 
     def prompt(self, problem: Content) -> list[Message]:
         system = f"Answer from the library, which you can search and read. {RECENCY} {INSTRUCTION}"
-        return [Message("system", system), Message("user", problem["question"])]
+        turns = earlier(problem)
+        if turns and turns[0].role == "system":
+            system = f"{turns.pop(0).text}\n\n{system}"
+        return [Message("system", system), *turns, Message("user", problem["question"])]
 
     def demonstrate(self, problem: Content, style: Style) -> list[Message]:
         if self.given:

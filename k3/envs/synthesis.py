@@ -11,7 +11,8 @@ from dataclasses import asdict, dataclass, field
 from random import Random
 from typing import Any, TypeVar
 
-from k3.envs.answers import INSTRUCTION, VERSION, answers_with, plain
+from k3.data.read.problems import VERSION
+from k3.envs.answers import INSTRUCTION, answers_with, plain
 from k3.envs.env import Content
 from k3.envs.world import Article, Library, words
 from k3.infer.client import LanguageModel, RequestRefused

@@ -3,10 +3,11 @@
 import copy
 import difflib
 import json
+import logging
 import pkgutil
 import reprlib
 import threading
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
@@ -51,8 +52,8 @@ BUILT_IN = {
     "kernel": "k3.envs.coding.kernel:Kernel",
     "web-page": "k3.envs.coding.web:WebPage",
 }
-PROMPTS = "prompts"
-ADAPTERS = {PROMPTS: "k3.envs.prompts:Prompts"}
+PROMPTS, GYM = "prompts", "reasoning-gym"
+ADAPTERS = {PROMPTS: "k3.envs.prompts:Prompts", GYM: "k3.envs.gym:ReasoningGym"}
 """Built in too, but with no problems until their options name some."""
 
 
@@ -70,6 +71,8 @@ BENCHMARKS = {
 PATIENCE = 2000
 """Draws in a row without a new problem, after which an environment counts as exhausted."""
 
+_SET_ASIDE: dict[str, set[str]] = defaultdict(set)
+"""The identities of each source's problems that their own solution cannot pass."""
 _BUILDING = threading.RLock()
 
 
@@ -141,7 +144,9 @@ def guard_of(source: EnvConfig, seconds: float, content: Content | None = None) 
 
 
 def label(source: EnvConfig) -> str:
-    """`mathematics`, or `mathematics-3` at level 3."""
+    """`mathematics`, or `mathematics-3` at level 3; of reasoning-gym, the generator's name."""
+    if source.name == GYM:
+        return str(source.options.get("dataset", GYM))
     return source.name.rpartition(":")[2] + (f"-{source.level}" if source.level > 1 else "")
 
 
@@ -227,6 +232,10 @@ class Task:
         counts = self.config.budget_counts
         return counts == "thinking" if counts else self.domain == "general"
 
+    def key(self, place: int) -> str:
+        """Where the recipe declares that one of `sources`."""
+        return f"tasks.{self.domain}" + ("" if self.config.prompts else f".envs.{place}")
+
     def place_of(self, problem: Problem) -> int:
         """Among `sources`. Two entries may be equal, so its very own is looked for first."""
         sources = self.sources
@@ -280,22 +289,26 @@ def draw(
             f"{source.file} is {env.benchmark}'s file, which is for measuring only; "
             "list it under evaluate.benchmarks, and train on problems of another source"
         )
-    seen: set[str] = set()
+    seen, aside = set[str](), set[str]()
 
     def new() -> Content | None:
         for _ in range(PATIENCE):
             if not isinstance(content := env.generate(rng), dict):
                 raise guard.wrong(env.generate, f"drew {reprlib.repr(content)}, not a dict,")
             fits = split is None or env.split(content) == split
-            if fits and (own := env.identity(content)) not in seen and env.is_solvable(content):
-                seen.add(own)
-                return content
+            if fits and (own := env.identity(content)) not in seen:
+                if _is_kept(source, env, content):
+                    seen.add(own)
+                    return content
+                aside.add(own)
         return None
 
     while (content := guard(new)) is not None:
         yield Problem(source, content, seconds)
     if not seen:
-        owner = source.file or f"the environment {source.name}"
+        owner = _owner(source)
+        if aside:
+            raise UserError(f"{owner}: none of {len(aside)} problems passes with its own solution")
         least = "three different prompts" if source.name == PROMPTS else "a few dozen"
         raise UserError(
             f"{owner} has no problem in the {split} split; a hash holds {HELD_OUT_PERCENT}% out "
@@ -310,11 +323,39 @@ def every_problem(
     guard, rng = guard_of(source, TIMEOUT_SECONDS), Random(0)
     env = guard(build, source, sandbox)
     if listed := guard(env.listed):
-        kept = rng.sample(range(len(listed)), min(len(listed), limit or len(listed)))
-        contents = [listed[index] for index in sorted(kept)]
+        places = rng.sample(range(len(listed)), min(len(listed), limit or len(listed)))
+        contents = [listed[index] for index in sorted(places)]
     else:
         contents = guard(_drawn_out, env, rng, limit)
-    return [Problem(source, content) for content in contents if guard(env.is_solvable, content)]
+    kept = [Problem(source, own) for own in contents if guard(_is_kept, source, env, own)]
+    if aside := len(contents) - len(kept):
+        if not kept:
+            raise UserError(
+                f"{_owner(source)}: none of {aside} problems passes with its own solution"
+            )
+        logging.getLogger(__name__).warning(
+            "%s: %d of %d problems are set aside", _owner(source), aside, len(contents)
+        )
+    return kept
+
+
+def _owner(source: EnvConfig) -> str:
+    return source.file or f"the environment {source.name}"
+
+
+def _is_kept(source: EnvConfig, env: Env, content: Content) -> bool:
+    """Counts those that are not, and warns of the first few and then ever more rarely."""
+    if env.is_solvable(content):
+        return True
+    aside, identity = _SET_ASIDE[source.model_dump_json()], env.identity(content)
+    if identity not in aside:
+        aside.add(identity)
+        if len(aside) <= 10 or len(aside).bit_count() == 1:
+            logging.getLogger(__name__).warning(
+                "%s: %s is set aside, since its own solution does not pass (%d so far)",
+                *(_owner(source), env.describe(content), len(aside)),
+            )
+    return False
 
 
 def _drawn_out(env: Env, rng: Random, limit: int | None) -> list[Content]:

@@ -60,10 +60,10 @@ def try_task(
     """
     task, seconds = replace(task, sandbox=sandbox or task.sandbox), task.config.timeout_seconds
     for index, source in enumerate(task.sources):
-        place = f"tasks.{task.domain}" + ("" if task.config.prompts else f".envs.{index}")
+        place = task.key(index)
         check_entry(source, place, sandbox, seconds)
         if env_class(source.name).needs_vision and not vision:
-            raise UserError(f"{place}: {source.name} shows pictures, and model.vision is null")
+            raise UserError(f"{place}: {source.name} shows images, and model.vision is null")
         if env_class(source.name).needs_judge and not judge:
             raise UserError(
                 f"{place}: only a judge can score {source.name}; "
@@ -74,7 +74,7 @@ def try_task(
             for split in SPLITS:
                 demonstration(next(task.draw(source, split, rng)), rng, sandbox)
             if source.name == PROMPTS:
-                _try_rewards(list(islice(task.draw(source, "train", rng), PROBLEMS)))
+                try_rewards(list(islice(task.draw(source, "train", rng), PROBLEMS)))
             elif ":" in source.name:
                 for problem in islice(task.draw(source, "train", rng), PROBLEMS):
                     _try_replies(problem, sandbox)
@@ -90,7 +90,7 @@ def demonstrates(task: Task, sandbox: SandboxConfig | None = None) -> bool:
     return any(demonstration(task.sample(1, rng)[0], rng, sandbox) for _ in range(DEMONSTRATED))
 
 
-def _try_rewards(problems: list[Problem]) -> None:
+def try_rewards(problems: list[Problem]) -> None:
     # No tokenizer exists yet, so bytes stand in for token ids.
     pairs = [
         (problem, PromptReply(problem.content, say(text), [*text.encode(), 0]))

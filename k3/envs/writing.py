@@ -1,8 +1,10 @@
 """Agent: write to a brief. The verifier holds it to the brief's rules, and the judge scores it."""
 
 import re
+from collections.abc import Sequence
 from random import Random
 
+from k3.config.data import Columns
 from k3.data.read.conversations import read_conversations
 from k3.envs.env import Content, Env, Step, Style, Work, say
 from k3.envs.world import FIRST_NAMES, coined
@@ -38,8 +40,13 @@ class Writing(Env):
     levels = len(BRIEFS)
     needs_judge = True
 
-    def __init__(self, level: int = 1, file: str | None = None) -> None:
-        self.level, self.given = level, _read_briefs(file) if file else []
+    def __init__(
+        self, level: int = 1, file: str | None = None, columns: Columns | None = None
+    ) -> None:
+        self.level, self.given = level, _read_briefs(file, columns) if file else []
+
+    def listed(self) -> Sequence[Content]:
+        return self.given
 
     def generate(self, rng: Random) -> Content:
         if self.given:
@@ -119,15 +126,16 @@ class Writing(Env):
         return {name: [say(text)] for name, text in found.items()}
 
 
-def _read_briefs(file: str) -> list[Content]:
+def _read_briefs(file: str, columns: Columns | None) -> list[Content]:
     briefs = []
-    for conversation in read_conversations(file):
+    for conversation in read_conversations(file, columns=columns):
         asked, wrote = (
             [m.text.strip() for m in conversation.messages if m.role == role]
             for role in ("user", "assistant")
         )
+        taught = wrote and not conversation.undesirable and 0 not in conversation.untrained
         if asked:
-            briefs.append({"brief": asked[0], "sample": wrote[0] if wrote else ""})
+            briefs.append({"brief": asked[0], "sample": wrote[0] if taught else ""})
     if not briefs:
         raise UserError(f"{file}: no record has a user's request")
     return briefs

@@ -3,14 +3,14 @@
 import ast
 import functools
 import json
-import logging
 import re
 import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from random import Random
 
-from k3.data.read.files import MAX_BROKEN, FileRecord
+from k3.config.data import Columns
+from k3.data.read.fields import FileRecord
 from k3.data.read.problems import KEYS, Exercise, problem_of
 from k3.data.read.records import read_records
 from k3.envs.coding.calls import cheats, defines, fenced, listed, outcomes, program_in, results
@@ -23,8 +23,8 @@ from k3.sandbox import Sandbox, SandboxError, open_sandbox, require_isolation
 _EXAMINER = Path(__file__).with_name("examiner.py").read_text("utf-8")
 
 
-def read_exercises(file: str) -> list[Exercise]:
-    return read_records(file, _exercise_of, KEYS, MAX_BROKEN)
+def read_exercises(file: str, columns: Columns | None = None) -> list[Exercise]:
+    return read_records(file, _exercise_of, KEYS, columns=columns)
 
 
 def _exercise_of(record: FileRecord) -> Exercise:
@@ -119,10 +119,11 @@ class Functions(Env):
     levels = len(LEVELS)
     proof_problems = 2
 
-    def __init__(self, level: int = 1, file: str | None = None) -> None:
+    def __init__(
+        self, level: int = 1, file: str | None = None, columns: Columns | None = None
+    ) -> None:
         self.level = level
-        self.rows = read_exercises(file) if file else []
-        self.file = file
+        self.rows = read_exercises(file, columns) if file else []
         self.solvable: dict[int, bool] = {}
         """By row, once it has been drawn."""
 
@@ -145,18 +146,12 @@ class Functions(Env):
             sandbox = open_sandbox(self.sandbox_config)
             self.solvable[row] = passes(sandbox, self.rows[row], self.rows[row].solution)
             sandbox.close()
-            if not self.solvable[row]:
-                logging.getLogger(__name__).warning(
-                    "%s: problem %d is set aside, since its own solution fails its tests "
-                    "(%d of the %d tried so far)",
-                    *(
-                        self.file,
-                        row + 1,
-                        [*self.solvable.values()].count(False),
-                        len(self.solvable),
-                    ),
-                )
         return self.solvable[row]
+
+    def describe(self, problem: Content) -> str:
+        if not self.rows:
+            return super().describe(problem)
+        return f"the problem on line {self.rows[problem['row']].place.line}"
 
     def identity(self, problem: Content) -> str:
         return self.rows[problem["row"]].question if self.rows else self._spec(problem).statement

@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 from random import Random
 
-from k3.envs.answers import Question, read_mathematics
-from k3.envs.env import Content, Step, say
+from k3.config.data import Columns
+from k3.envs.answers import FileQuestion, read_mathematics
+from k3.envs.env import Content, say
 from k3.envs.mathematics import problems
 from k3.envs.mathematics.verifier import gives
 from k3.records.message import Message
@@ -18,12 +19,15 @@ FAMILIES = (
 )
 
 
-class Mathematics(Question):
+class Mathematics(FileQuestion):
     levels = len(FAMILIES)
+    instruction = "Put the exact final answer, and nothing else, in one \\boxed{}."
 
-    def __init__(self, level: int = 1, file: str | None = None) -> None:
+    def __init__(
+        self, level: int = 1, file: str | None = None, columns: Columns | None = None
+    ) -> None:
         self.families = FAMILIES[level - 1]
-        self.given = read_mathematics(file) if file else []
+        self.given = read_mathematics(file, columns) if file else []
 
     def generate(self, rng: Random) -> Content:
         if self.given:
@@ -31,15 +35,8 @@ class Mathematics(Question):
         question, answer, steps = rng.choice(self.families)(rng)
         return {"question": question, "answers": [answer], "steps": steps}
 
-    def listed(self) -> Sequence[Content]:
-        return self.given
-
-    def prompt(self, problem: Content) -> list[Message]:
-        instruction = "Put the exact final answer, and nothing else, in one \\boxed{}."
-        return [Message("user", f"{problem['question']}\n\n{instruction}")]
-
-    def finish(self, reply: Message) -> Step:
-        return Step(reward=float(any(gives(reply.text, gold) for gold in self.state["answers"])))
+    def accepts(self, reply: str, answers: Sequence[str]) -> bool:
+        return any(gives(reply, gold) for gold in answers)
 
     def written(self, answer: str) -> str:
         return f"\\boxed{{{answer}}}"

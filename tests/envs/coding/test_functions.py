@@ -171,7 +171,7 @@ def test_a_problem_that_its_solution_fails_is_set_aside_and_counted(tmp_path, ca
     (file := tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
     problems = draw(EnvConfig(name="functions", file=str(file)), None, Random(0))
     assert sorted(problem.content["row"] for problem in problems) == [0, 1]
-    assert re.search(r"rows.jsonl: problem 3 is set aside.*\(1 of the", caplog.text)
+    assert re.search(r"rows.jsonl: the problem on line 3 is set aside.*\(1 so far", caplog.text)
 
 
 def test_tests_that_never_call_the_program_pass_nothing(play, from_rows):
