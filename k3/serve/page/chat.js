@@ -1,6 +1,13 @@
 // All that a model or a user wrote enters the page as text, never as markup.
 const $ = (id) => document.getElementById(id);
+const FIELDS = ["text", "effort", "temperature", "key", "system", "tools"];
+const KEPT_DAYS = 7;
+
 let messages = [];
+let notes = {}; // Under a reply, by its place in `messages`.
+let results = {}; // Typed for a call, by its id.
+let attached = [];
+let sending = { text: "", images: [] }; // It goes back into the form unless a reply comes.
 let running = null;
 
 function add(parent, tag, properties = {}) {
@@ -11,30 +18,97 @@ function complain(message) {
   Object.assign($("error"), { textContent: message, hidden: !message });
 }
 
+// What survives a reload. Text goes to sessionStorage, which writes at once and ends with the tab.
+// Images are too large for that, so they and the conversation go to IndexedDB.
+
+const VERSION = 1;
+let database, tab;
+
+function settled(request) {
+  return new Promise((resolve, reject) => {
+    request.onsuccess = () => resolve(request.result);
+    request.onerror = () => reject(request.error);
+  });
+}
+
+const chats = () => database.transaction("chats", "readwrite").objectStore("chats");
+const withUnsent = (text) => [sending.text, text].filter(Boolean).join("\n");
+
+function unsaved(error) {
+  complain(`This browser cannot store the chat, so a reload would lose it (${error.message}).`);
+}
+
+function saveTyped() {
+  const fields = Object.fromEntries(FIELDS.map((id) => [id, $(id).value]));
+  try {
+    sessionStorage[`typed ${VERSION}`] = JSON.stringify({ ...fields, text: withUnsent(fields.text), results });
+  } catch (error) {
+    unsaved(error);
+  }
+}
+
+async function save() {
+  const chat = { messages, notes, attached: [...sending.images, ...attached], saved: Date.now() };
+  if (database) await settled(chats().put(chat, tab)).catch(unsaved);
+  saveTyped();
+}
+
+async function restore() {
+  const typed = JSON.parse(sessionStorage[`typed ${VERSION}`] ?? "{}");
+  for (const id of FIELDS) if (id in typed) $(id).value = typed[id];
+  results = typed.results ?? {};
+  tab = sessionStorage.tab ??= crypto.getRandomValues(new Uint32Array(2)).join("-");
+  const opening = indexedDB.open("k3", VERSION);
+  opening.onupgradeneeded = () => opening.result.createObjectStore("chats").createIndex("saved", "saved");
+  database = await settled(opening);
+  ({ messages, notes, attached } = (await settled(chats().get(tab))) ?? { messages, notes, attached });
+  messages.forEach(show);
+  showAttached();
+  const old = IDBKeyRange.upperBound(Date.now() - KEPT_DAYS * 86_400_000);
+  for (const key of await settled(chats().index("saved").getAllKeys(old))) if (key !== tab) chats().delete(key);
+}
+
+// The server.
+
+const GONE = "The server cannot be reached. Check that it is running, and send again.";
+const BROKEN = "The connection ended before the reply did. Send again.";
+const FAILURES = {
+  413: "The message is too large for the server. Remove an image, or start a new chat.",
+  429: "The server is busy. Wait a moment, and send again.",
+  502: "The server is not answering behind its proxy. It may be restarting; send again in a moment.",
+  503: "The server is not ready. Send again in a moment.",
+  504: "The server took too long to answer its proxy. Send again.",
+};
+
 async function api(path, options = {}) {
-  const headers = { "Content-Type": "application/json", Authorization: `Bearer ${$("key").value}` };
-  const response = await fetch(`v1/${path}`, { headers, ...options });
+  const key = $("key").value.trim();
+  if (/[^ -~]/.test(key)) throw new Error("The API key has a character that no key can have.");
+  const headers = { "Content-Type": "application/json", ...(key && { Authorization: `Bearer ${key}` }) };
+  const response = await fetch(`v1/${path}`, { headers, ...options }).catch(() => {
+    throw new Error(GONE);
+  });
+  if (response.ok) return response;
   if (response.status === 401) $("settings").open = true;
-  if (!response.ok) throw new Error((await response.json()).error.message);
-  return response;
+  const said = (await response.json().catch(() => null))?.error?.message;
+  throw new Error(FAILURES[response.status] ?? said ?? `The server answered with the error ${response.status}.`);
 }
 
 async function* events(response) {
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
-  for (let rest = "", read; !(read = await reader.read()).done; ) {
+  for (let rest = "", read; !(read = await reader.read().catch(() => ({ done: true }))).done; ) {
     const whole = (rest + read.value).split("\n\n");
     rest = whole.pop();
-    for (const event of whole) {
+    for (const event of whole.filter((each) => each.startsWith("data: "))) {
       if (event === "data: [DONE]") return;
       const chunk = JSON.parse(event.slice("data: ".length));
       if (chunk.error) throw new Error(chunk.error.message);
       yield chunk;
     }
   }
-  throw new Error("The connection ended before the reply did.");
+  throw new Error(BROKEN);
 }
 
-function body() {
+function body(news) {
   let tools;
   try {
     tools = JSON.parse($("tools").value.trim() || "[]");
@@ -44,112 +118,162 @@ function body() {
   }
   const system = $("system").value ? [{ role: "system", content: $("system").value }] : [];
   return JSON.stringify({
-    messages: [...system, ...messages],
+    messages: [...system, ...messages, ...news],
     tools,
-    reasoning_effort: $("effort").value,
+    reasoning_effort: $("effort").value || null,
     temperature: Number($("temperature").value),
     stream: true,
     stream_options: { include_usage: true },
   });
 }
 
+// The conversation.
+
+function show(message, place) {
+  if (message.role === "tool") return null; // The card of its call holds it.
+  const mine = message.role === "user";
+  const article = add($("log"), "article", { className: message.role, ariaLabel: mine ? "You" : "Assistant" });
+  if (mine) {
+    for (const part of message.content) {
+      if (part.image_url) add(article, "img", { src: part.image_url.url, alt: "Your image" });
+      else add(article, "p", { textContent: part.text });
+    }
+  } else {
+    const thinking = add(article, "details", { className: "thinking", open: true });
+    add(thinking, "summary", { textContent: "Thinking" });
+    add(thinking, "p");
+    add(article, "p", { className: "answer" });
+    showWritten(article, message);
+    if (place in notes) showEnd(article, message, place);
+  }
+  article.scrollIntoView(false);
+  return article;
+}
+
+function showWritten(article, message) {
+  article.querySelector(".thinking").hidden = !message.reasoning_content.trim();
+  article.querySelector(".thinking p").textContent = message.reasoning_content;
+  article.querySelector(".answer").textContent = message.content;
+}
+
 // The model goes on once each of its calls has a result.
-function showCalls(parent, calls) {
-  const forms = calls.map((call) => {
-    const card = add(parent, "div", { className: "call" });
-    add(card, "strong", { textContent: call.function.name });
-    add(card, "pre", { textContent: call.function.arguments });
-    const form = add(card, "form");
-    add(form, "input", { placeholder: "The tool's result", ariaLabel: `Result of ${call.function.name}` });
-    add(form, "button", { textContent: "Return" });
-    return form;
-  });
+function showEnd(article, { tool_calls: calls }, place) {
   const lock = (form, disabled) => [...form.elements].forEach((field) => (field.disabled = disabled));
-  for (const form of forms) {
+  const forms = calls.map(({ id, function: called }) => {
+    const card = add(article, "div", { className: "call" });
+    add(card, "strong", { textContent: called.name });
+    add(card, "pre", { textContent: called.arguments });
+    const form = add(card, "form");
+    const input = add(form, "input", { placeholder: "The tool's result", ariaLabel: `Result of ${called.name}` });
+    input.value = results[id] ?? "";
+    input.oninput = () => (results[id] = input.value);
+    add(form, "button", { textContent: "Return" });
+    lock(form, place < messages.length - 1);
     form.onsubmit = async (event) => {
       event.preventDefault();
+      if (running) return;
       lock(form, true);
       if (!forms.every((each) => each.elements[0].disabled)) return;
-      const result = (call, i) => ({ role: "tool", tool_call_id: call.id, content: forms[i].elements[0].value });
-      if (!(await reply(calls.map(result)))) forms.forEach((each) => lock(each, false));
+      const answers = calls.map(({ id }) => ({ role: "tool", tool_call_id: id, content: results[id] ?? "" }));
+      if (!(await reply(answers))) forms.forEach((each) => lock(each, false));
     };
-  }
+    return form;
+  });
+  add(article, "p", { className: "usage", textContent: notes[place] });
 }
 
 // Returns whether the new messages stand. If they do not, the conversation is as it was.
 async function reply(news) {
   const conversation = messages;
-  const before = conversation.length;
-  conversation.push(...news);
   const message = { role: "assistant", content: "", reasoning_content: "", tool_calls: [] };
-  const article = add($("log"), "article", { className: "assistant", ariaLabel: "Assistant" });
-  const thinking = add(article, "details", { className: "thinking", open: true, hidden: true });
-  add(thinking, "summary", { textContent: "Thinking" });
-  const thought = add(thinking, "p");
-  const answer = add(article, "p", { className: "answer" });
-  const notes = [];
-  running = new AbortController();
+  const articles = [...news, message].map((each) => show(each));
+  const article = articles.at(-1);
+  const remarks = [];
+  const { signal } = (running = new AbortController());
+  let stands = true;
   complain("");
-  [$("send").hidden, $("stop").hidden] = [true, false];
+  [$("send").disabled, $("stop").hidden] = [true, false];
   try {
-    const response = await api("chat/completions", { method: "POST", body: body(), signal: running.signal });
+    const response = await api("chat/completions", { method: "POST", body: body(news), signal });
     for await (const { choices: [choice], usage } of events(response)) {
       const following = $("log").scrollHeight - $("log").scrollTop - $("log").clientHeight < 80;
-      thought.textContent = message.reasoning_content += choice?.delta.reasoning_content ?? "";
-      answer.textContent = message.content += choice?.delta.content ?? "";
-      thinking.hidden = !message.reasoning_content.trim();
+      message.reasoning_content += choice?.delta.reasoning_content ?? "";
+      message.content += choice?.delta.content ?? "";
       message.tool_calls.push(...(choice?.delta.tool_calls ?? []));
-      if (choice?.finish_reason === "length") notes.push("cut off at the limit");
+      showWritten(article, message);
+      if (choice?.finish_reason === "length") remarks.push("cut off at the limit");
       if (usage) {
-        notes.push(`${usage.prompt_tokens} tokens read, ${usage.prompt_tokens_details.cached_tokens} of them cached`);
-        notes.push(`${usage.completion_tokens} written`);
+        remarks.push(`${usage.prompt_tokens} tokens read, ${usage.prompt_tokens_details.cached_tokens} of them cached`);
+        remarks.push(`${usage.completion_tokens} written`);
       }
       if (following) article.scrollIntoView(false);
     }
   } catch (error) {
-    if (error.name !== "AbortError") {
-      complain(error.message);
-      conversation.length = before;
-      article.remove();
-      return false;
-    }
-    notes.push("stopped");
-  } finally {
-    running = null;
-    [$("send").hidden, $("stop").hidden] = [false, true];
+    stands = signal.aborted;
+    if (stands) remarks.push("stopped");
+    else complain(error.message);
   }
-  conversation.push(message);
-  for (const field of $("log").querySelectorAll(".call input, .call button")) field.disabled = true;
-  showCalls(article, message.tool_calls);
-  add(article, "p", { className: "usage", textContent: notes.join(" · ") });
-  article.scrollIntoView(false);
-  return true;
+  if (!stands) {
+    for (const each of articles) each?.remove();
+    $("text").value = withUnsent($("text").value);
+    attached.unshift(...sending.images);
+    showAttached();
+  } else if (conversation === messages) {
+    const place = messages.push(...news, message) - 1;
+    notes[place] = remarks.join(" · ");
+    for (const field of $("log").querySelectorAll(".call input, .call button")) field.disabled = true;
+    showEnd(article, message, place);
+    article.scrollIntoView(false);
+  }
+  [running, sending] = [null, { text: "", images: [] }];
+  [$("send").disabled, $("stop").hidden] = [false, true];
+  await save();
+  return stands;
 }
 
-function dataUrl(file) {
-  return new Promise((resolve, reject) => {
-    const reader = Object.assign(new FileReader(), { onload: () => resolve(reader.result), onerror: reject });
-    reader.readAsDataURL(file);
-  });
+// The form.
+
+function showAttached() {
+  $("attached").replaceChildren();
+  for (const image of attached) {
+    const item = add($("attached"), "li");
+    add(item, "img", { src: image.url, alt: image.name });
+    add(item, "button", { type: "button", textContent: "×", ariaLabel: `Remove ${image.name}` }).onclick = () => {
+      attached = attached.filter((other) => other !== image);
+      showAttached();
+      save();
+    };
+  }
 }
+
+async function attach(files) {
+  for (const file of files) {
+    const reader = new FileReader();
+    await new Promise((resolve) => Object.assign(reader, { onloadend: resolve }).readAsDataURL(file));
+    if (reader.error) complain(`${file.name} cannot be read.`);
+    else attached.push({ name: file.name, url: reader.result });
+  }
+  await save();
+  showAttached();
+}
+
+let ready = restore().catch(unsaved);
+
+$("images").onchange = () => {
+  const files = [...$("images").files];
+  $("images").value = "";
+  ready = ready.then(() => attach(files));
+};
 
 $("compose").onsubmit = async (event) => {
   event.preventDefault();
+  await ready;
   const text = $("text").value;
-  const urls = await Promise.all([...$("images").files].map(dataUrl));
-  if (running || !(text.trim() || urls.length)) return;
-  const article = add($("log"), "article", { className: "user", ariaLabel: "You" });
-  for (const src of urls) add(article, "img", { src, alt: "Your image" });
-  add(article, "p", { textContent: text });
-  article.scrollIntoView(false);
-  $("text").value = "";
-  const parts = [...urls.map((url) => ({ type: "image_url", image_url: { url } })), { type: "text", text }];
-  if (await reply([{ role: "user", content: parts }])) {
-    $("images").value = "";
-  } else {
-    article.remove();
-    $("text").value ||= text;
-  }
+  if (running || !(text.trim() || attached.length)) return;
+  [sending, attached, $("text").value] = [{ text, images: attached }, [], ""];
+  showAttached();
+  const images = sending.images.map(({ url }) => ({ type: "image_url", image_url: { url } }));
+  reply([{ role: "user", content: [...images, { type: "text", text }] }]);
 };
 
 $("text").onkeydown = (event) => {
@@ -162,19 +286,23 @@ $("stop").onclick = () => running?.abort();
 
 $("clear").onclick = () => {
   running?.abort();
-  messages = [];
+  [messages, notes, results] = [[], {}, {}];
   $("log").replaceChildren();
   complain("");
+  save();
 };
 
 async function showModel() {
   try {
     $("model").textContent = (await (await api("models")).json()).data[0].id;
-    complain("");
   } catch (error) {
     complain(error.message);
   }
 }
 
-$("key").onchange = showModel;
+document.oninput = saveTyped;
+$("key").onchange = () => {
+  complain("");
+  showModel();
+};
 showModel();
