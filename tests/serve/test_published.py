@@ -1,5 +1,6 @@
 """`k3 chat` and `k3 serve` on published models. The reference is `transformers` alone."""
 
+import io
 import json
 
 import jsonschema
@@ -7,6 +8,10 @@ import pytest
 import torch
 import transformers
 
+from k3.cli.main import main
+from tests.serve.commands import command
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ASKED = [{"role": "user", "content": "What is the capital of France?"}]
 SCHEMA = {
     "type": "object",
@@ -26,13 +31,15 @@ def generated(source, messages, limit):
     return tokenizer.decode(row[prompt["input_ids"].shape[1] :], skip_special_tokens=True)
 
 
-def holds_to_schemas(server):
+def holds_to_schemas(server, **options):
     wanted = {"type": "json_schema", "json_schema": {"name": "place", "schema": SCHEMA}}
-    text = server.ask(ASKED, response_format=wanted).choices[0].message.content
+    text = server.ask(ASKED, response_format=wanted, **options).choices[0].message.content
     jsonschema.validate(json.loads(text), SCHEMA)
     tool = {"type": "function", "function": {"name": "go", "parameters": SCHEMA, "strict": True}}
     named = {"type": "function", "function": {"name": "go"}}
-    (call,) = server.ask(ASKED, tools=[tool], tool_choice=named).choices[0].message.tool_calls
+    (call,) = (
+        server.ask(ASKED, tools=[tool], tool_choice=named, **options).choices[0].message.tool_calls
+    )
     jsonschema.validate(json.loads(call.function.arguments), SCHEMA)
 
 
@@ -77,3 +84,33 @@ def test_lm_eval_gets_the_figures_that_it_gets_from_transformers(start, publishe
     ours, theirs = both("loglikelihood", *pairs)
     assert [score for score, _ in ours] == pytest.approx([score for score, _ in theirs], abs=1e-3)
     assert [greedy for _, greedy in ours] == [greedy for _, greedy in theirs]
+
+
+def test_k3_chat_holds_a_conversation_with_a_folder(published, monkeypatch, capsys):
+    replies = []
+    monkeypatch.setattr("k3.cli.models.print_reply", lambda reply: replies.append(reply.text))
+    monkeypatch.setattr("sys.stdin", io.StringIO("Hello\n\nAnd you?\n"))
+    main(["chat", str(published()), "--max-tokens", "6"])
+    said = zip(("user", "assistant", "user"), ("Hello", replies[0], "And you?"), strict=True)
+    messages = [{"role": role, "content": text} for role, text in said]
+    assert replies == [generated(published(), messages[:end], 6) for end in (1, 3)]
+    with pytest.raises(SystemExit):
+        main(["chat", str(published()), "--prompt", "Hello " * 3000])
+    assert "context of 2048" in capsys.readouterr().err
+
+
+@pytest.mark.real
+def test_smollm2_is_chatted_with_and_served_by_its_hub_name(connect, capsys):
+    expected = generated(SMOL, ASKED, 40)
+    assert "Paris" in expected
+    main(["chat", SMOL, "--prompt", ASKED[0]["content"], "--max-tokens", "40"])
+    assert capsys.readouterr().out.strip() == expected
+    with command(SMOL) as (_, url):
+        server = connect(url)
+        first = server.ask(ASKED, model=SMOL, max_tokens=40)
+        assert first.choices[0].message.content == expected
+        later = [*ASKED, first.choices[0].message, {"role": "user", "content": "And of Peru?"}]
+        second = server.ask(later, model=SMOL, max_tokens=16)
+        assert "Lima" in second.choices[0].message.content
+        assert second.usage.prompt_tokens_details.cached_tokens == first.usage.total_tokens - 1
+        holds_to_schemas(server, model=SMOL)
