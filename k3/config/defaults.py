@@ -12,6 +12,7 @@ from pydantic import JsonValue
 
 from k3.config.document import Node, Origin
 from k3.config.evaluate import BASE_DEFAULTS
+from k3.config.recipe import QuantizeConfig
 from k3.config.rl import RLConfig
 from k3.config.section import suggest
 
@@ -43,6 +44,7 @@ WITH_BASE: dict[str, dict[str, JsonValue]] = {
     "budgets": {"problems": 256},
     "rl": {"steps": 100, "optimizer": _adamw(3e-5, decays=False)},
     "distill": {"steps": 50, "problems": 16, "optimizer": _adamw(3e-5, decays=False)},
+    "quantize": QuantizeConfig().model_dump(include={"replay", "optimizer"}),
     "draft": {"steps": 300, "episodes": 1024, "optimizer": _adamw(1e-3, decays=True)},
     "evaluate": BASE_DEFAULTS,
 }

@@ -10,7 +10,7 @@ from k3.config.evaluate import EvaluateConfig
 from k3.config.inputs import Files
 from k3.config.model import RESERVED_TOKENS, ModelConfig
 from k3.config.modules import ModulePath
-from k3.config.optimizer import LoopConfig, OptimizerConfig
+from k3.config.optimizer import LoopConfig, OptimizerConfig, ReplayConfig
 from k3.config.rl import (
     BudgetsConfig,
     DistillConfig,
@@ -66,8 +66,29 @@ class QATConfig(Section):
     """Whether activations are rounded to MXFP8 too, beside the weights to MXFP4."""
 
 
-class QuantizeConfig(Section):
-    """It has no keys yet: `quantize: true` asks for the stage."""
+class QuantizeConfig(LoopConfig):
+    """The keys are for a published model without `qat`. Any other is packed as it is."""
+
+    calibration_tokens: NonNegativeInt = 16384
+    """Tokens of episodes and passages that GPTQ rounds by; 0 rounds to nearest."""
+    steps: NonNegativeInt = 12
+    """Optimiser steps of QAT towards the unrounded model, after that."""
+    episodes: PositiveInt = 128
+    """Episodes that the unrounded model writes for both."""
+    batch_episodes: PositiveInt = 4
+    """Episodes in a step."""
+    validation_episodes: PositiveInt = 24
+    """Held-out episodes that the KL is measured on, with a passage for every four."""
+    replay: ReplayConfig | None = ReplayConfig(passages=80, per_step=2)
+    """Ordinary text beside the episodes."""
+    keep: Literal["last", "best"] = "best"
+    """The weights that the stage hands on: its last, or those with the least held-out KL."""
+    optimizer: OptimizerConfig = OptimizerConfig(name="adamw", lr=5e-5, weight_decay=0, warmup=0.1)
+    """The embedding and the head stay frozen."""
+
+    @property
+    def calibrates_or_trains(self) -> bool:
+        return bool(self.calibration_tokens or self.steps)
 
 
 class DraftConfig(LoopConfig):
@@ -162,6 +183,12 @@ class Recipe(Section):
         return self.rounding
 
     @property
+    def rounds_afterwards(self) -> bool:
+        """Whether `quantize` has more to do than pack."""
+        wanted = self.quantize and self.quantize.calibrates_or_trains
+        return bool(wanted and self.base and not self.rounding_in_distill)
+
+    @property
     def specialists(self) -> list[Specialist]:
         """By domain, and within one from `max` down."""
         found = []
@@ -210,6 +237,16 @@ class Recipe(Section):
         for key in ("rl", "budgets", "draft"):
             if getattr(self, key) and not self.tasks:
                 raise ValueError(f"{key} needs problems to sample from; give tasks a domain")
+        if self.quantize and self.quantize.calibrates_or_trains:
+            if not self.rounds_afterwards and self.quantize != QuantizeConfig():
+                raise ValueError(
+                    "the keys of quantize are for a base without qat; "
+                    "this model is packed as it is, so write `quantize: true`"
+                )
+            if self.rounds_afterwards and not (self.tasks or self.quantize.replay):
+                raise ValueError(
+                    "quantize needs text: keep quantize.replay, or give tasks a domain"
+                )
         specialists = self.specialists
         if self.rl and not specialists:
             raise ValueError("rl leaves every domain out; set it to null")

@@ -106,7 +106,7 @@ def check_model(recipe: Recipe, site: Site, folder: Path, to_run: Sequence[Stage
 
     configs = [getattr(stage.settings, "config", stage.settings) for stage in to_run]
     asked = [qat for stage in to_run if (qat := getattr(stage.settings, "qat", None))]
-    rounds = bool(asked) or any(stage.kind == "quantize" for stage in to_run)
+    rounds = bool(asked) or any(stage.name == "quantize" for stage in to_run)
     rounding = Quantization(weights=rounds, activations=any(qat.activations for qat in asked))
     loras = [lora for config in configs if (lora := getattr(config, "lora", None))]
     published.check(folder, site.compute.parallel, rounding, loras)

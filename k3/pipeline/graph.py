@@ -460,11 +460,24 @@ def _quantize(recipe: Recipe, graph: Graph) -> Iterator[Stage]:
             efforts=efforts(recipe),
             qat=recipe.rounding_in_distill,
         )
-        yield Stage("quantize", "quantize", {"model": latest(graph)}, settings)
+        kind = "qat" if recipe.rounds_afterwards else "quantize"
+        yield Stage("quantize", kind, {"model": latest(graph)}, settings)
 
 
 def _quantize_load(s: QuantizeSettings, recipe: Recipe) -> Workload:
     return Workload(max(_lengths(s.tasks), default=CONVERSATION_TOKENS), qat=True, copies=1)
+
+
+def _qat_load(s: QuantizeSettings, recipe: Recipe) -> Workload:
+    c, lengths = s.config, _lengths(s.tasks) or [CONVERSATION_TOKENS]
+    mean, episodes = sum(lengths) // len(lengths), c.episodes + c.validation_episodes
+    step, written = c.batch_episodes * mean, episodes * mean
+    if c.replay:
+        step += c.replay.per_step * c.replay.context
+        written += 0 if c.replay.text else c.replay.passages * c.replay.context
+    return Workload(
+        max(lengths), "all", c.steps, step, qat=True, sampled=written, sequences=episodes, copies=1
+    )
 
 
 class DraftSettings(Section):
@@ -533,6 +546,8 @@ def _described(stage: Stage, graph: Graph) -> ModelStage:
         own |= stage.settings.model_dump(include={"domain", "effort", "budget"})
     elif stage.kind == "more-sft":
         own["domain"] = next(iter(stage.settings.tasks))
+    elif stage.kind == "qat":
+        own["kind"] = "quantize"
     elif stage.kind == AVERAGE:
         own["start"] = latest(graph, "pretrain", "fine-tune")
     return ModelStage(name=stage.name, **own)
@@ -603,6 +618,8 @@ SPECS: dict[str, StageSpec] = {
     "more-sft":   StageSpec("sft", SFTSettings, _more_sft, "teach", "on_policy", _sft_load),
     "quantize":   StageSpec("quantize", QuantizeSettings, _quantize, "ship", "sampling",
                             _quantize_load),
+    # The other kind that `_quantize` declares.
+    "qat":        StageSpec("qat", QuantizeSettings, _never, "ship", "on_policy", _qat_load),
     "draft":      StageSpec("draft", DraftSettings, _draft, "ship", "on_policy", _draft_load),
     "evaluate":   StageSpec("evaluate", EvaluateSettings, _evaluate, "ship", "sampling",
                             _evaluate_load, makes="other"),

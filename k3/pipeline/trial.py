@@ -20,7 +20,7 @@ from k3.pipeline.keys import KeyedStage
 
 PRETRAINING = tuple(f"pretrain-{phase}" for phase in (1, 2, 3, 4))
 MORE_SFT, SCORE = "more-sft", "score"
-_MEASURED = ("base", "pretrain", "sft", "dpo", "specialist", "distill", "quantize")
+_MEASURED = ("base", "pretrain", "sft", "dpo", "specialist", "distill", "quantize", "qat")
 
 
 def measurable(recipe: Recipe, *, controls: bool = True) -> list[str]:
