@@ -55,7 +55,7 @@ def _peak() -> int:
 
 
 with needs_extra("transformers", "k3 bench kernels"):
-    from k3.cli.benchmarks import baselines as rivals
+    from k3.cli.benchmarks import baselines
     from k3.cli.benchmarks.baselines import Scale
 
 LONG_ELEMENTS = 2**22
@@ -70,7 +70,7 @@ def measure(compute: Compute) -> Iterator[Ratio]:
         compute = compute.model_copy(update={"kernels": "auto"})
     prepare(compute)
     torch.manual_seed(0)
-    for scale in rivals.scales():
+    for scale in baselines.scales():
         for part in (kda, length, training, rollouts):
             yield from part(scale, compute)
     if compute.device != "cpu":
@@ -113,7 +113,7 @@ def _in_transformers(
     q: Tensor, k: Tensor, v: Tensor, z: Tensor, beta: Tensor, gate: DecayGate, cu: Tensor, _: None
 ) -> tuple[Tensor]:
     rows = (x.unflatten(0, (len(cu) - 1, -1)) for x in (q, k, v, gate.log_decay(z), beta))
-    return (rivals.their_kda(*rows).flatten(0, 1),)
+    return (baselines.their_kda(*rows).flatten(0, 1),)
 
 
 def _kda_rates(
@@ -179,8 +179,8 @@ def training(scale: Scale, compute: Compute) -> Iterator[Ratio]:
     works = {
         "ours": our_step(scale, tokens, compute),
         "qat": our_step(scale, tokens, compute, qat=True),
-        "llama": rivals.training_step(rivals.llama(shape).to(device), batches),
-        "kimi": rivals.training_step(rivals.kimi_linear(shape).to(device), [few]),
+        "llama": baselines.training_step(baselines.llama(shape).to(device), batches),
+        "kimi": baselines.training_step(baselines.kimi_linear(shape).to(device), [few]),
         "peak": lambda: peaks.append(product_rate(device, compute.precision)),
     }
     rates = {
@@ -204,7 +204,7 @@ def rollouts(scale: Scale, compute: Compute) -> Iterator[Ratio]:
     limits = rng.lognormal(3.3, 0.8, ROLLOUTS).clip(4, 192).astype(int).tolist()
     requests = [Request(prompt, limit) for prompt, limit in zip(prompts, limits, strict=True)]
     engine = BuiltinEngine(_model(scale, compute), compute)
-    theirs = rivals.kimi_linear(scale.shape).to(compute.device).eval()
+    theirs = baselines.kimi_linear(scale.shape).to(compute.device).eval()
     width = max(map(len, prompts))
     padded = torch.tensor([[0] * (width - len(p)) + p for p in prompts], device=compute.device)
 

@@ -1,4 +1,4 @@
-"""A benchmark's result, and the timing of rivals in one run."""
+"""A benchmark's result, and the timing of our code and its baselines in one run."""
 
 import time
 from collections.abc import Callable, Mapping
@@ -21,23 +21,23 @@ class Ratio:
         return self.ratio <= self.target if self.at_most else self.ratio >= self.target
 
 
-def interleaved(rivals: Mapping[str, Callable[[], object]], rounds: int) -> dict[str, float]:
+def interleaved(works: Mapping[str, Callable[[], object]], rounds: int) -> dict[str, float]:
     """Each one's median seconds. They take turns, so that a busy spell slows all alike.
 
     A first round warms up, and is not counted.
     """
-    return {name: median(times[1:]) for name, times in _in_turns(rivals, rounds + 1).items()}
+    return {name: median(times[1:]) for name, times in _in_turns(works, rounds + 1).items()}
 
 
-def fastest(rivals: Mapping[str, Callable[[], object]], rounds: int) -> dict[str, float]:
+def fastest(works: Mapping[str, Callable[[], object]], rounds: int) -> dict[str, float]:
     """Each one's best seconds, in turns: for work too long to repeat often enough for a median."""
-    return {name: min(times) for name, times in _in_turns(rivals, rounds).items()}
+    return {name: min(times) for name, times in _in_turns(works, rounds).items()}
 
 
-def _in_turns(rivals: Mapping[str, Callable[[], object]], rounds: int) -> dict[str, list[float]]:
-    seconds: dict[str, list[float]] = {name: [] for name in rivals}
+def _in_turns(works: Mapping[str, Callable[[], object]], rounds: int) -> dict[str, list[float]]:
+    seconds: dict[str, list[float]] = {name: [] for name in works}
     for _ in range(rounds):
-        for name, work in rivals.items():
+        for name, work in works.items():
             started = time.perf_counter()
             work()
             seconds[name].append(time.perf_counter() - started)

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from k3.cli import bench
-from k3.cli.benchmarks import baselines as rivals
+from k3.cli.benchmarks import baselines
 from k3.cli.benchmarks import kernels
 from k3.cli.benchmarks.kernels import peak_bytes
 from k3.cli.benchmarks.ratio import Ratio
@@ -19,10 +19,10 @@ from k3.kernels.kda import kda_with_state
 from k3.model.size import measure
 
 
-@pytest.mark.parametrize("scale", rivals.scales(), ids=lambda scale: scale.name)
-def test_the_rivals_have_our_parameters(scale):
+@pytest.mark.parametrize("scale", baselines.scales(), ids=lambda scale: scale.name)
+def test_the_baselines_have_our_parameters(scale):
     with torch.device("meta"):
-        llama, kimi = rivals.llama(scale.shape), rivals.kimi_linear(scale.shape)
+        llama, kimi = baselines.llama(scale.shape), baselines.kimi_linear(scale.shape)
     size = measure(scale.shape)
     assert llama.num_parameters(exclude_embeddings=True) == pytest.approx(size.active, rel=0.03)
     assert kimi.num_parameters() == pytest.approx(size.total, rel=0.08)
@@ -39,7 +39,7 @@ def test_both_sides_of_the_kda_race_compute_the_same_gradients(tiny):
 
 def test_every_target_gets_a_figure(tiny, monkeypatch, capsys):
     mla = tiny().config.mla.model_dump() | {"value_dim": 8}
-    scale = rivals.Scale("50M", tiny(mtp=False, mla=mla).config, 16, 2, 1, 1)
+    scale = baselines.Scale("50M", tiny(mtp=False, mla=mla).config, 16, 2, 1, 1)
     monkeypatch.setattr(rivals, "scales", lambda: [scale])
     monkeypatch.setattr(kernels, "LONG_ELEMENTS", 2**17)
     main(["bench", "kernels", "--json"])
