@@ -87,9 +87,9 @@ def _seconds(works: Mapping[str, Work], rounds: int, compute: Compute) -> dict[s
     return fastest({name: partial(finished, work) for name, work in works.items()}, rounds)
 
 
-def _faster(name: str, rates: Mapping[str, float], ours: str, rival: str, target: float) -> Ratio:
-    detail = f"{rates[ours]:,.0f} against {rates[rival]:,.0f} tokens a second"
-    return Ratio(name, rates[ours] / rates[rival], target, detail)
+def _faster(name: str, rates: Mapping[str, float], ours: str, baseline: str, target: float) -> Ratio:
+    detail = f"{rates[ours]:,.0f} against {rates[baseline]:,.0f} tokens a second"
+    return Ratio(name, rates[ours] / rates[baseline], target, detail)
 
 
 def _kda_pass(
@@ -117,9 +117,9 @@ def _in_transformers(
 
 
 def _kda_rates(
-    rival: Callable[..., tuple[Tensor, ...]], c: KDAConfig, lengths: list[int], compute: Compute
+    baseline: Callable[..., tuple[Tensor, ...]], c: KDAConfig, lengths: list[int], compute: Compute
 ) -> dict[str, float]:
-    functions = {"ours": kda_with_state, "theirs": rival}
+    functions = {"ours": kda_with_state, "theirs": baseline}
     works = {name: _kda_pass(f, c, lengths, compute) for name, f in functions.items()}
     rounds = 3 if compute.device == "cpu" else 20
     return {name: sum(lengths) / s for name, s in _seconds(works, rounds, compute).items()}
