@@ -43,7 +43,7 @@ rl:
 
 distill: {steps: 3, problems: {low: 1, high: 1, max: 1}, policy: {updates: 2}}
 
-draft: {steps: 8, episodes: 12, batch_episodes: 3}
+draft: {steps: 8, episodes: 12, batch_episodes: 3, validation_problems: 3}
 
 evaluate:
   problems: 12

@@ -45,7 +45,15 @@ WITH_BASE: dict[str, dict[str, JsonValue]] = {
     "rl": {"steps": 100, "optimizer": _adamw(3e-5, decays=False)},
     "distill": {"steps": 50, "problems": 16, "optimizer": _adamw(3e-5, decays=False)},
     "quantize": QuantizeConfig().model_dump(include={"replay", "optimizer"}),
-    "draft": {"steps": 300, "episodes": 1024, "optimizer": _adamw(1e-3, decays=True)},
+    "draft": {
+        "steps": 400,
+        "episodes": 512,
+        "batch_episodes": 4,
+        "unroll": 3,
+        "temperature": 0.7,
+        "validation_problems": 16,
+        "optimizer": _adamw(1e-3, decays=True),
+    },
     "evaluate": BASE_DEFAULTS,
 }
 """What each section that is asked for takes by default, for a model that was trained elsewhere."""

@@ -100,6 +100,12 @@ class DraftConfig(LoopConfig):
     """Episodes in a step."""
     unroll: PositiveInt = 7
     """Steps that the draft runs on its own outputs, and tokens that it proposes."""
+    temperature: float = Field(1.0, gt=0, le=2)
+    """At which the target writes. Below 1, a draft does better on greedy replies."""
+    vocabulary: int = Field(8192, ge=2)
+    """Tokens that a published model's draft can guess: those that the target uses most."""
+    validation_problems: PositiveInt = 8
+    """Held-out problems of each domain, for the validation loss and `tokens_per_pass`."""
     optimizer: OptimizerConfig
     """Per-head Muon and AdamW."""
 

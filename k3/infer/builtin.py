@@ -1,6 +1,6 @@
 """The built-in engine: continuous batching, chunked prefill, a prefix cache and speculation."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from itertools import count
 
@@ -19,6 +19,9 @@ from k3.model.cache import Ints
 from k3.model.causal import CausalLM
 from k3.model.device import autocast
 from k3.records.batch import Batch, Example, Images, micro_batches
+
+Recorder = Callable[[Ints, Tensor], None]
+"""Takes the tokens that a finished request has read, and the model's `stack_outputs` for them."""
 
 
 def score(
@@ -48,19 +51,25 @@ def copy_weights(model: CausalLM, weights: Mapping[str, Tensor]) -> None:
 
 class BuiltinEngine(Engine):
     def __init__(
-        self, model: CausalLM, compute: Compute, draft_tokens: int = 0, *, serving: bool = False
+        self,
+        model: CausalLM,
+        compute: Compute,
+        draft_tokens: int = 0,
+        *,
+        serving: bool = False,
+        record: Recorder | None = None,
     ) -> None:
         """With `draft_tokens`, the model's draft proposes that many for each pass.
 
         `serving` favours latency over throughput, as the site's `engine.serve` says.
         """
         self.model, self.compute, self.draft_tokens = model, compute, draft_tokens
-        self.serving, self.version = serving, 0
+        self.serving, self.version, self._record = serving, 0, record
         self._jobs: dict[int, OpenRequest] = {}
         self._tickets = count()
         self._frozen: ExitStack | None = None
         self._limits = Limits.of(model)
-        self._target = Target(model, drafting=draft_tokens > 0)
+        self._target = Target(model, drafting=draft_tokens > 0, recording=bool(record))
         self._empty()
 
     def _empty(self) -> None:
@@ -209,6 +218,10 @@ class BuiltinEngine(Engine):
             finish: Finish = "stop" if written.stopped(job.row) else "length"
             done[job.ticket] = self._completion(job, finish, experts.get(job))
             job.chain.extend(written.tokens[job.row, : written.lengths[job.row] - 1].tobytes())
+        if self._record:
+            outputs = self._target.history("outputs", np.array([job.row for job in jobs]))
+            for job, own in zip(jobs, outputs, strict=True):
+                self._record(np.frombuffer(job.chain.ids, np.int64), own)
         self._scheduler.prefixes.save({job.row: job.chain for job in jobs})
         self._close(jobs)
         return done
@@ -229,12 +242,8 @@ class BuiltinEngine(Engine):
     def _experts(self, jobs: Sequence[OpenRequest]) -> dict[OpenRequest, NDArray[np.int16]]:
         if not jobs or "experts" not in self._target.cache.histories:
             return {}
-        cache, rows = self._target.cache, np.array([job.row for job in jobs])
-        lengths = cache.lengths.numpy()[rows]
-        slots = cache.slots(rows, np.zeros_like(rows), lengths)
-        experts = cache.histories["experts"].index_select(0, slots).numpy(force=True)
-        ends = lengths.cumsum().tolist()
-        return {job: experts[a:b] for job, a, b in zip(jobs, [0, *ends], ends, strict=False)}
+        experts = self._target.history("experts", np.array([job.row for job in jobs]))
+        return {job: own.numpy() for job, own in zip(jobs, experts, strict=True)}
 
     def _completion(
         self, job: OpenRequest, finish: Finish, experts: NDArray[np.int16] | None, start: int = 0

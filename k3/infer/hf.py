@@ -8,9 +8,10 @@ found by trying each on a few tokens.
 import copy
 import logging
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
@@ -19,6 +20,7 @@ from torch import Tensor, nn
 from transformers import DynamicCache
 from transformers.cache_utils import LinearAttentionCacheLayerMixin as RecurrentLayer
 
+from k3.checkpoint import published
 from k3.errors import UserError
 from k3.kernels.paged_attention import paged_attention
 from k3.model.cache import Ints, PagedCache, Window, runs
@@ -143,7 +145,8 @@ class _Rectangle:
 
     def padding(self) -> Tensor | None:
         cache = self.window.cache
-        if not (self._past < 0).any() or cache.histories.keys() <= {"tokens", "features"}:
+        attends = any(isinstance(key, tuple) for key in cache.histories)
+        if not (attends and (self._past < 0).any()):
             return None
         real = np.pad(self._past >= 0, [(0, 0), (0, self.width)], constant_values=True)
         return torch.from_numpy(real).long().to(cache.device)
@@ -203,6 +206,23 @@ def _states(layers: dict[int, RecurrentLayer]) -> Iterator[tuple[_State, Tensor]
         for index, state in layer.recurrent_states.items():
             if state is not None:
                 yield _State(number, "recurrent", index, state.dtype), state
+
+
+def require_draftable(folder: Path, with_weights: Callable[[], Path]) -> None:
+    """Refuses a model that no EAGLE-3 draft can serve. Only a recurrent one has to be run."""
+    module = published.meta_module(folder)
+    inputs = module.get_input_embeddings().get_parameter("weight").shape[1]
+    outputs = module.get_output_embeddings().weight.shape[1]
+    if inputs != outputs or inputs % 2:
+        raise UserError(
+            "draft: EAGLE-3 needs embeddings and a head of one even width, and this "
+            f"{module.config.model_type} model's are {inputs} and {outputs}; leave `draft` out"
+        )
+    if not any(isinstance(x, RecurrentLayer) for x in DynamicCache(config=module.config).layers):
+        return
+    # The plan of a run that starts from a stored model has only its small files.
+    if any((whole := with_weights()).rglob("*.safetensors")):
+        choose_decoder(published.load(whole), drafting=True)
 
 
 def choose_decoder(model: CausalLM, drafting: bool) -> Decoder:

@@ -1,7 +1,8 @@
 """The model that is sampled from, with its KV cache: the one place that knows its kind."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -9,7 +10,7 @@ from k3.errors import UserError
 from k3.model import K3, Cache
 from k3.model.cache import Ints, PagedCache, Window
 from k3.model.causal import CausalLM, Output
-from k3.model.eagle import Eagle
+from k3.model.eagle import Eagle, stack_outputs
 from k3.model.layer import MTP
 from k3.records.batch import Batch
 
@@ -25,8 +26,9 @@ def draft_of(model: CausalLM) -> MTP | Eagle:
 class Target:
     """Beside the keys and values, its cache holds what later steps need of each token."""
 
-    def __init__(self, model: CausalLM, drafting: bool) -> None:
+    def __init__(self, model: CausalLM, drafting: bool, recording: bool = False) -> None:
         self.model, self.draft = model, draft_of(model) if drafting else None
+        self.recording = recording
         self._forward: Callable[[Batch, Window], Output] = model
         self.token_bytes = 0
         """What a token takes of a paged cache; 0 for K3, whose latents are small."""
@@ -57,7 +59,15 @@ class Target:
         if self.draft:
             window.append("tokens", batch.tokens)
             window.append("features", self.draft.features(output.taps))
+        if self.recording:
+            window.append("outputs", stack_outputs(output))
         return output.hidden
+
+    def history(self, key: str, rows: Ints) -> Sequence[Tensor]:
+        """For each row, that entry of all its tokens."""
+        lengths = self.cache.lengths.numpy()[rows]
+        slots = self.cache.slots(rows, np.zeros_like(rows), lengths)
+        return self.cache.histories[key].index_select(0, slots).cpu().split(lengths.tolist())
 
     def commit(self, rows: Ints, hidden: Tensor, firsts: Ints, counts: Ints) -> None:
         """Keeps `counts[i]` tokens of each tentative sequence, whose `hidden` is at `firsts[i]`."""

@@ -5,24 +5,32 @@ embedding, which is the target's. Its head holds only the target's likeliest tok
 """
 
 import json
+import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from k3.errors import UserError
 from k3.kernels.paged_attention import paged_attention
 from k3.model.basic import MLP, Linear, RMSNorm, project
 from k3.model.cache import Window
-from k3.model.causal import CausalLM
+from k3.model.causal import Output
 from k3.model.layer import Signals, Taps
 
+if TYPE_CHECKING:
+    from k3.model.hf import TransformersLM
+
 FOLDER, FORMAT = "eagle3", 1
-EPS, ROPE_BASE = 1e-6, 10_000.0
+EPS, ROPE_BASE = 1e-6, 1e6
+HEAD_NORM = 1.5
+"""Of a row of the head, and so the spread of the first logits."""
 
 
 @dataclass(frozen=True)
@@ -105,22 +113,46 @@ class Eagle(nn.Module):
         return self.d2t + torch.arange(len(self.d2t), device=self.d2t.device)
 
     @torch.no_grad()
-    def initialize(self, token_ids: Tensor, head_rows: Tensor, seed: int) -> None:
-        """`head_rows`: [draft vocabulary, hidden_size] are the target's, and stay as they are."""
-        generator, size = torch.Generator().manual_seed(seed), self.shape.hidden_size
+    def initialize(self, token_ids: Tensor, embeddings: Tensor, head: Tensor, seed: int) -> None:
+        """`embeddings` and `head`: [draft vocabulary, hidden_size] are the target's rows.
+
+        The head stays as it is set here: the target's, in a basis in which it is well conditioned.
+        """
+        generator = torch.Generator().manual_seed(seed)
         for module in (*self.midlayer.modules(), self.fc):
             if isinstance(module, Linear):
                 noise = torch.randn(module.weight.shape, generator=generator)
                 module.weight.copy_(noise * (3 * noise.shape[1]) ** -0.5)
-        # The new token reaches the MLP only through attention, so that starts by passing it on:
-        # a query matches its own key, and the value is the embedding.
-        attn = self.midlayer.self_attn
-        attn.k_proj.weight.copy_(attn.q_proj.weight.mul_(3**0.5))
-        attn.v_proj.weight.copy_(torch.eye(size, 2 * size))
+        head = head - head.mean(0)
+        head = head @ _whitening(head).T
+        self.lm_head.weight.copy_(head * HEAD_NORM * self.shape.hidden_size**-0.5)
+        self.d2t.copy_(token_ids - torch.arange(len(token_ids)))
+        self._start_copying(F.rms_norm(embeddings, embeddings.shape[1:], eps=EPS), head)
+
+    def _start_copying(self, embeddings: Tensor, head: Tensor) -> None:
+        """Makes half the heads induction heads, which a few thousand tokens would not teach.
+
+        A position has its own token in the first tap and the next in its embedding. So a query
+        finds the places of the newest token, and their values name what followed it there. The
+        other heads attend to the newest token itself, which has no other way to the MLP.
+        """
+        size, width, attn = self.shape.hidden_size, self.shape.head_dim, self.midlayer.self_attn
+        white = _whitening(embeddings)
+        to_head = head.T @ (embeddings @ white.T) @ white / len(head)  # By least squares.
+        # RoPE hardly turns the later channels of each half of a head, so distance does not count.
+        still = torch.arange(width).view(2, -1)[:, 3 * width // 16 :].flatten()
+        # The first direction is mostly what all embeddings have in common.
+        code, copying = white.roll(-1, 0), size // width // 2
+        carried, split = torch.arange(size - len(still), size), copying * width
+        self.fc.weight[:, :size] = 0
+        self.fc.weight[carried] = F.pad(0.6 * code[: len(still)], (0, 2 * size))
+        q, k, v = (p.weight.zero_() for p in (attn.q_proj, attn.k_proj, attn.v_proj))
+        q, k = q.view(-1, width, 2 * size), k.view(-1, width, 2 * size)
+        q[:copying, still, :size] = 1.5 * code[: len(still)]
+        k[:copying, still, size + carried] = 1.5
+        q[copying:, :, :size] = k[copying:, :, :size] = 1.2 * code[:width]
+        v[:, :size] = torch.cat([to_head[:split], 0.7 * to_head[: size - split]])
         attn.o_proj.weight.copy_(torch.eye(size))
-        rows = head_rows.float() - head_rows.float().mean(0)
-        self.lm_head.weight.copy_(rows * 2 / rows.norm(dim=1).mean())
-        self.d2t.copy_(token_ids.cpu() - torch.arange(len(token_ids)))
 
     def features(self, taps: Taps) -> Tensor:
         normed = [norm(tap.float()) for norm, tap in zip(self.fc_norm, taps, strict=True)]
@@ -168,9 +200,24 @@ class Eagle(nn.Module):
         tensors = {name: tensor.cpu().contiguous() for name, tensor in self.state_dict().items()}
         if shape.draft_vocab_size == shape.vocab_size:
             del tensors["d2t"]  # vLLM then has no place for it.
-        folder.mkdir(parents=True, exist_ok=True)
+        else:
+            tensors["t2d"] = torch.isin(torch.arange(shape.vocab_size), self.token_ids.cpu())
+        shutil.rmtree(folder, ignore_errors=True)
+        folder.mkdir(parents=True)
         (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
         save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+
+
+def _whitening(rows: Tensor) -> Tensor:
+    """`rows @ result.T` has uncorrelated columns of unit size, from the largest direction down."""
+    variances, directions = torch.linalg.eigh((rows.T @ rows).double() / len(rows))
+    scaled: Tensor = directions * (variances + 1e-4 * variances.mean()).rsqrt()
+    return scaled.T.flip(0).float()
+
+
+def stack_outputs(output: Output) -> Tensor:
+    """What a draft learns from. [tokens, 4, hidden_size] in bf16: the taps, then `hidden`."""
+    return torch.stack([*output.taps, output.hidden], 1).bfloat16()
 
 
 def has_draft(model_folder: Path) -> bool:
@@ -178,18 +225,22 @@ def has_draft(model_folder: Path) -> bool:
     return _config(model_folder / FOLDER) is not None
 
 
-def load_draft(model_folder: Path, target: CausalLM) -> Eagle | None:
+def load_draft(model_folder: Path, target: "TransformersLM") -> Eagle | None:
     folder = model_folder / FOLDER
     if (shape := _config(folder)) is None:
         return None
-    sizes = (target.hidden_size, target.vocab_size, 3)
-    if (shape.hidden_size, shape.vocab_size, len(shape.tap_layers)) != sizes:
+    sizes = (target.hidden_size, target.vocab_size, list(target.tap_layers))
+    if (shape.hidden_size, shape.vocab_size, shape.tap_layers) != sizes:
         raise UserError(f"{folder}: this draft was trained for a model of another shape")
     draft = Eagle(shape)
     try:
-        draft.load_state_dict({"d2t": draft.d2t} | load_file(folder / "model.safetensors"))
+        tensors = {"d2t": draft.d2t} | load_file(folder / "model.safetensors")
+        tensors.pop("t2d", None)
+        draft.load_state_dict(tensors)
     except (OSError, SafetensorError, RuntimeError) as error:
         raise UserError(f"{folder / 'model.safetensors'} is damaged: {error}") from error
+    if draft.token_ids.min() < 0 or draft.token_ids.max() >= shape.vocab_size:
+        raise UserError(f"{folder / 'model.safetensors'} is damaged: d2t leaves the vocabulary")
     return draft.to(target.device).requires_grad_(False)
 
 

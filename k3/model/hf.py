@@ -81,7 +81,7 @@ class TransformersLM(CausalLM):
         layers, table = hf_weights.decoder_layers(module), module.get_input_embeddings()
         # Not registered, or the state would have their weights twice.
         vars(self).update(layers=layers, embed_tokens=table, lm_head=self._probe_head(projection))
-        self.tap_layers = (min(2, len(layers)), max(1, len(layers) // 2), len(layers))
+        self.tap_layers = (0, max(1, len(layers) // 2), len(layers))
         """A tap is the residual stream after so many layers, as vLLM counts them for EAGLE-3."""
         self.draft: Eagle | None = None
         self.packs = False
@@ -161,7 +161,7 @@ class TransformersLM(CausalLM):
         if attend:
             # Without a padding mask the library would add its own rule for packed sequences.
             options["attention_mask"] = torch.ones_like(tokens)
-        tapped = [self.layers[count - 1] for count in self.tap_layers]
+        tapped = [self.layers[n - 1] if n else self.embed_tokens for n in self.tap_layers]
         with attending(attend), head.register_forward_pre_hook(skip_head), ExitStack() as hooks:
             for layer in set(tapped):
                 hooks.enter_context(layer.register_forward_hook(tap))

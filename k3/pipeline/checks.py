@@ -112,6 +112,12 @@ def check_model(recipe: Recipe, site: Site, folder: Path, to_run: Sequence[Stage
     published.check(folder, site.compute.parallel, rounding, loras)
     if recipe.sft and recipe.sft.balance:
         raise UserError("sft.balance: Quantile Balancing needs K3's routers")
+    if any(stage.kind == "draft" for stage in to_run):
+        from k3.infer.hf import require_draftable
+
+        base = recipe.base
+        name = base and base.name and f"{base.name}@{base.revision}"
+        require_draftable(folder, lambda: hub.locate(name or folder))
     named = efforts(recipe)
     prove(
         load_renderer(folder), tools=_uses_tools(recipe, site), thinking=bool(named), efforts=named

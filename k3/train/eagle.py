@@ -1,7 +1,7 @@
 """Distils a frozen `transformers` model into a fresh EAGLE-3 draft.
 
-The target costs many times what the draft does, so it reads each sequence once: its taps and its
-likeliest tokens are kept on the host for every later epoch.
+The target costs many times what the draft does, so it reads each sequence once, as it writes it:
+its taps and its likeliest tokens are kept on the host for every epoch.
 """
 
 from collections.abc import Sequence
@@ -11,12 +11,13 @@ import torch
 from torch import Tensor
 
 from k3.config.compute import Compute
-from k3.errors import UserError
+from k3.config.recipe import DraftConfig
 from k3.kernels.attention import attention
 from k3.model.basic import positions
+from k3.model.cache import Ints
 from k3.model.causal import CausalLM
 from k3.model.device import autocast
-from k3.model.eagle import Eagle, EagleShape
+from k3.model.eagle import Eagle, EagleShape, stack_outputs
 from k3.model.hf import TransformersLM
 from k3.model.layer import Signals
 from k3.records.batch import Batch, Example, micro_batches, offsets
@@ -46,39 +47,49 @@ class TargetOutputs:
 class DraftDistillation:
     """Cross-entropy to the target, with the draft unrolled on its own outputs as in EAGLE-3."""
 
-    def __init__(self, model: TransformersLM, compute: Compute, unroll: int) -> None:
-        self.model, self.compute, self.unroll = model, compute, unroll
+    def __init__(self, model: TransformersLM, compute: Compute, config: DraftConfig) -> None:
+        self.model, self.compute, self.config = model, compute, config
         self._kept: dict[bytes, TargetOutputs] = {}
+        self._recorded: dict[bytes, Tensor] = {}
         self._bytes = 0
         self._mass = torch.zeros(model.vocab_size, device=model.device)
 
-    def add_draft(self, examples: Sequence[Example], vocabulary: int, seed: int) -> Eagle:
-        """Freezes the target, and gives it a draft for the tokens that it favours on `examples`."""
-        model, table = self.model, self.model.embed_tokens.get_parameter("weight")
-        if table.shape[1] != model.hidden_size or model.hidden_size % 2:
-            raise UserError(
-                f"an EAGLE-3 draft needs embeddings as wide as the head's input, and evenly so; "
-                f"this model's are {table.shape[1]} and {model.hidden_size}"
-            )
-        model.requires_grad_(False)
+    def record(self, tokens: Ints, outputs: Tensor) -> None:
+        """An engine's `Recorder`. What was not recorded is read when it is first drawn."""
+        if self._bytes < KEPT_BYTES and (name := tokens.tobytes()) not in self._recorded:
+            self._recorded[name] = outputs
+            self._bytes += outputs.nbytes
+
+    def add_draft(self, examples: Sequence[Example], seed: int) -> Eagle:
+        """Freezes the target, and gives it a draft for the tokens that it favours on `examples`.
+
+        All ranks call this together, and each reads its share.
+        """
+        model, world = self.model.requires_grad_(False), self.model.mesh.world
+        # In order, so that neighbours share their prompts.
+        own = sorted((examples[i] for i in world.share(len(examples))), key=lambda e: [*e.tokens])
         with model.frozen(), autocast(self.compute):
-            # In order, so that neighbours share their prompts.
-            ordered = sorted(examples, key=lambda example: list(example.tokens))
-            for batch in micro_batches(ordered, min(self.compute.micro_batch_tokens, 2048)):
-                if self._bytes < KEPT_BYTES:
+            for batch in micro_batches(own, min(self.compute.micro_batch_tokens, 2048)):
+                if self._recorded or self._bytes < KEPT_BYTES:
                     self._outputs(batch.to(model.device))
-        ids = self._mass.topk(min(vocabulary, model.vocab_size)).indices.sort().values
+        self._bytes -= sum(outputs.nbytes for outputs in self._recorded.values())
+        self._recorded.clear()
+        # A reply may copy any token of its prompt.
+        seen = torch.tensor([token for e in own for token in e.tokens], dtype=torch.int64)
+        mass = world.sum(self._mass + seen.bincount(minlength=model.vocab_size).to(model.device))
+        ids = mass.topk(min(self.config.vocabulary, model.vocab_size)).indices.sort().values
         shape = EagleShape(
             model.hidden_size, model.vocab_size, len(ids), model.tap_layers, model.context or 2**17
         )
         model.draft = draft = Eagle(shape)
-        draft.initialize(ids, model.lm_head.projection.weight[ids].cpu(), seed)
+        rows = (model.embed_tokens(ids), model.lm_head.projection.weight[ids])
+        draft.initialize(ids.cpu(), *(part.float().cpu() for part in rows), seed=seed)
         return draft.to(model.device)
 
     def __call__(self, model: CausalLM, batch: Batch) -> Loss:
         draft, outputs = self.model.draft, self._outputs(batch)
         assert draft is not None
-        device, layer = model.device, draft.midlayer
+        device, layer, temperature = model.device, draft.midlayer, self.config.temperature
         taps, top_ids, top_probs = (
             torch.cat([getattr(o, name) for o in outputs]).to(device)
             for name in ("taps", "top_ids", "top_probs")
@@ -99,7 +110,7 @@ class DraftDistillation:
 
         own: list[tuple[Tensor, Tensor]] = []
         losses, accepted, counts = [], [], []
-        for step in range(self.unroll):
+        for step in range(self.config.unroll):
             if step:
                 embeddings = model.embed_tokens(tails.ahead(tails.tokens, step))
                 q, key, value = layer.qkv(features, embeddings, places + step)
@@ -113,7 +124,7 @@ class DraftDistillation:
             weights = tails.ahead(tails.weights, step + 1) * DECAY**step
             used = weights.nonzero()[:, 0]
             logits = draft.lm_head(draft.norm(features.index_select(0, used))).float()
-            log_q = logits.log_softmax(-1).gather(1, wanted[used + step + 1])
+            log_q = (logits / temperature).log_softmax(-1).gather(1, wanted[used + step + 1])
             p = top_probs[used + step + 1]
             losses.append(-(p * log_q).sum(1) @ weights[used])
             accepted.append(p.minimum(log_q.detach().exp()).sum(1) @ weights[used])
@@ -131,30 +142,34 @@ class DraftDistillation:
         ]
         found = {name: self._kept[name] for name in names if name in self._kept}
         if new := {name: index for index, name in enumerate(names) if name not in found}:
-            sizes = [lengths[index] for index in new.values()]
-            unread = Batch(torch.cat([sequences[i] for i in new.values()]), offsets(sizes))
-            output = self.model(unread.to(self.model.device))
-            taps = torch.stack(output.taps, 1).split(sizes)
-            tails = [
-                h[firsts[i] :]
-                for h, i in zip(output.hidden.split(sizes), new.values(), strict=True)
-            ]
-            tops = (
-                x.split([len(tail) for tail in tails]) for x in self._likeliest(torch.cat(tails))
-            )
-            for name, tap, ids, probs in zip(new, taps, *tops, strict=True):
-                found[name] = TargetOutputs(tap.bfloat16().cpu(), ids, probs)
+            outputs = self._read([sequences[index] for index in new.values()])
+            tails = [own[firsts[i] :, 3] for own, i in zip(outputs, new.values(), strict=True)]
+            tops = (x.split(list(map(len, tails))) for x in self._likeliest(torch.cat(tails)))
+            for name, own, ids, probs in zip(new, outputs, *tops, strict=True):
+                found[name] = TargetOutputs(own[:, :3].clone(), ids, probs)
                 if self._bytes < KEPT_BYTES:
                     self._kept[name] = found[name]
                     self._bytes += found[name].nbytes
         return [found[name] for name in names]
 
+    def _read(self, sequences: Sequence[Tensor]) -> list[Tensor]:
+        """As `record` takes them."""
+        names = [sequence.numpy().tobytes() for sequence in sequences]
+        found = {name: self._recorded.pop(name) for name in names if name in self._recorded}
+        self._bytes -= sum(outputs.nbytes for outputs in found.values())
+        if unread := {n: s for n, s in zip(names, sequences, strict=True) if n not in found}:
+            sizes = list(map(len, unread.values()))
+            batch = Batch(torch.cat(list(unread.values())), offsets(sizes))
+            outputs = self.model(batch.to(self.model.device))
+            found |= zip(unread, stack_outputs(outputs).cpu().split(sizes), strict=True)
+        return [found[name] for name in names]
+
     def _likeliest(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
         ids, probs = [], []
         for chunk in hidden.split(HEAD_CHUNK):
-            distributions = self.model.lm_head(chunk).float().softmax(-1)
-            self._mass += distributions.sum(0)
-            top = distributions.topk(min(TOP_K, self.model.vocab_size))
+            logits = self.model.lm_head(chunk.to(self._mass)).float()
+            self._mass += logits.softmax(-1).sum(0)
+            top = logits.topk(min(TOP_K, self.model.vocab_size))
             ids.append(top.indices.int().cpu())
-            probs.append(top.values.cpu())
+            probs.append((top.values / self.config.temperature).softmax(-1).cpu())
         return torch.cat(ids), torch.cat(probs)

@@ -9,8 +9,7 @@ import pytest
 import torch
 
 from k3.cli import bench
-from k3.cli.benchmarks import baselines
-from k3.cli.benchmarks import kernels
+from k3.cli.benchmarks import baselines, kernels
 from k3.cli.benchmarks.kernels import peak_bytes
 from k3.cli.benchmarks.ratio import Ratio
 from k3.cli.main import main
@@ -40,7 +39,7 @@ def test_both_sides_of_the_kda_race_compute_the_same_gradients(tiny):
 def test_every_target_gets_a_figure(tiny, monkeypatch, capsys):
     mla = tiny().config.mla.model_dump() | {"value_dim": 8}
     scale = baselines.Scale("50M", tiny(mtp=False, mla=mla).config, 16, 2, 1, 1)
-    monkeypatch.setattr(rivals, "scales", lambda: [scale])
+    monkeypatch.setattr(baselines, "scales", lambda: [scale])
     monkeypatch.setattr(kernels, "LONG_ELEMENTS", 2**17)
     main(["bench", "kernels", "--json"])
     rows = json.loads(capsys.readouterr().out)

@@ -94,7 +94,8 @@ class Lap:
     def __str__(self) -> str:
         return (
             f"{self.seconds:.3g} s ({self.cpu_seconds:.3g} CPU-s) a step, replies of "
-            f"{self.reply_tokens:.1f} tokens, {self.groups_without_signal:.0%} of groups without signal"
+            f"{self.reply_tokens:.1f} tokens, "
+            f"{self.groups_without_signal:.0%} of groups without signal"
         )
 
 
@@ -104,7 +105,9 @@ def measure(compute: Compute, model: Path | None = None, steps: int = 2) -> Iter
     folder = published_folder(model)
     # TRL's default micro-batch is eight sequences: here, one group.
     tokens = SAMPLES * (max(map(len, prompt_ids(folder, steps))) + MAX_TOKENS)
-    compute = compute.model_copy(update={"parallel": ParallelConfig(), "micro_batch_tokens": tokens})
+    compute = compute.model_copy(
+        update={"parallel": ParallelConfig(), "micro_batch_tokens": tokens}
+    )
     theirs = _apart(trl_steps, folder, compute, steps, follows_rule)
     peak = 0
     for name, reward in (("", follows_rule), (", if no group can be skipped", checksum)):
@@ -143,7 +146,10 @@ def k3_steps(folder: Path, compute: Compute, steps: int, reward: Callable[..., o
     optimizer = OptimizerConfig(name="adamw", lr=LR, warmup=0, final_lr=1, weight_decay=0)
     learner = Learner(loading.stored(folder, compute, 0), optimizer, steps, compute)
     logged: list[dict[str, float]] = []
-    with tempfile.TemporaryDirectory() as scratch, open_hosts(compute.sandbox, compute.ray) as hosts:
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        open_hosts(compute.sandbox, compute.ray) as hosts,
+    ):
         file = Path(scratch) / "prompts.jsonl"
         file.write_text("".join(json.dumps(row) + "\n" for row in requests(steps)))
         domain = {"prompts": str(file), "rewards": [f"{__name__}:{reward.__name__}"]}

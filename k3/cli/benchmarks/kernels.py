@@ -87,7 +87,9 @@ def _seconds(works: Mapping[str, Work], rounds: int, compute: Compute) -> dict[s
     return fastest({name: partial(finished, work) for name, work in works.items()}, rounds)
 
 
-def _faster(name: str, rates: Mapping[str, float], ours: str, baseline: str, target: float) -> Ratio:
+def _faster(
+    name: str, rates: Mapping[str, float], ours: str, baseline: str, target: float
+) -> Ratio:
     detail = f"{rates[ours]:,.0f} against {rates[baseline]:,.0f} tokens a second"
     return Ratio(name, rates[ours] / rates[baseline], target, detail)
 

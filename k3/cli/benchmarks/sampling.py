@@ -24,7 +24,11 @@ def measure(compute: Compute, model: Path | None = None, steps: int = 2) -> Iter
     engine = BuiltinEngine(checkpoint.load(folder, device), compute)
     baseline = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).to(device)
     baseline.generation_config = GenerationConfig(
-        do_sample=True, top_k=0, max_new_tokens=MAX_TOKENS, eos_token_id=stops, pad_token_id=stops[0]
+        do_sample=True,
+        top_k=0,
+        max_new_tokens=MAX_TOKENS,
+        eos_token_id=stops,
+        pad_token_id=stops[0],
     )
     width = max(map(len, prompts))
     padded = torch.tensor([[-1] * (width - len(p)) + p for p in prompts], device=device)
@@ -44,4 +48,6 @@ def measure(compute: Compute, model: Path | None = None, steps: int = 2) -> Iter
     seconds = fastest({"k3": ours, "generate": generate}, steps)
     rates = {name: written[name] / seconds[name] for name in seconds}
     detail = "; ".join(f"{name}: {written[name]} tokens in {seconds[name]:.3g} s" for name in rates)
-    yield Ratio(f"{len(prompts)} rollouts against generate", rates["k3"] / rates["generate"], 2, detail)
+    yield Ratio(
+        f"{len(prompts)} rollouts against generate", rates["k3"] / rates["generate"], 2, detail
+    )

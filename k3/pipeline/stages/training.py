@@ -58,13 +58,6 @@ def open_model(
     return loading.stored(folder, job.compute, job.seed, qat=rounding, lora=lora), chat
 
 
-def open_draft(job: Job) -> tuple[K3, Renderer]:
-    """This rank's shard of the parent model, in which only the draft trains."""
-    folder = job.parents["model"]
-    chat = load_renderer(folder)
-    return loading.drafting(folder, job.compute, job.seed), chat
-
-
 def starting_model(job: Job, model: CausalLM) -> Teacher:
     """A frozen copy of the parent, without the rounding that this stage may add."""
     frozen = checkpoint.load_frozen(job.parents["model"], model.device)
