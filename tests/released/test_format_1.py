@@ -70,7 +70,7 @@ def test_the_commands_read_the_run(old, cli, tmp_path):
 
 
 def test_its_recipe_still_loads(old):
-    assert load_recipe(str(old.parent / "first.yaml")).model.moe.chosen == 1
+    assert load_recipe(old.parent / "first.yaml", files_must_exist=False).model.moe.chosen == 1
 
 
 def test_mlflow_finds_its_files_and_models_and_writes_only_in_the_new_place(old, monkeypatch):
