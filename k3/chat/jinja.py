@@ -9,6 +9,7 @@ import json
 
 from k3.chat import markup
 from k3.chat.markup import Bodies
+from k3.chat.openai import MAX_DEPTH
 from k3.chat.tokenizer import CUT, HIDE
 
 TEMPLATE_FILE = "chat_template.jinja"
@@ -32,7 +33,9 @@ _JSON = r"""
 
 {#- OpenAI's API gives a call's arguments as text, and Jinja has no filter that reads JSON. #}
 {%- macro put(read, value) %}
-    {%- if "key" in read.wants and value is string or "value" in read.wants %}
+    {%- if read.outer | length > max_depth %}
+        {%- set read.valid = false %}
+    {%- elif "key" in read.wants and value is string or "value" in read.wants %}
         {%- set read.wants = [":"] if "key" in read.wants else [",", read.closer] %}
         {%- set read.found = read.found + [value] %}
     {%- else %}
@@ -308,7 +311,7 @@ def chat_template(bodies: Bodies = "official") -> str:
         "json_object": markup.response_format_body("json_object", bodies),
         "json_schema": markup.response_format_body(empty_schema, bodies),
     }
-    constants = {"bodies": wording, "marks": [HIDE, CUT]}
+    constants = {"bodies": wording, "marks": [HIDE, CUT], "max_depth": MAX_DEPTH}
     head = "".join(
         f"{{%- set {name} = {json.dumps(value, indent=2, ensure_ascii=False)} %}}\n"
         for name, value in constants.items()

@@ -8,12 +8,15 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
 from k3.chat.images import png_bytes, read_image
+from k3.chat.tokenizer import encodable
 from k3.errors import UserError
 from k3.records.message import Image, Message, Role, Tool, ToolCall
 
 Schema = Mapping[str, Any]
 ImageReader = Callable[[bytes], Image]
 
+MAX_DEPTH = 64
+"""Of the JSON in a call's arguments."""
 JSON_TYPES = ("string", "number", "boolean", "null", "object", "array")
 SCHEMA_NOTES = {"type", "title", "description", "default", "examples", "$schema"}
 SCHEMA_NOTES |= {"$defs", "definitions"}
@@ -58,7 +61,7 @@ def schema_variants(schema: Schema, root: Schema) -> Iterator[tuple[str, Schema]
 def read_json(text: str) -> Any:
     """Raises only ValueError, and refuses what could not be written as JSON again (NaN, 1e999)."""
     try:
-        return _DECODER.decode(text)
+        return _storable(_DECODER.decode(text))
     except RecursionError:
         raise ValueError("nested too deeply") from None
 
@@ -66,7 +69,8 @@ def read_json(text: str) -> Any:
 def read_json_at(text: str, start: int) -> tuple[Any, int]:
     """The value that starts there and where it ends, or None and `start`."""
     try:
-        return _DECODER.raw_decode(text, start)
+        value, end = _DECODER.raw_decode(text, start)
+        return _storable(value), end
     except (ValueError, RecursionError):
         return None, start
 
@@ -78,6 +82,20 @@ def read_arguments(text: str) -> dict[str, Any] | str:
     except ValueError:
         return text
     return arguments if isinstance(arguments, dict) else text
+
+
+def _storable(value: Any, depth: int = 0) -> Any:
+    """JSON can spell half a character, and nest deeper than whatever walks it next can go."""
+    if depth > MAX_DEPTH:
+        raise ValueError("nested too deeply")
+    match value:
+        case str():
+            return encodable(value)
+        case dict():
+            return {encodable(key): _storable(item, depth + 1) for key, item in value.items()}
+        case list():
+            return [_storable(item, depth + 1) for item in value]
+    return value
 
 
 def _finite(text: str) -> float:

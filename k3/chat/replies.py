@@ -122,7 +122,7 @@ class PythonCall:
         return None
 
 
-_STRINGS_AND_BRACKETS = re.compile(r"""[()]|"(?:[^"\\]|\\.)*+"|'(?:[^'\\]|\\.)*+'""", re.DOTALL)
+_STRINGS_AND_BRACKETS = re.compile(r"""[()]|"(?:[^"\\]|\\.)*+"?|'(?:[^'\\]|\\.)*+'?""", re.DOTALL)
 
 
 class _JsonConstants(ast.NodeTransformer):

@@ -2,6 +2,7 @@
 
 import json
 import re
+import secrets
 from bisect import bisect_right
 from collections.abc import Collection, Sequence
 from copy import copy
@@ -17,8 +18,9 @@ from k3.chat.replies import DeclaredParser, FormParser
 from k3.errors import UserError
 from k3.records.message import Message, Tool
 
-_ANCHOR = re.compile("\ufdd1(\\d+)\ufdee")
-"""Noncharacters that end a message's text while it is rendered, to show where that went."""
+_NONCE = f"\ufdd1{secrets.randbits(64)}."
+_ANCHOR = re.compile(f"{re.escape(_NONCE)}(\\d+)\ufdee")
+"""Ends a message's text while it is rendered, to show where that went. No text can foresee it."""
 
 
 class TemplateRenderer(Renderer):
@@ -205,5 +207,5 @@ def _anchored(message: Message, place: int, thinking: bool) -> Message:
     if message.images or not (text := message.text.rstrip()):
         return message
     # Before the trailing space, which the template may trim.
-    anchored = f"{_ANCHOR.sub('', text)}\ufdd1{place}\ufdee{message.text[len(text) :]}"
+    anchored = f"{text}{_NONCE}{place}\ufdee{message.text[len(text) :]}"
     return replace(message, content=anchored)

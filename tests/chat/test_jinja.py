@@ -104,6 +104,8 @@ SCRAPS += ["\\u00e9", "\\ud83d", "\\ude80", "\\u12", "\\x"]
 @settings(seeded, max_examples=150)
 @given(source=spelt, at=st.integers(0, 40), gap=st.integers(0, 2), scrap=st.sampled_from(SCRAPS))
 @example(source='{"a": [-0, 0.10, 1E+2, {"b": "\\ud83d\\ude80\\/"}]}', at=0, gap=0, scrap=" ")
+@example(source='{"a": ' + "[" * 63 + "1" + "]" * 63 + "}", at=0, gap=0, scrap=" ")
+@example(source='{"a": ' + "[" * 64 + "1" + "]" * 64 + "}", at=0, gap=0, scrap=" ")
 @example(source='{"a": 01}', at=0, gap=0, scrap=" ")
 @example(source='{"a": 1},', at=0, gap=0, scrap=" ")
 def test_arguments_in_damaged_json_are_read_as_the_encoder_reads_them(pair, source, at, gap, scrap):
