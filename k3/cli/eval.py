@@ -19,7 +19,7 @@ def configure_eval(parser: ArgumentParser) -> None:
     )
     add("--url", help="an OpenAI-compatible endpoint, such as http://localhost:8000/v1")
     add("--api-key-env", metavar="VARIABLE", help="holds that endpoint's key")
-    add("--against", metavar="MODEL", help="compare with this one, problem by problem")
+    add("--against", metavar="MODEL", help="compare with it, or with its saved replies.jsonl")
     add("--against-url", metavar="URL", help="its endpoint")
     add("--against-api-key-env", metavar="VARIABLE", help="holds that endpoint's key")
     add(

@@ -4,6 +4,7 @@ import json
 import sys
 from argparse import Namespace
 from collections.abc import Collection, Sequence
+from contextlib import redirect_stdout
 from dataclasses import asdict
 from datetime import UTC, datetime
 from itertools import islice
@@ -25,6 +26,7 @@ from k3.config.evaluate import (
     EvaluateSettings,
 )
 from k3.config.recipe import Recipe
+from k3.config.sandbox import SandboxConfig
 from k3.config.site import Site, home
 from k3.config.tasks import EFFORTS, DomainConfig, Effort
 from k3.data.corpus import CorpusEntry, split_entries
@@ -34,7 +36,7 @@ from k3.envs.task import env_class, every_problem, tasks_of
 from k3.envs.trial import check_entry
 from k3.errors import UserError
 from k3.eval.benchmarks import check_benchmarks
-from k3.eval.files import Graded, environment_for, file_samples, flipped, grade
+from k3.eval.files import Graded, environment_for, file_samples, flipped, grade, read_replies
 from k3.eval.gates import check_gates, verdicts
 from k3.eval.plan import EvalPlan
 from k3.eval.statistics import compare
@@ -69,11 +71,22 @@ def evaluate(args: Namespace) -> bool:
             flag = "--" + name.replace("_", "-").replace("sets", "set")
             raise UserError(f"{flag} {'needs' if args.file is None else 'does not go with'} --file")
     store = Store(site.store_url)
-    models = _models(store, args)
+    # A reward function or a library may print, and the results must stay one JSON document.
+    with redirect_stdout(sys.stderr):
+        models = _models(store, args)
+        if args.file is None:
+            results = _evaluate_recipe(store, site, models, efforts, args)
+        else:
+            task = _file_task(args, site.compute.sandbox)
+            graded, written = _grade_file(store, site, models, efforts, task, args)
     if args.file is not None:
-        _evaluate_file(store, site, models, efforts, args)
+        _print_file(graded, task, written, args)
         return True
-    return _evaluate_recipe(store, site, models, efforts, args)
+    if args.json:
+        print(results.dumps().decode())
+    else:
+        print_results(console(), results)
+    return results.passed
 
 
 def _efforts(names: str) -> dict[Effort, str]:
@@ -92,6 +105,12 @@ def _models(store: Store, args: Namespace) -> list[Model]:
         if url is None:
             if key:
                 raise UserError(f"--{prefix}api-key-env needs --{prefix}url")
+            if name.endswith(".jsonl") and not Path(name).is_dir():
+                if args.file is None:
+                    raise UserError(f"the replies in {name} need the --file that they answer")
+                if not Path(name).is_file():
+                    raise UserError(f"{name}: there is no such file of replies")
+                return Path(name)
             return find_model(store, name)
         try:
             return LanguageModelConfig(
@@ -125,17 +144,27 @@ def _open(
 
 
 def _all_see(store: Store, models: Sequence[Model]) -> bool:
-    return all(isinstance(model, LanguageModelConfig) or sees(store, model) for model in models)
+    loaded = (m for m in models if not (isinstance(m, LanguageModelConfig) or _is_replies(m)))
+    return all(sees(store, model) for model in loaded)
+
+
+def _is_replies(model: Model) -> bool:
+    return isinstance(model, Path) and model.is_file()
 
 
 def _note(text: str) -> None:
     print(f"k3: {harmless(text)}", file=sys.stderr)
 
 
-def _evaluate_file(
-    store: Store, site: Site, models: Sequence[Model], efforts: dict[Effort, str], args: Namespace
-) -> None:
-    task = _file_task(args)
+def _grade_file(
+    store: Store,
+    site: Site,
+    models: Sequence[Model],
+    efforts: dict[Effort, str],
+    task: envs.Task,
+    args: Namespace,
+) -> tuple[list[list[Graded]], str]:
+    """Each model's replies, and the file that they were written to."""
     (source,) = task.sources
     check_entry(source, "--file", site.compute.sandbox)
     if env_class(source.name).needs_judge:
@@ -144,30 +173,42 @@ def _evaluate_file(
         )
     if env_class(source.name).needs_vision and not _all_see(store, models):
         raise UserError(f"{source.name} shows images, which this model cannot see")
-    problems, graded = every_problem(source, args.limit, site.compute.sandbox), list[list[Graded]]()
+    problems = every_problem(source, args.limit, site.compute.sandbox)
+    graded = [read_replies(Path(str(m)), task, problems) if _is_replies(m) else [] for m in models]
     with _new_file(args) as replies:
         _note(f"{len(problems):,} problems, scored by {_scorer(task)}; writing {replies.name}")
-        for name, model in zip((args.model, args.against), models, strict=False):
+
+        def write(rows: Sequence[Graded]) -> None:
+            replies.writelines(json.dumps(asdict(row)) + "\n" for row in rows)
+            replies.flush()
+
+        for name, model, own in zip((args.model, args.against), models, graded, strict=False):
+            if _is_replies(model):
+                write(own)
+                continue
             subject = _open(store, site, model, efforts)
-            graded.append(own := [])
             with subject.playing() as player:
                 for batch in grade(name, player, task, problems, args.effort or subject.effort):
                     own += batch
-                    replies.writelines(json.dumps(asdict(row)) + "\n" for row in batch)
-                    replies.flush()
+                    write(batch)
                     if len(own) < len(problems):
                         so_far = file_samples(own, task)[0].finding("").cells()[2]
                         _note(f"{name}: {len(own):,} of {len(problems):,}, {so_far} so far")
             # The next model needs the memory.
             del subject, player
+    return graded, replies.name
 
+
+def _print_file(
+    graded: Sequence[Sequence[Graded]], task: envs.Task, written: str, args: Namespace
+) -> None:
     samples = [file_samples(own, task) for own in graded]
     results = Results(tuple(compare(samples[0], samples[1] if args.against else [])))
     flips = flipped(*graded) if args.against else []
     if args.json:
         listed = [{"problem": a.problem, "model": a.reward, "against": b.reward} for a, b in flips]
         rows = [row for own in graded for row in own]
-        print(results.dumps(file=replies.name, replies=rows, flipped=listed).decode())
+        print(results.dumps(file=written, replies=rows, flipped=listed).decode())
         return
     out = console()
     if args.against:
@@ -175,10 +216,10 @@ def _evaluate_file(
     else:
         _print_replies(out, graded[0])
     print_results(out, results)
-    out.print(f"Each reply and its verdict: {harmless(replies.name)}", soft_wrap=True)
+    out.print(f"Each reply and its verdict: {harmless(written)}", soft_wrap=True)
 
 
-def _file_task(args: Namespace) -> envs.Task:
+def _file_task(args: Namespace, sandbox: SandboxConfig) -> envs.Task:
     for flag, value in (("--limit", args.limit), ("--max-tokens", args.max_tokens)):
         if value is not None and value < 1:
             raise UserError(f"{flag} must be 1 or more, not {value}")
@@ -197,9 +238,10 @@ def _file_task(args: Namespace) -> envs.Task:
         sys.path.append(str(Path.cwd()))
     room = args.max_tokens or BenchmarkConfig.model_fields["max_tokens"].default
     try:
-        return envs.Task("file", DomainConfig.model_validate(source | {"max_tokens": room}))
+        config = DomainConfig.model_validate(source | {"max_tokens": room})
     except ValidationError as error:
         raise UserError(error.errors()[0]["msg"].removeprefix("Value error, ")) from None
+    return envs.Task("file", config, sandbox)
 
 
 def _scorer(task: envs.Task) -> str:
@@ -249,7 +291,7 @@ def _print_flips(out: Console, flips: Sequence[tuple[Graded, Graded]], args: Nam
 
 def _evaluate_recipe(
     store: Store, site: Site, models: Sequence[Model], efforts: dict[Effort, str], args: Namespace
-) -> bool:
+) -> Results:
     recipe, parts = _recipe(store, models, args), set(args.only or PARTS)
     settings = _settings(recipe, asked=any(isinstance(m, LanguageModelConfig) for m in models))
     documents = _documents(store, models, recipe, settings.config, args) if "text" in parts else []
@@ -267,7 +309,7 @@ def _evaluate_recipe(
     keys, gates = {sample.key for sample in own}, settings.config.gates
     if unmeasured := [gate.score for gate in gates if gate.score not in keys]:
         _note(f"not measured here, so their gates are left out: {', '.join(unmeasured)}")
-    results = Results(
+    return Results(
         findings=tuple(findings),
         needle=tuple(cell for length in profiles[0].haystacks for cell in length.cells("model")),
         verdicts=verdicts(
@@ -275,11 +317,6 @@ def _evaluate_recipe(
             (finding for finding in findings if finding.stage == "model"),
         ),
     )
-    if args.json:
-        print(results.dumps().decode())
-    else:
-        print_results(console(), results)
-    return results.passed
 
 
 def _recipe(store: Store, models: Sequence[Model], args: Namespace) -> Recipe:

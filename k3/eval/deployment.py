@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from k3.config.tasks import Effort
-from k3.eval.evaluator import EvalSet, LoadedModel
+from k3.eval.evaluator import EpisodeResult, EvalSet, LoadedModel
 from k3.eval.plan import DRAFT_SPEED
 from k3.eval.statistics import Values, ratio, share
 from k3.eval.text import HEAD_TOKENS
@@ -23,6 +23,7 @@ from k3.records.results import Finding
 from k3.rl.rollout import Player
 
 LOGIT_TOKENS = 1024
+FEW_EXAMPLES = 4
 
 
 def largest_logit_difference(a: CausalLM, b: CausalLM, examples: Sequence[Example]) -> float:
@@ -47,20 +48,22 @@ class Rounding:
 
     @classmethod
     def of(
-        cls, full: LoadedModel, rounded: CausalLM | Quantization, examples: Sequence[Example]
-    ) -> "Rounding":
-        """`full`'s master weights, against another model or against themselves, plainly rounded."""
-        model, trained = full.model, full.model.precision
+        cls, full: LoadedModel, examples: Sequence[Example], *rounded: CausalLM | Quantization
+    ) -> list["Rounding"]:
+        """`full`'s master weights, against other models or against themselves, plainly rounded."""
+        model, trained, found = full.model, full.model.precision, []
         batches = [batch.to(model.device) for batch in micro_batches(examples, LOGIT_TOKENS)]
         with autocast(full.compute):
             model.quantize(Quantization())
             exact = _hidden(model, batches)
-            model.quantize(rounded if isinstance(rounded, Quantization) else trained)
-            other = model if isinstance(rounded, Quantization) else rounded
-            triples = zip(batches, exact, _hidden(other, batches), strict=True)
-            sums = [own for b, x, y in triples for own in _costs(b, (model, x), (other, y))]
+            for how in rounded:
+                model.quantize(how if isinstance(how, Quantization) else trained)
+                other = model if isinstance(how, Quantization) else how
+                triples = zip(batches, exact, _hidden(other, batches), strict=True)
+                sums = [own for b, x, y in triples for own in _costs(b, (model, x), (other, y))]
+                found.append(cls(*torch.stack(sums, 1).numpy()))
         model.quantize(trained)
-        return cls(*torch.stack(sums, 1).numpy())
+        return found
 
 
 def _hidden(model: CausalLM, batches: Sequence[Batch]) -> list[Tensor]:
@@ -81,7 +84,9 @@ def _costs(batch: Batch, *sides: tuple[CausalLM, Tensor]) -> Iterator[Tensor]:
 
 
 def logit_change(packed: CausalLM, unpacked: CausalLM, examples: Sequence[Example]) -> Finding:
+    """After QAT it proves that nothing changed. Otherwise all does, and a few examples show it."""
     against = "the QAT model" if unpacked.precision.weights else "a model that had no QAT"
+    examples = examples if unpacked.precision.weights else examples[:FEW_EXAMPLES]
     difference = largest_logit_difference(packed, unpacked, examples)
     measure = f"largest logit change from {against}"
     return Finding("quantize", measure, difference, len(examples), key="quantize/logit_change")
@@ -153,14 +158,17 @@ def draft_findings(
     drafted: LoadedModel,
     depth: int,
     temperature: float,
+    plain: Sequence[EpisodeResult],
 ) -> tuple[list[Finding], tuple[Finding, ...]]:
-    """The table's rows and the acceptance of each guess, from really decoding with the draft."""
+    """The table's rows and the acceptance of each guess, from really decoding with the draft.
+
+    `plain` are the greedy episodes of the same problems without it.
+    """
     with drafted.playing(depth) as player:
         watched = Watched(player.engine)
         played = _play(eval_sets, replace(player, engine=cast(Engine, watched)), temperature)
         speculative = _play(eval_sets, player, 0) if temperature else played
-    with drafted.playing() as player:
-        pairs = zip(_play(eval_sets, player, 0), speculative, strict=True)
+    pairs = zip(plain, speculative, strict=True)
     same = share("draft", "greedy output unchanged by it", [a.tokens == b.tokens for a, b in pairs])
     findings = [_speed(DRAFT_SPEED, "", played), replace(same, key="draft/unchanged")]
     return findings, acceptance(list(watched.strides.values()), depth)

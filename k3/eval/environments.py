@@ -15,7 +15,7 @@ from k3.envs import Env, Problem, Task
 from k3.envs.prompts import reward_names
 from k3.envs.task import env_class
 from k3.envs.text import repeats
-from k3.eval.evaluator import Answers, EvalSet, Evaluated
+from k3.eval.evaluator import Answers, EpisodeResult, EvalSet, Evaluated
 from k3.eval.plan import REPEATS, ks, sampled_name
 from k3.eval.statistics import Sample, Values, average
 from k3.records.message import Message, Picture
@@ -58,6 +58,9 @@ class Scored:
 
     def _measure(self, what: str, part: str = "") -> str:
         return f"{self.domain}{part}: {'greedy ' * self.greedy}{what}{at(self.effort)}"
+
+    def episode(self, problem: Problem) -> EpisodeResult:
+        return self.answers.attempts[self.eval_set.problems.index(problem)]
 
     def success(self) -> Sample:
         what = "reward" if self.eval_set.task.config.rewards else "success"
@@ -179,7 +182,7 @@ def picture_samples(
         if env_class(source.name).needs_vision:
             alone = replace(task, config=task.config.model_copy(update={"envs": (source,)}))
             problems = alone.distinct(split, count)
-            withheld = [_Withheld(p.source, p.content) for p in problems]
+            withheld = [_Withheld(p.source, p.content, p.timeout_seconds) for p in problems]
             seen, blind = (
                 EvalSet(alone, p).evaluate(model, effort, 1) for p in (problems, withheld)
             )

@@ -40,6 +40,8 @@ class EpisodeResult:
     messages: Sequence[Message] = ()
     rewards: Mapping[str, float | None] = field(default_factory=dict)
     """Each reward function's own."""
+    tokens: Sequence[int] = ()
+    """The whole episode's ids. An endpoint gives none."""
 
     @classmethod
     def of(cls, played: Trajectory) -> "EpisodeResult":
@@ -47,7 +49,7 @@ class EpisodeResult:
         messages = [message for segment in played.segments for message in segment.messages]
         prompt = [*sampled, True].index(True)
         counts = played.spent, sum(sampled), prompt
-        return cls(played.reward, *counts, played.parsed, messages, played.rewards)
+        return cls(played.reward, *counts, played.parsed, messages, played.rewards, played.tokens)
 
 
 class Evaluated(Protocol):
@@ -135,8 +137,3 @@ class EvalSet:
         marks = (problem.full_marks for problem in self.problems)
         pairs = zip(attempts, marks, strict=True)
         return Answers([replace(a, reward=min(1.0, a.reward / f)) if f else a for a, f in pairs])
-
-    def sit(
-        self, model: Evaluated, effort: Effort | None = "max", temperature: float = 1
-    ) -> Answers:
-        return self.evaluate(model, effort, temperature)

@@ -1,24 +1,31 @@
 """A model on a user's file of problems, with each reply and its verdict written as it comes."""
 
+import json
 import math
 import re
+from codecs import BOM_UTF8
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
+from pydantic import TypeAdapter, ValidationError
 
 from k3.config.tasks import Effort
 from k3.data.read.problems import KEYS, Exercise, problem_of
 from k3.data.read.records import read_records
 from k3.envs import Problem, Task, benchmark_env
+from k3.envs.instructions.rules import follows
+from k3.envs.task import build
+from k3.errors import UserError
 from k3.eval.statistics import Sample
+from k3.records.storage import digest
 
 if TYPE_CHECKING:
     from k3.eval.evaluator import EpisodeResult, Evaluated
 
-REPLIES_VERSION = 1
-AT_ONCE = 64
+AT_ONCE = 256
 """Problems that are answered together, and so the most that an interruption loses."""
 
 
@@ -54,10 +61,16 @@ class Graded:
     tokens: int | None
     well_formed: bool
     """False of a reply that does not parse or was cut short."""
-    version: int = REPLIES_VERSION
+    instructions: list[tuple[str, bool]] = field(default_factory=list)
+    """Of IFEval: the kind of each, and whether the reply follows it."""
+    problem_digest: str = ""
+    """Of the problem with its answer, its scorer and `max_tokens`, to pair two files' replies."""
+    version: Literal[1] = 1
 
     @classmethod
-    def of(cls, model: str, number: int, problem: Problem, result: "EpisodeResult") -> "Graded":
+    def of(
+        cls, model: str, task: Task, number: int, problem: Problem, result: "EpisodeResult"
+    ) -> "Graded":
         asked = next((m.text for m in reversed(result.messages) if m.role == "user"), "")
         turns = [message for message in result.messages if message.role == "assistant"]
         turns = turns[-len(result.parsed) :]
@@ -66,6 +79,8 @@ class Graded:
             verdict = "abstained" if reward is None else "scored"
         else:
             verdict = "correct" if reward >= 1 else "partial" if reward > 0 else "wrong"
+        reply = turns[-1].text if turns else ""
+        rules = problem.content["rules"] if problem.source.name == "instructions" else ()
         return cls(
             model,
             number,
@@ -74,14 +89,43 @@ class Graded:
             reward,
             dict(result.rewards),
             prompt=asked,
-            reply=turns[-1].text if turns else "",
+            reply=reply,
             thinking=turns[-1].thinking if turns else "",
             tool_calls=[
                 {"name": c.name, "arguments": c.arguments} for t in turns for c in t.tool_calls
             ],
             tokens=None if math.isnan(result.written) else int(result.written),
             well_formed=all(result.parsed),
+            instructions=[(r["kind"], follows(reply, r["kind"], r["arguments"])) for r in rules],
+            problem_digest=_digest(task, problem),
         )
+
+
+def _digest(task: Task, problem: Problem) -> str:
+    source, content, config = problem.source, problem.content, task.config
+    identity = problem.guard(build(source, task.sandbox).identity, content)
+    return digest([source.name, identity, content, config.rewards, config.max_tokens])[:16]
+
+
+def read_replies(path: Path, task: Task, problems: Sequence[Problem]) -> list[Graded]:
+    """The first model's in a file that `k3 eval` wrote, which must be to these very problems."""
+    adapter, rows = TypeAdapter(Graded), []
+    for number, line in enumerate(path.read_bytes().removeprefix(BOM_UTF8).splitlines(), 1):
+        try:
+            # Python's parser, since a reply may hold half of a surrogate pair.
+            rows += [adapter.validate_python(json.loads(line))] if line.strip() else []
+        except (ValueError, RecursionError) as error:
+            first = error.errors()[0] if isinstance(error, ValidationError) else None
+            cause = ": ".join([*map(str, first["loc"]), first["msg"]]) if first else "not JSON"
+            raise UserError(f"{path}:{number}: not a reply that k3 eval wrote: {cause}") from None
+    known = {row.problem_digest: row for row in reversed(rows) if row.model == rows[0].model}
+    digests = [_digest(task, problem) for problem in problems]
+    if missing := [number for number, own in enumerate(digests, 1) if own not in known]:
+        raise UserError(
+            f"{path} has no reply to {len(missing):,} of these {len(problems):,} problems, such as "
+            f"number {missing[0]}; give the --file, --limit, --max-tokens and scorer that wrote it"
+        )
+    return [replace(known[own], problem=number) for number, own in enumerate(digests, 1)]
 
 
 def grade(
@@ -93,7 +137,7 @@ def grade(
     for first in range(0, len(problems), AT_ONCE):
         batch = problems[first : first + AT_ONCE]
         pairs = zip(batch, EvalSet(task, batch).evaluate(model, effort, 0).attempts, strict=True)
-        yield [Graded.of(name, number, *pair) for number, pair in enumerate(pairs, first + 1)]
+        yield [Graded.of(name, task, number, *pair) for number, pair in enumerate(pairs, first + 1)]
 
 
 def file_samples(graded: Sequence[Graded], task: Task) -> list[Sample]:
@@ -103,7 +147,12 @@ def file_samples(graded: Sequence[Graded], task: Task) -> list[Sample]:
         for name in dict.fromkeys(name for own in graded for name in own.rewards):
             columns[f"reward/{name}"] = (name, [own.rewards.get(name) for own in graded])
     columns["parsed"] = ("replies that end and parse", [own.well_formed for own in graded])
-    return [Sample(key, name, np.array(row, float)) for key, (name, row) in columns.items()]
+    samples = [Sample(key, name, np.array(row, float)) for key, (name, row) in columns.items()]
+    if any(own.instructions for own in graded):
+        followed = np.array([sum(ok for _, ok in own.instructions) for own in graded], float)
+        asked = np.array([len(own.instructions) for own in graded], float)
+        samples.insert(1, Sample("instructions", "instructions followed", followed, asked, True))
+    return samples
 
 
 def flipped(ours: Sequence[Graded], theirs: Sequence[Graded]) -> list[tuple[Graded, Graded]]:

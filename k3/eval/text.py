@@ -35,6 +35,8 @@ HEAD_TOKENS = 256
 BATCH_TOKENS = 2048
 PASSAGE = 1024
 CHARACTERS_A_TOKEN = 4
+UNSCORED = 4
+"""A passage's first tokens. A chat model's BOS may open a turn, so that it expects a role next."""
 
 Pair = tuple[Sequence[int], Sequence[int]]
 """A context of at least one token, and its continuation."""
@@ -121,8 +123,10 @@ def text_examples(loaded: LoadedModel, texts: Sequence[str]) -> list[Example]:
 
 def text_loss(loaded: LoadedModel, texts: Sequence[str]) -> Sample:
     rows = [list(example.tokens) for example in text_examples(loaded, texts)]
-    nats = [-value for value, _ in likelihoods(loaded, [(row[:1], row[1:]) for row in rows])]
-    tokens = np.array([len(row) - 1 for row in rows], float)
+    cuts = [min(UNSCORED, (len(row) + 1) // 2) for row in rows]
+    pairs = [(row[:cut], row[cut:]) for row, cut in zip(rows, cuts, strict=True)]
+    nats = [-value for value, _ in likelihoods(loaded, pairs)]
+    tokens = np.array([len(rest) for _, rest in pairs], float)
     return Sample(TEXT_LOSS, "loss on ordinary text, nats a token", np.array(nats), tokens)
 
 

@@ -25,8 +25,8 @@ FLUSH_SECONDS = 20.0
 class Log:
     """As a context, it ends with the status that the block earned."""
 
-    def __init__(self, courier: Outbox, experiment: str, run: str, stage: str | None) -> None:
-        self.courier = courier
+    def __init__(self, outbox: Outbox, experiment: str, run: str, stage: str | None) -> None:
+        self.outbox = outbox
         self._empty = Update(experiment=experiment, run=run, stage=stage, started=_now())
         self._next = self._empty.model_copy(deep=True)
         self._flushed = time.monotonic()
@@ -48,7 +48,7 @@ class Log:
 
     @property
     def mlflow_run_id(self) -> str | None:
-        return self.courier.ids.get(self._empty.run, self._empty.stage)
+        return self.outbox.ids.get(self._empty.run, self._empty.stage)
 
     def describe(self, config: Mapping[str, JsonValue]) -> None:
         self._next.params |= config
@@ -126,7 +126,7 @@ class Log:
         self._next.release = release
 
     def flush(self, status: Status | None = None) -> None:
-        self.courier.send(self._next.model_copy(update={"status": status, "sent": _now()}))
+        self.outbox.send(self._next.model_copy(update={"status": status, "sent": _now()}))
         self._next = self._empty.model_copy(deep=True)
         self._flushed = time.monotonic()
 

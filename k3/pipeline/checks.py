@@ -256,5 +256,5 @@ def end(run: Run) -> None:
         log.read_sources(sources_of(store, entry))
         # MLflow's table of runs then sets the results beside the recipes.
         log.conclude(run.outcomes["evaluate"].metrics if "evaluate" in run.outcomes else {})
-    log.courier.catch_up()
+    log.outbox.catch_up()
     save(page, report_path(run.id))

@@ -59,8 +59,8 @@ class Run(Record):
     def log(self, stage: str | None = None) -> Log:
         """The lineage of the run, or of one of its stages."""
         site, recipe = self.plan.site, self.plan.recipe
-        courier = Outbox(Storage(site.store_url), site.mlflow_uri)
-        return Log(courier, recipe.name if recipe else IMPORT, self.id, stage)
+        outbox = Outbox(Storage(site.store_url), site.mlflow_uri)
+        return Log(outbox, recipe.name if recipe else IMPORT, self.id, stage)
 
     def after(self, outcomes: Iterable[Outcome]) -> Self:
         known = self.outcomes | {outcome.name: outcome for outcome in outcomes}

@@ -36,4 +36,5 @@ class Sandboxed(Toss):
 
 def worth(completions, worth, **_):
     """A reward function that pays what the prompt's row says, and abstains on 0."""
+    print("What a user's code prints must not reach `--json`.")
     return [10.0 * value or None for value in worth]

@@ -64,6 +64,34 @@ def test_two_models_flip_on_the_problems_that_only_one_knows(sums, endpoint, sco
     assert "better than old on 4: 3, 4, 5, 6" in said and "worse than old on 1: 8" in said
 
 
+def test_saved_replies_stand_in_for_their_model(sums, endpoint, scored, refused, tmp_path):
+    old, saved = endpoint(adder(lambda n: n in (1, 2, 8))), tmp_path / "old.jsonl"
+    scored("old", "--url", old, "--file", sums, "--out", saved)
+    saved.write_bytes(b"\xef\xbb\xbf" + saved.read_bytes().replace(b"\n", b"\r\n\r\n"))
+    new = ("new", "--url", endpoint(adder(lambda n: n <= 6)), "--file", sums, "--limit", 6)
+    _, live = scored(*new, "--against", "old", "--against-url", old)
+    _, kept = scored(*new, "--against", saved)
+    assert live["flipped"] and {**kept, "file": ""} == {**live, "file": ""}
+
+    other = written(tmp_path / "other.jsonl", [*SUMS[:7], SUMS[7] | {"answer": "0"}])
+    assert "no reply to 1 of these 8 problems" in refused("eval", saved, "--file", other)
+    assert "no reply to 8 of" in refused("eval", saved, "--file", sums, "--max-tokens", 9)
+    assert "sums.jsonl:1: not a reply that k3 eval wrote" in refused("eval", sums, "--file", sums)
+    assert "need the --file" in refused("eval", saved)
+
+
+def test_ifeval_is_scored_by_prompt_and_by_instruction(endpoint, scored, tmp_path):
+    rules = ["punctuation:no_comma", "change_case:english_lowercase", "startend:quotation"]
+    rows = [
+        {"key": n, "prompt": "Greet me.", "instruction_id_list": rules[:n], "kwargs": [{}] * n}
+        for n in (1, 3)
+    ]
+    url = endpoint(lambda _: "hello there and welcome to the house of my family")
+    found, document = scored("m", "--url", url, "--file", written(tmp_path / "if.jsonl", rows))
+    assert [found["model", key]["value"] for key in ("success", "instructions")] == [1 / 2, 3 / 4]
+    assert document["replies"][1]["instructions"][2] == ["startend:quotation", False]
+
+
 def test_what_was_answered_before_a_fault_is_on_disk(
     sums, endpoint, refused, tmp_path, monkeypatch
 ):

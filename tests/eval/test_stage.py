@@ -1,6 +1,7 @@
 """The `evaluate` stage, on graphs of several shapes."""
 
 import json
+from collections import Counter
 from contextlib import contextmanager
 from types import SimpleNamespace
 
@@ -20,12 +21,15 @@ from k3.eval.plan import EvalPlan, score_keys
 from k3.eval.statistics import Sample
 from k3.infer.builtin import BuiltinEngine
 from k3.model import Quantization
+from k3.model.eagle import Eagle, EagleShape
 from k3.pipeline.graph import stages
 from k3.pipeline.job import Job
 from k3.pipeline.stages import evaluate
 from k3.records.batch import Example
 from k3.records.message import Message
 from k3.records.results import RESULTS_FILE, Results
+from k3.rl.rollout import Player
+from tests.published import VOCABULARY
 
 TOSS = {"envs": [{"name": "coins:Toss"}], "max_tokens": 8}
 
@@ -227,8 +231,8 @@ def test_the_cost_of_rounding_is_that_of_the_logits(loaded, tosser):
     rounded.quantize(precision := Quantization(weights=True))
     rows = [np.random.default_rng(n).integers(0, 300, n) for n in (9, 20)]
     examples = [Example(row, (np.arange(len(row) - 1) > 2).astype(np.float32)) for row in rows]
-    for other in (rounded, precision):
-        cost = Rounding.of(loaded, other, examples)
+    packed, plain = Rounding.of(loaded, examples, rounded, precision)
+    for cost in (packed, plain):
         for index, row in enumerate(torch.tensor(row) for row in rows):
             with torch.no_grad():
                 p, q = (
@@ -253,6 +257,44 @@ def test_the_shortest_recipe_scores_a_published_model_by_its_reward(measure, pub
     assert not (results.needle or results.mixes or results.scores) and results.transcripts
 
 
+def test_a_published_model_s_whole_graph_is_sampled_once(measure, published, tmp_path, monkeypatch):
+    played, play = [], Player.play
+
+    def counted(self, assignments, seed, temperature):
+        played.append((len(assignments), temperature))
+        return play(self, assignments, seed, temperature)
+
+    monkeypatch.setattr(Player, "play", counted)
+    folders = {"base": published(seed=1), "quantize": tmp_path / "q", "draft": tmp_path / "d"}
+    model, chat = checkpoint.load(published()), load_renderer(published())
+    model.quantize(Quantization(weights=True))
+    for name in ("quantize", "draft"):
+        checkpoint.save(model, folders[name], packed=True)
+        chat.save(folders[name])
+    draft = Eagle(EagleShape(32, VOCABULARY, VOCABULARY, (0, 1, 2), 2048))
+    draft.initialize(torch.arange(VOCABULARY), torch.randn(VOCABULARY, 32), 0)
+    draft.save(folders["draft"])
+    tasks = {"a": "instructions", "b": "function_calls"}
+    tasks = {name: {"envs": [{"name": env}], "max_tokens": 6} for name, env in tasks.items()}
+    rule = {"instruction_id_list": ["punctuation:no_comma"], "kwargs": [{}]}
+    (file := tmp_path / "if.jsonl").write_text(json.dumps({"key": 1, "prompt": "Hi"} | rule))
+    benchmark = {"env": {"name": "instructions", "file": str(file)}, "max_tokens": 4}
+    document = {"base": "owner/model", "tasks": tasks, "rl": {}, "quantize": True, "draft": {}}
+    document["sft"] = {"steps": 1, "conversations": {"a": 1, "b": 1}}
+    document["evaluate"] = {"problems": 3, "draft_problems": 2, "text_tokens": 256} | {
+        "controls": {"average": True, "more_sft": {"a": 1, "b": 1}},
+        "benchmarks": {"ifeval": benchmark},
+    }
+    found, results, _ = measure(document, lambda name: folders.get(name, published()))
+
+    # In each domain: base, sft, rl, more-sft, distill, average and quantize; then the draft.
+    assert Counter(played) == {(3, 0): 2 * 7, (2, 0): 2, (1, 0): 2}
+    assert found["draft/unchanged"].value == 1 <= found["draft/tokens_per_pass"].value
+    assert found["quantize/kl_ratio"].value == pytest.approx(1), "it was plainly rounded"
+    overall = [gain.name for gain in results.gains if gain.stage == "release"]
+    assert overall == ["a", "b", "repeats", "ifeval", "text loss"]
+
+
 def test_without_tasks_the_loss_on_text_is_that_of_transformers(measure, published, tmp_path):
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -267,7 +309,8 @@ def test_without_tasks_the_loss_on_text_is_that_of_transformers(measure, publish
 
     ids = AutoTokenizer.from_pretrained(folders["base"])(prose, add_special_tokens=False).input_ids
     ids = torch.tensor([[load_renderer(folders["base"]).tokenizer.bos, *ids]])
-    expected = AutoModelForCausalLM.from_pretrained(folders["base"])(ids, labels=ids).loss.item()
+    labels = ids.masked_fill(torch.arange(ids.shape[1]) < text.UNSCORED, -100)
+    expected = AutoModelForCausalLM.from_pretrained(folders["base"])(ids, labels=labels).loss.item()
     assert found["base/text_loss"].value == pytest.approx(expected, rel=1e-4)
     assert found["gain/text_loss"].value == pytest.approx(
         found["text_loss"].value / expected - 1, abs=1e-4

@@ -13,7 +13,7 @@ import pytest
 
 from k3.cli.main import main
 from k3.lineage import log
-from k3.lineage import outbox as courier
+from k3.lineage import outbox
 from k3.lineage.tracker import connect
 from k3.pipeline.job import Stopped
 from k3.pipeline.run import Journal
@@ -169,7 +169,7 @@ def test_a_run_goes_on_without_mlflow_and_lineage_catches_up(
     assert "notes.txt" in [file.path for file in client.list_artifacts(sft.info.run_id)]
     [version] = client.search_model_versions("name = 'offline'")
     assert version.tags["k3.path"] == bench.outcomes["release"].path
-    assert bench.store.volume.names(courier.WAITING) == []
+    assert bench.store.volume.names(outbox.WAITING) == []
 
 
 def test_an_mlflow_that_falls_silent_in_mid_stage_misses_nothing(bench, mlflow_server, monkeypatch):
@@ -180,11 +180,11 @@ def test_an_mlflow_that_falls_silent_in_mid_stage_misses_nothing(bench, mlflow_s
                 patience.setenv("MLFLOW_HTTP_REQUEST_TIMEOUT", "1" if step in (3, 4) else "60")
                 os.killpg(mlflow_server.group, signal.SIGSTOP if step in (3, 4) else signal.SIGCONT)
                 job.report(step, 6, {"reward": step / 2})
-            waiting.append(len(bench.store.volume.names(courier.WAITING)))
+            waiting.append(len(bench.store.volume.names(outbox.WAITING)))
 
     waiting = []
     monkeypatch.setattr(log, "FLUSH_SECONDS", 0)
-    monkeypatch.setattr(courier, "RETRY_SECONDS", 0)
+    monkeypatch.setattr(outbox, "RETRY_SECONDS", 0)
     bench.during["tokenizer"] = train
     bench.change_site(mlflow=mlflow_server.url)
     try:

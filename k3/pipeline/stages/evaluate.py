@@ -50,8 +50,10 @@ class _Evaluation:
         self.judge = open_judge(judge, job.compute, job.parents.get("judge"))
         tasks = tasks_of(settings.tasks, job.compute.sandbox)
         self.eval_sets = eval_sets(tasks, self.config.split, self.config.problems)
-        few = eval_sets(tasks, self.config.split, self.config.draft_problems)
+        count = min(self.config.draft_problems, self.config.problems)
+        few = eval_sets(tasks, self.config.split, count)
         self.few = [(own, plan.efforts(domain)[-1]) for domain, own in few.items()]
+        """The first problems of each environment, on which MXFP4 and the draft are measured."""
         self.temperature = 1.0 if self.config.sampled else 0.0
         """At which the draft is measured."""
 
@@ -122,7 +124,14 @@ class _Evaluation:
             self._unpacked(start, released)
         if plan.released.kind == "draft":
             unjudged, depth = replace(released, judge=None), self.settings.unroll
-            rows, guesses = deployment.draft_findings(self.few, unjudged, depth, self.temperature)
+            plain = [
+                own.greedy[few.task.domain, effort].episode(problem)
+                for few, effort in self.few
+                for problem in few.problems
+            ]
+            rows, guesses = deployment.draft_findings(
+                self.few, unjudged, depth, self.temperature, plain
+            )
             self.deployed += rows
             results = replace(results, acceptance=guesses)
         return results
@@ -137,10 +146,12 @@ class _Evaluation:
         plan, loaded = self.plan, self._load(model)
         change = deployment.logit_change(released.model, loaded.model, self.examples)
         self.deployed.append(change)
-        self.packed = deployment.Rounding.of(loaded, released.model, self.examples)
         self.precision = released.model.precision
-        if plan.first("base") and not loaded.model.precision.weights:
-            self.plain[model.name] = deployment.Rounding.of(loaded, self.precision, self.examples)
+        plainly = [self.precision] * bool(plan.first("base") and not loaded.model.precision.weights)
+        self.packed, *plain = deployment.Rounding.of(
+            loaded, self.examples, released.model, *plainly
+        )
+        self.plain = {model.name: own for own in plain}
         has_mtp = isinstance(loaded.model, K3) and loaded.model.mtp
         if plan.released.kind == "draft" and has_mtp and not plan.first("base"):
             unjudged, depth = replace(loaded, judge=None), self.settings.unroll
@@ -169,9 +180,8 @@ class _Evaluation:
         if model.kind == "base":
             own.samples.append(text.text_loss(loaded, text.ordinary_text(self.config)))
             if self.packed and not self.plain:
-                self.plain[model.name] = deployment.Rounding.of(
-                    loaded, self.precision, self.examples
-                )
+                (plain,) = deployment.Rounding.of(loaded, self.examples, self.precision)
+                self.plain[model.name] = plain
 
     def _budgeted(self, model: ModelStage) -> list[str]:
         """The domains in which a specialist that began here is held to a budget."""
