@@ -10,6 +10,7 @@ import torch
 from k3 import checkpoint
 from k3.cli.main import main
 from k3.lineage.tracker import connect
+from k3.pipeline.graph import AverageSettings
 from k3.pipeline.models import find_run
 from k3.pipeline.stages import average
 from k3.records.store import Store
@@ -94,7 +95,7 @@ def test_own_code_trains_at_equal_compute_and_an_edit_trains_it_again(k3, own_co
     assert [k3_row["flops"], own_row["flops"]] == pytest.approx([2e9, 2e9], rel=0.03)
     assert (wild_row["diverged"], wild_row["metrics"]) == (1, {})
 
-    own_code.write_text(own_code.read_text() + "# edited\n")
+    own_code.write_text(own_code.read_text().replace("2 * nats", "3 * nats"))
     again = [row["trials"][0]["model"] for row in k3("ablate", **keys)["rows"]]
     assert again[0] == k3_row["trials"][0]["model"]
     assert again[1] != own_row["trials"][0]["model"]
@@ -109,7 +110,7 @@ def test_scaling_fits_the_smaller_rungs_and_predicts_the_last(k3):
     assert law["measured"] == losses[-1] and law["predicted"]["value"] < losses[-2]
 
 
-def test_the_rivals_of_rl_and_of_distillation_run(k3, lab):
+def test_the_controls_of_rl_and_of_distillation_run(k3, lab):
     _, store, _ = lab
     arms = {name: {"until": name} for name in ("rl-agent-max", "more-sft", "average")}
     arms["rounded"] = {"until": "sft", "rounded": True, "recipe": {"sft": {"qat": False}}}
@@ -127,7 +128,8 @@ def test_averaging_takes_the_mean_of_every_weight(tiny, tmp_path):
     models = {str(seed): tiny(seed) for seed in range(3)}
     for name, model in models.items():
         checkpoint.save(model, tmp_path / name)
-    average.run(SimpleNamespace(parents={n: tmp_path / n for n in models}, out=tmp_path / "mean"))
+    job = SimpleNamespace(parents={n: tmp_path / n for n in models}, out=tmp_path / "mean")
+    average.run(job, AverageSettings())
     for name, weight in checkpoint.load(tmp_path / "mean").state_dict().items():
         wanted = torch.stack([model.state_dict()[name] for model in models.values()]).mean(0)
         torch.testing.assert_close(weight, wanted)

@@ -151,7 +151,8 @@ class _Evaluation:
         self.packed, *plain = deployment.Rounding.of(
             loaded, self.examples, released.model, *plainly
         )
-        self.plain = {model.name: own for own in plain}
+        if plain:
+            self.plain[model.name] = plain[0]
         has_mtp = isinstance(loaded.model, K3) and loaded.model.mtp
         if plan.released.kind == "draft" and has_mtp and not plan.first("base"):
             unjudged, depth = replace(loaded, judge=None), self.settings.unroll
