@@ -104,6 +104,11 @@ def test_one_link_compares_the_specialists_curves(whole):
     assert json.loads(query["runs"][0]) == specialists and len(specialists) == 9
 
 
+def test_a_release_without_gates_is_not_tagged_passed(whole):
+    (version,) = whole.client.search_model_versions(f"name = '{whole.name}'")
+    assert version.tags["k3.gates"] == "none" and "has no gates" in version.description
+
+
 def test_a_path_stays_text_in_a_description_and_a_url_loses_its_secrets(lab):
     lab.corpus = lab.corpus.rename(lab.corpus.with_name("<img src=x>`!(y)"))
     run = lab.client.get_run(lab.run(until="data").outcomes["data"].mlflow_run_id)
