@@ -52,7 +52,7 @@ class PretrainSettings(LoopConfig):
     batch_tokens: PositiveInt
     """Text tokens in a step."""
     batch_pictures: NonNegativeInt = 0
-    """Captioned pictures in a step."""
+    """Captioned images in a step."""
     mtp_weight: NonNegativeFloat = 0.3
     """Weight of the MTP layer's loss."""
     objective: ImportPath | None = None

@@ -88,6 +88,8 @@ def _env(group: RolloutGroup) -> str:
 WINDOW = 5
 """Steps over which a metric is averaged before it is warned of."""
 MALFORMED, WITHOUT_SIGNAL, ENTROPY_LEFT = 0.5, 0.8, 0.2
+HOPELESS = 0.9
+"""While fewer replies are cut off, a reward soon teaches them to end, and the warning waits."""
 REPEATS, REPEATS_RISE = 0.3, 0.15
 STANDARD_ERRORS, VALIDATED = 3.0, 0.1
 """A rise of the training reward counts past so many, and validation must show this share."""
@@ -120,7 +122,8 @@ class Monitor:
     def warnings(self, final: bool = False) -> Iterator[tuple[str, str]]:
         """Each with its kind. In a stage shorter than the window, some come only at its end."""
         start, now = _averaged(self.first), _averaged(self.latest)
-        if now["malformed"] > MALFORMED:
+        may_pass = _cut_off(now) and now["malformed"] < HOPELESS and self.steps < 3 * WINDOW
+        if now["malformed"] > MALFORMED and (final or not may_pass):
             yield "malformed", _malformed(now)
         if (final or self.steps >= WINDOW) and now["groups_without_signal"] >= WITHOUT_SIGNAL:
             yield "no signal", _without_signal(now)
@@ -172,11 +175,15 @@ def _averaged(steps: Sequence[Mapping[str, float]]) -> dict[str, float]:
     return defaultdict(lambda: math.nan, known)
 
 
+def _cut_off(now: Mapping[str, float]) -> bool:
+    return now["truncated"] >= now["malformed"] / 2
+
+
 def _malformed(now: Mapping[str, float]) -> str:
     failing = f"{now['malformed']:.0%} of the episodes have a reply that does not parse"
-    if now["truncated"] >= now["malformed"] / 2:
+    if _cut_off(now):
         return (
-            f"{failing} as a whole turn: {now['truncated']:.0%} are cut off at the domain's "
+            f"{failing} as a whole turn, mostly because it is cut off at the domain's "
             "max_tokens. Raise that, or reward replies that end"
         )
     return f"{failing}. Teach the format first, with sft, or lower policy.temperature"

@@ -91,7 +91,7 @@ def _prompt(case: Case, names: str) -> tuple[list[Message], str]:
         part
         for name, work in zip(names, case, strict=True)
         for picture in work.pictures
-        for part in (f"\nA picture of output {name}:", picture)
+        for part in (f"\nAn image of output {name}:", picture)
     ]
     return [
         Message("system", _INSTRUCTIONS.format(top=TOP, label=label, scores=scores)),

@@ -51,7 +51,7 @@ class NextToken:
 
 
 @dataclass(frozen=True)
-class Reading:
+class HeldOutLoss:
     """A model's loss and its experts' loads on text that it does not train on."""
 
     nats: float
@@ -60,20 +60,20 @@ class Reading:
     """[MoE layers, experts]; empty but for K3."""
 
 
-def read(model: CausalLM, examples: Sequence[Example], compute: Compute) -> Reading:
+def read(model: CausalLM, examples: Sequence[Example], compute: Compute) -> HeldOutLoss:
     """Ranks that share the model call this together, with the same examples."""
     with model.frozen():
         totals = run_passes(model, NextToken(), examples, compute)
     nats, tokens = float(totals.sums["loss"]), float(totals.sums["count"])
     if not isinstance(model, K3):
-        return Reading(nats, tokens, torch.zeros(0, 0))
+        return HeldOutLoss(nats, tokens, torch.zeros(0, 0))
     config = model.config
     loads = torch.zeros(config.layers - config.dense_layers, config.moe.experts)
     for own, layer in zip(loads, list(model.layers)[config.dense_layers :], strict=True):
         if isinstance(layer, Layer):
             own += totals.loads[layer.block_sparse_moe.gate].cpu()
     model.mesh.pipeline.sum(loads)
-    return Reading(nats, tokens, loads)
+    return HeldOutLoss(nats, tokens, loads)
 
 
 @dataclass(frozen=True)

@@ -38,7 +38,7 @@ def flat(completions, **_):
 def run(published, tmp_path):
     def run_stage(name, recipe, parents=(), folder="first", **job):
         stage = stages(load_recipe(json.dumps({"base": str(published())} | recipe)))[name]
-        bench = Bench(tmp_path / folder, model=published(), **dict(parents))
+        bench = Bench(tmp_path / folder, **{"model": published(), **dict(parents)})
         module = importlib.import_module(f"k3.pipeline.stages.{stage.module}")
         bench.metrics = module.run(bench.job(**job), stage.settings)
         return bench
@@ -78,8 +78,9 @@ def divergence(folder, teacher, rounded=False):
     return float((theirs.exp() * (theirs - ours)).sum(-1).mean())
 
 
-def test_rl_raises_rewards_of_any_value_and_logs_each_function(run, domain):
-    rl = {"steps": 12, "problems": 4, "samples": 8, "optimizer": {"lr": 1e-2}}
+@pytest.mark.parametrize("lora", [None, {"rank": 8}])
+def test_rl_raises_rewards_of_any_value_and_logs_each_function(run, domain, lora):
+    rl = {"steps": 12, "problems": 4, "lora": lora, "optimizer": {"lr": 3e-2 if lora else 1e-2}}
     bench = run("rl-talk", {"tasks": {"talk": domain("vowels", "on_even")}, "rl": rl})
     first, last = bench.curve[1], bench.metrics
     assert last["validation_reward"] > bench.curve[0]["validation_reward"] + 100
@@ -140,6 +141,22 @@ def test_qat_in_distill_alone_comes_closer_to_the_teacher_than_rounding_does(
     assert checkpoint.load(bench.out).precision == Quantization(weights=True)
     assert bench.metrics["kl"] < 0.7 * bench.curve[1]["kl"]
     assert bench.metrics["log_prob_gap"] < 1e-3
+
+
+def test_sft_specialists_and_a_rounded_student_follow_each_other(run, domain, save):
+    on_policy = {"steps": 2, "problems": 2, "validation_problems": 2, "optimizer": {"lr": 1e-3}}
+    recipe = {
+        "tasks": {"first": domain("vowels"), "second": domain("vowels")},
+        "sft": {"files": [{"path": conversations(save, 8)}], "steps": 2, "lora": {"rank": 2}},
+        "rl": on_policy,
+        "distill": on_policy | {"qat": True, "replay": {"passages": 4, "context": 8}},
+    }
+    parents = {"model": run("sft", recipe, folder="sft").out}
+    teachers = {name: run(name, recipe, parents, name).out for name in ("rl-first", "rl-second")}
+    student = run("distill", recipe, parents | teachers, "distill")
+    assert checkpoint.load(student.out).precision == Quantization(weights=True)
+    assert student.metrics["log_prob_gap"] < 1e-3 < student.metrics["replay_kl"]
+    assert {"first/validation_success", "second/episode_kl"} <= student.metrics.keys()
 
 
 def test_mopd_takes_each_domain_from_its_own_specialist(run, domain, published):

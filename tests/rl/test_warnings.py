@@ -50,6 +50,14 @@ def test_each_fault_is_named_with_its_remedy(changes, kind, remedy):
     assert list(found) == [kind] and remedy in found[kind]
 
 
+def test_replies_that_soon_learn_to_end_get_no_warning_and_others_do():
+    def cut_off(share):
+        return {"malformed": share, "truncated": share}
+
+    assert not warnings_of(lambda done: cut_off(0.7 * (1 - done)))
+    assert "cut off" in warnings_of(lambda done: cut_off(0.7))["malformed"]
+
+
 def test_a_reward_that_rises_only_in_training_is_named():
     found = warnings_of(trained=rising, validated=lambda done: 0.2)
     assert "validation went from 0.2 to 0.2" in found["validation"]

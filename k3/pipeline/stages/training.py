@@ -147,7 +147,7 @@ class Training:
     """Asked after each step, and told if it is the last. Each kind is passed on once."""
 
 
-class _Progress(BaseModel):
+class _LoopState(BaseModel):
     """The loop's own state, which every checkpoint holds."""
 
     model_config = ConfigDict(ser_json_inf_nan="strings")
@@ -169,7 +169,7 @@ def fit(job: Job, learner: Learner, training: Training) -> Metrics:
 
     Returns the last step's metrics, with the validation of the weights that were kept.
     """
-    return _Loop(job, learner, training).run()
+    return _TrainingLoop(job, learner, training).run()
 
 
 def checkpoint_interval(model: CausalLM) -> float:
@@ -179,10 +179,10 @@ def checkpoint_interval(model: CausalLM) -> float:
     return min(max(30.0, weights / 500_000), 900.0)
 
 
-class _Loop:
+class _TrainingLoop:
     def __init__(self, job: Job, learner: Learner, training: Training) -> None:
         self.job, self.learner, self.training, self.config = job, learner, training, training.config
-        self.world, self.progress = learner.mesh.world, _Progress()
+        self.world, self.progress = learner.mesh.world, _LoopState()
         self.models: dict[int, Saved] = {}
         """Whole models among the stage's unfinished work, by step."""
 
@@ -337,7 +337,7 @@ class _Loop:
         try:
             link(file for file in saved.files if not state.is_shard(file))
             link(self.learner.files(folder))
-            best = _Progress.model_validate_json((folder / PROGRESS).read_bytes()).best_step
+            best = _LoopState.model_validate_json((folder / PROGRESS).read_bytes()).best_step
             for step, model in saved.models.items() if self.world.rank == 0 else ():
                 if self._stays(step) or (self.config.keep == "best" and step == best):
                     for file in model.files:
@@ -350,7 +350,7 @@ class _Loop:
         self.learner.restore(folder)
         if self.training.extra:
             self.training.extra.restore(folder)
-        self.progress = _Progress.model_validate_json((folder / PROGRESS).read_bytes())
+        self.progress = _LoopState.model_validate_json((folder / PROGRESS).read_bytes())
         self.learner.meter.flops, self.models = self.progress.flops, dict(saved.models)
         for text in self.progress.warnings.values():
             self.job.warn(text)
