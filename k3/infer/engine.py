@@ -50,6 +50,8 @@ class Sampling:
     """Changes the logits of one request. Only the built-in engine takes one."""
     score_prompt: bool = False
     """Only the built-in engine does. It then reads the whole prompt, whatever is cached."""
+    needs_log_probs: bool = True
+    """If not, they may be NaN. vLLM cannot give them together with `top_p` or `top_k`."""
 
     @property
     def stop_ids(self) -> list[int]:
@@ -115,7 +117,8 @@ class Engine(Protocol):
     def sleep(self) -> None:
         """Gives the device's memory back, for a trainer to use. No request may be open."""
 
-    def wake(self) -> None: ...
+    def wake(self) -> None:
+        """Takes the memory again, with the same weights and empty caches. So does `submit`."""
 
     def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[Completion]:
         """Runs requests to their end, each on a seed of its own. No other may be open."""

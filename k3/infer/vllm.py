@@ -28,6 +28,7 @@ from k3.config.model import ModelConfig
 from k3.errors import UserError
 from k3.infer.builtin import copy_weights, score
 from k3.infer.engine import Completion, Engine, Finish, Request, Sampling, require_idle
+from k3.infer.sampler import COLDEST
 from k3.infer.scheduler import Limits, Prompt
 from k3.model import K3, CausalLM
 from k3.records.batch import Example
@@ -81,6 +82,7 @@ class VLLMEngine(Engine):
             model=str(source) if _is_readable(source) else self._export(),
             dtype="bfloat16",
             generation_config="vllm",
+            trust_remote_code=self.config is None and hub.trusts_remote_code(),
             # Its image processor wants a tokenizer even though it is handed only ids.
             skip_tokenizer_init=not vision,
             mm_device_do_normalize=False,
@@ -101,7 +103,7 @@ class VLLMEngine(Engine):
         self._llm: LLMEngine = LLMEngine.from_engine_args(arguments)
         self._open: dict[int, _Open] = {}
         self._tickets = count()
-        self._claimed = 0
+        self._claimed, self._asleep = 0, False
 
     @cached_property
     def model(self) -> CausalLM:
@@ -125,6 +127,13 @@ class VLLMEngine(Engine):
                 "penalties, logit_bias, min_p, an enforced format or tool call, and a prompt's "
                 "log-probabilities need the built-in engine, and this site's is vLLM"
             )
+        # vLLM gives log-probabilities before the temperature, or after `top_p` and `top_k`.
+        truncates = sampling.temperature >= COLDEST and (sampling.top_p < 1 or sampling.top_k > 0)
+        if truncates and sampling.needs_log_probs:
+            raise UserError(
+                "log-probabilities together with top_p or top_k need the built-in engine, "
+                "and this site's is vLLM"
+            )
         prompt = Prompt.of(request, self.limits, self.compute.engine.vllm.context)
         stops = [*sampling.stop_ids, self.limits.placeholder]
         parameters = SamplingParams(
@@ -135,11 +144,12 @@ class VLLMEngine(Engine):
             seed=(sampling.seed if request.seed is None else request.seed) % 2**63,
             stop_token_ids=[token for token in stops if token >= 0],
             ignore_eos=True,
-            logprobs=sampling.alternatives,
+            logprobs=sampling.alternatives if sampling.needs_log_probs else None,
             detokenize=False,
             output_kind=RequestOutputKind.DELTA,
         )
         ticket, length = next(self._tickets), len(prompt.tokens)
+        self.wake()
         self._llm.add_request(str(ticket), _engine_input(prompt), parameters)
         self._open[ticket] = _Open(length, request.claim, sampling.alternatives)
         self._claimed += request.claim
@@ -191,13 +201,15 @@ class VLLMEngine(Engine):
 
     def sleep(self) -> None:
         require_idle(self._open)
-        if not self._llm.is_sleeping():
+        if not self._asleep:
             self._llm.sleep(level=1)
+            self._asleep = True
 
     def wake(self) -> None:
-        if self._llm.is_sleeping():
+        if self._asleep:
             torch.cuda.empty_cache()
             self._llm.wake_up()
+            self._asleep = False
 
     def _export(self) -> str:
         model = self.model
@@ -217,11 +229,12 @@ class VLLMEngine(Engine):
         tokens, likeliest = state.tokens[start:], state.likeliest[start:]
         read = state.prompt_tokens + len(state.tokens) - 1
         wanted, dense = state.alternatives, self.config.dense_layers if self.config else 0
+        log_probs = np.full(len(tokens), np.nan, np.float32)
+        if likeliest:
+            log_probs[:] = [top[token] for top, token in zip(likeliest, tokens, strict=True)]
         return Completion(
             tokens,
-            np.array(
-                [top[token] for top, token in zip(likeliest, tokens, strict=True)], np.float32
-            ),
+            log_probs,
             finish,
             self.version,
             None if routed is None else routed[:read, dense:].astype(np.int16),

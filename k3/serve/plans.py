@@ -254,6 +254,7 @@ class Planner:
                 top_k=max(0, body.top_k),
                 alternatives=top or 0,
                 score_prompt=score_prompt,
+                needs_log_probs=top is not None,
             )
             for choice in range(body.n)
         ]

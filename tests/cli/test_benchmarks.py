@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import sys
 from types import SimpleNamespace
 
@@ -9,7 +10,7 @@ import pytest
 import torch
 
 from k3.cli import bench
-from k3.cli.benchmarks import baselines, kernels
+from k3.cli.benchmarks import baselines, grpo, kernels
 from k3.cli.benchmarks.kernels import peak_bytes
 from k3.cli.benchmarks.ratio import Ratio
 from k3.cli.main import main
@@ -66,3 +67,29 @@ def test_without_a_name_every_benchmark_runs_and_only_json_is_printed(monkeypatc
 
 def test_peak_memory_counts_what_was_freed_again():
     assert peak_bytes(lambda: torch.ones(25_000_000).sum(), "cpu") == pytest.approx(1e8, rel=0.1)
+
+
+def test_the_sampling_race_counts_the_tokens_of_both_sides(published, capsys):
+    main(["bench", "sampling", str(published()), "--steps", "1", "--json"])
+    wall, cpu = json.loads(capsys.readouterr().out)
+    assert (wall["target"], cpu["name"]) == (2, "64 rollouts against generate, in CPU time")
+    ours, theirs = map(int, re.findall(r"(\d+) tokens", wall["detail"]))
+    assert theirs < 64 * grpo.MAX_TOKENS and ours == pytest.approx(theirs, rel=0.2)
+
+
+def test_both_sides_of_the_rl_race_do_the_same_work(published, monkeypatch):
+    monkeypatch.setattr(grpo, "MAX_TOKENS", 6)
+    ours, theirs = (
+        side(published(), Compute(), 1, grpo.checksum) for side in (grpo.k3_steps, grpo.trl_steps)
+    )
+    assert ours.reply_tokens == pytest.approx(theirs.reply_tokens, abs=0.5)
+    assert ours.groups_without_signal == theirs.groups_without_signal == 0
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [(["grpo", "--steps", "0"], "1 or more"), (["kernels", "release"], "takes no MODEL")],
+)
+def test_arguments_that_a_benchmark_cannot_use_are_refused(arguments, cause):
+    with pytest.raises(SystemExit, match=cause):
+        main(["bench", *arguments])

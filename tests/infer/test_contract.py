@@ -132,11 +132,24 @@ def test_new_weights_leave_no_cached_prefix(subject, asleep):
     assert (first.version, second.version, second.cached) == (0, 1, 0)
 
 
-def test_waking_brings_back_the_same_weights(subject):
-    subject.engine.sleep()
-    subject.engine.wake()
-    request = Request(PROMPTS[3], 4)
-    subject.check(request, *subject.engine.generate([request], Sampling(NEVER)))
+def test_waking_brings_back_the_same_weights_and_no_cached_prefix(subject):
+    engine, request = subject.engine, Request([t % 50 for t in range(600)], 4)
+    first, warm = (engine.generate([request], Sampling(NEVER))[0] for _ in range(2))
+    engine.sleep()
+    engine.wake()
+    (woken,) = engine.generate([request], Sampling(NEVER))
+    assert warm.cached > 0 and (woken.cached, woken.version) == (0, 0)
+    assert woken.tokens == first.tokens
+    subject.check(request, woken)
+
+
+def test_log_probabilities_are_those_before_truncation_or_are_refused(subject):
+    request, sampling = Request(PROMPTS[0], 6), Sampling(NEVER, 1.3, top_k=2)
+    if subject.engine.compute.engine.name == "vllm":
+        with pytest.raises(UserError, match="top_p or top_k"):
+            subject.engine.submit(request, sampling)
+    else:
+        subject.check(request, *subject.engine.generate([request], sampling), 1.3)
 
 
 def test_the_same_tokens_with_another_picture_are_another_prompt(subject):

@@ -30,7 +30,7 @@ from k3.config.compute import KDA_HEAD, MLA_SIZES, VERSION, Compute, VLLMConfig,
 from k3.errors import UserError
 from k3.infer import vllm as adapter
 from k3.infer.site import open_engine
-from k3.model import Quantization
+from k3.model import Quantization, eagle
 from k3.records.message import Picture
 
 K3_MODULES = "vllm.models.kimi_k3.nvidia"
@@ -146,7 +146,10 @@ def test_the_names_that_travel_as_strings_exist(ours, imported):
     assert strings(*assigned(ours, "logprobs_mode")) < modes
     speculative, (draft,) = tree("vllm.config.speculative"), assigned(ours, "draft")
     assert keys(draft) <= set(parameters(member(speculative, "SpeculativeConfig"))[0])
-    assert draft.body.values[0].value in strings(*assigned(speculative, "MTPModelTypes"))
+    (choice,) = [value for value in assigned(ours, "method") if isinstance(value, ast.IfExp)]
+    assert choice.body.value in strings(*assigned(speculative, "MTPModelTypes"))
+    assert choice.orelse.value == eagle.FOLDER
+    assert eagle.FOLDER in strings(*assigned(speculative, "EagleModelTypes"))
     assert {"stop", "length"} < strings(
         *assigned(tree("vllm.v1.engine.__init__"), "FINISH_REASON_STRINGS")
     )
@@ -334,3 +337,28 @@ def test_vllms_own_processor_cuts_pictures_as_training_did(release, monkeypatch)
         pixels, grid = pictures.patchify(Picture(frame[None]))
         assert theirs["grid_thws"].tolist() == [list(grid)]
         np.testing.assert_allclose(theirs["pixel_values"], pixels, atol=1e-6)
+
+
+def test_vllms_eagle3_has_a_place_for_each_tensor_and_reads_each_key(tmp_path):
+    eagle.Eagle(eagle.EagleShape(128, 384, 100, (0, 1, 2), 2048)).save(tmp_path)
+    config = json.loads((tmp_path / "eagle3/config.json").read_text())
+    models = "vllm.model_executor.models"
+    modules = [tree(f"{models}.{name}") for name in ("llama_eagle3", "llama")]
+    registry = assigned(tree(f"{models}.registry"), "_SPECULATIVE_DECODING_MODELS")[0]
+    assert ast.literal_eval(registry)[config["architectures"][0]][0] == "llama_eagle3"
+    renames = ast.literal_eval(assigned(modules[0], "orig_to_new_substr")[0])
+    stacks = ast.literal_eval(assigned(modules[0], "orig_to_new_stacked")[0])
+    renames |= {old: new for old, (new, _) in stacks.items()}
+    places = {target for module in modules for target, _ in assignments(module)}
+    names = set(safe_open(tmp_path / "eagle3/model.safetensors", "pt").keys())
+    loader = member(member(modules[0], "Eagle3LlamaForCausalLM"), "load_weights")
+    assert names & {node.value for node in nodes(loader, ast.Constant)} == {"d2t", "t2d"}
+    for name in names - {"d2t", "t2d"}:
+        for old, new in renames.items():
+            name = name.replace(old, new)
+        parts = [part for part in name.split(".")[:-1] if not part.isdigit()]
+        assert {f"self.{part}" for part in parts} <= places, name
+    readers = [f"{models}.llama_eagle3", "vllm.v1.worker.gpu.spec_decode.eagle.eagle3_utils"]
+    own = config.keys() - vars(importlib.import_module("transformers").LlamaConfig()).keys()
+    own -= {"k3_format", "model_type"}
+    assert len(own) == 3 and all(f'"{key}"' in "".join(map(source, readers)) for key in own)

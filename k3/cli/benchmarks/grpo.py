@@ -17,7 +17,7 @@ from dataclasses import dataclass
 from itertools import count, product
 from pathlib import Path
 from statistics import fmean
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -81,20 +81,26 @@ def published_folder(model: Path | None) -> Path:
     return folder
 
 
-@dataclass(frozen=True)
-class Lap:
-    """Means over a side's steps, and its process's peak."""
-
+class Timing(NamedTuple):
     seconds: float
     cpu_seconds: float
+
+    def __str__(self) -> str:
+        return f"{self.seconds:.3g} s ({self.cpu_seconds:.3g} CPU-s)"
+
+
+@dataclass(frozen=True)
+class Measurement:
+    """Means over a side's steps, and its process's peak."""
+
+    time: Timing
     reply_tokens: float
     groups_without_signal: float
     peak_bytes: int
 
     def __str__(self) -> str:
         return (
-            f"{self.seconds:.3g} s ({self.cpu_seconds:.3g} CPU-s) a step, replies of "
-            f"{self.reply_tokens:.1f} tokens, "
+            f"{self.time} a step, replies of {self.reply_tokens:.1f} tokens, "
             f"{self.groups_without_signal:.0%} of groups without signal"
         )
 
@@ -113,25 +119,36 @@ def measure(compute: Compute, model: Path | None = None, steps: int = 2) -> Iter
     for name, reward in (("", follows_rule), (", if no group can be skipped", checksum)):
         ours = _apart(k3_steps, folder, compute, steps, reward)
         peak, detail = max(peak, ours.peak_bytes), f"k3: {ours}; TRL: {theirs}"
-        yield Ratio(f"RL steps against TRL{name}", theirs.seconds / ours.seconds, 5, detail)
+        yield from speed_ups(f"RL against TRL{name}", ours.time, theirs.time, 5, detail, compute)
     detail = f"{peak / 1e9:.2f} and {theirs.peak_bytes / 1e9:.2f} GB"
     yield Ratio("peak memory against TRL", peak / theirs.peak_bytes, 1, detail, at_most=True)
 
 
-def _apart(side: Callable[..., Lap], *arguments: object) -> Lap:
+def _apart(side: Callable[..., Measurement], *arguments: object) -> Measurement:
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(side, *arguments).result()
 
 
-def _timed(work: Callable[[], object], steps: int, compute: Compute) -> tuple[float, float]:
+def timed(work: Callable[[], object], compute: Compute, steps: int = 1) -> Timing:
     wall, cpu = time.perf_counter(), time.process_time()
     work()
     if compute.device != "cpu":
         torch.cuda.synchronize(compute.device)
-    return (time.perf_counter() - wall) / steps, (time.process_time() - cpu) / steps
+    return Timing((time.perf_counter() - wall) / steps, (time.process_time() - cpu) / steps)
 
 
-def k3_steps(folder: Path, compute: Compute, steps: int, reward: Callable[..., object]) -> Lap:
+def speed_ups(
+    name: str, ours: Timing, theirs: Timing, target: float, detail: str, compute: Compute
+) -> Iterator[Ratio]:
+    """By the clock, and on a CPU by its time too, which other programs disturb far less."""
+    yield Ratio(name, theirs.seconds / ours.seconds, target, detail)
+    if compute.device == "cpu":
+        yield Ratio(f"{name}, in CPU time", theirs.cpu_seconds / ours.cpu_seconds, target, detail)
+
+
+def k3_steps(
+    folder: Path, compute: Compute, steps: int, reward: Callable[..., object]
+) -> Measurement:
     # Each side imports only its own libraries, so that the other's do not count as its memory.
     from k3.config.optimizer import OptimizerConfig
     from k3.config.rl import PolicyConfig, RolloutsConfig
@@ -158,12 +175,14 @@ def k3_steps(folder: Path, compute: Compute, steps: int, reward: Callable[..., o
         policy = PolicyConfig(algorithm="dapo", ratio_high=1.2)
         sampler = Rewards(task, None, pool, None, PROBLEMS, SAMPLES, 0, policy=policy)
         driver = OnPolicy(learner, load_renderer(folder), hosts, sampler, RolloutsConfig())
-        seconds = _timed(lambda: logged.extend(map(driver.step, range(steps))), steps, compute)
+        seconds = timed(lambda: logged.extend(map(driver.step, range(steps))), compute, steps)
     means = (fmean(step[name] for step in logged) for name in ("length", "groups_without_signal"))
-    return Lap(*seconds, next(means), next(means), peak_memory(learner.model.device))
+    return Measurement(seconds, next(means), next(means), peak_memory(learner.model.device))
 
 
-def trl_steps(folder: Path, compute: Compute, steps: int, reward: Callable[..., object]) -> Lap:
+def trl_steps(
+    folder: Path, compute: Compute, steps: int, reward: Callable[..., object]
+) -> Measurement:
     from datasets import Dataset
     from transformers import AutoModelForCausalLM, AutoTokenizer, PrinterCallback
     from trl import GRPOConfig, GRPOTrainer
@@ -197,8 +216,8 @@ def trl_steps(folder: Path, compute: Compute, steps: int, reward: Callable[..., 
             processing_class=AutoTokenizer.from_pretrained(folder, padding_side="left"),
         )
         trainer.remove_callback(PrinterCallback)
-        seconds = _timed(trainer.train, steps, compute)
+        seconds = timed(trainer.train, compute, steps)
     logged = trainer.state.log_history[:steps]
     names = ("completions/mean_length", "frac_reward_zero_std")
     means = (fmean(step[name] for step in logged) for name in names)
-    return Lap(*seconds, next(means), next(means), peak_memory(torch.device(compute.device)))
+    return Measurement(seconds, next(means), next(means), peak_memory(torch.device(compute.device)))

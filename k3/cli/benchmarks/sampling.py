@@ -8,8 +8,16 @@ from transformers import AutoModelForCausalLM, GenerationConfig
 
 from k3 import checkpoint
 from k3.chat import load_renderer
-from k3.cli.benchmarks.grpo import MAX_TOKENS, SAMPLES, prompt_ids, published_folder
-from k3.cli.benchmarks.ratio import Ratio, fastest
+from k3.cli.benchmarks.grpo import (
+    MAX_TOKENS,
+    SAMPLES,
+    Timing,
+    prompt_ids,
+    published_folder,
+    speed_ups,
+    timed,
+)
+from k3.cli.benchmarks.ratio import Ratio
 from k3.config.compute import Compute
 from k3.infer.builtin import BuiltinEngine
 from k3.infer.engine import Request, Sampling
@@ -45,9 +53,11 @@ def measure(compute: Compute, model: Path | None = None, steps: int = 2) -> Iter
         ended = torch.isin(replies, replies.new_tensor(stops)).long()
         written["generate"] = int((ended.cumsum(1) == ended).sum())
 
-    seconds = fastest({"k3": ours, "generate": generate}, steps)
-    rates = {name: written[name] / seconds[name] for name in seconds}
-    detail = "; ".join(f"{name}: {written[name]} tokens in {seconds[name]:.3g} s" for name in rates)
-    yield Ratio(
-        f"{len(prompts)} rollouts against generate", rates["k3"] / rates["generate"], 2, detail
+    works = {"k3": ours, "generate": generate}
+    rounds = [{name: timed(work, compute) for name, work in works.items()} for _ in range(steps)]
+    best = {name: Timing(*map(min, zip(*(r[name] for r in rounds), strict=True))) for name in works}
+    detail = "; ".join(f"{name}: {written[name]} tokens in {best[name]}" for name in works)
+    fast, slow = (Timing(*(part / written[name] for part in best[name])) for name in works)
+    yield from speed_ups(
+        f"{len(prompts)} rollouts against generate", fast, slow, 2, detail, compute
     )
