@@ -1,6 +1,7 @@
 """Makes the Auto classes of `transformers` know K3, without importing that library or torch.
 
-Each registration waits until the module that it concerns has been imported by someone else.
+Each registration waits until the module that it concerns has been imported by someone else. The
+library has no entry points for that, and importing it here would add seconds to every command.
 """
 
 import importlib
@@ -16,8 +17,8 @@ REGISTRATIONS = {
 
 
 def _register(module: ModuleType) -> None:
-    registration = importlib.import_module("k3.checkpoint.huggingface.registration")
-    getattr(registration, REGISTRATIONS[module.__name__])(module)
+    configs = importlib.import_module("k3.checkpoint.huggingface.config")
+    getattr(configs, REGISTRATIONS[module.__name__])(module)
 
 
 class _RegisteringLoader(SourceFileLoader):

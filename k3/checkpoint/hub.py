@@ -16,7 +16,7 @@ from k3.config.compute import ParallelConfig
 from k3.config.model import check_sizes
 from k3.errors import UserError
 
-CONFIG = "config.json"
+CONFIG, GENERATION = "config.json", "generation_config.json"
 K3_TYPES = ("kimi_k3", "kimi_linear", "k3_variant")
 """The model types that k3's own code computes."""
 TRUST = "K3_TRUST_REMOTE_CODE"

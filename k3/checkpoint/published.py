@@ -28,8 +28,8 @@ from transformers.initialization import no_init_weights
 from transformers.models.auto.configuration_auto import CONFIG_MAPPING
 from transformers.utils.logging import disable_progress_bar
 
-from k3.checkpoint import hub, schema, shards
-from k3.checkpoint.hub import CONFIG
+from k3.checkpoint import adapters, hub, schema, shards
+from k3.checkpoint.hub import CONFIG, GENERATION
 from k3.checkpoint.schema import Settings
 from k3.config.compute import ParallelConfig
 from k3.config.model import LoRAConfig
@@ -40,7 +40,7 @@ from k3.model.hf import TransformersLM
 from k3.model.mx import pack_mxfp4, unpack_mxfp4
 from k3.model.parallel.mesh import RankGroup
 
-PACKED, DRAFT, GENERATION = "mxfp4", eagle.FOLDER, "generation_config.json"
+PACKED, DRAFT = "mxfp4", eagle.FOLDER
 MOST_LAYERS = 1024
 
 disable_progress_bar()
@@ -248,8 +248,10 @@ def save(
             model.module.config.save_pretrained(folder)
             model.module.generation_config.to_json_file(folder / GENERATION)
         else:
-            _save_pretrained(model.module, model.plain_state(rounded=rounded), folder, shard_bytes)
+            state = dict(model.plain_weights(rounded=rounded))
+            _save_pretrained(model.module, state, folder, shard_bytes)
         _record(folder, Quantization() if rounded else precision)
+        adapters.save(model.matrices, folder)
         if model.draft:
             model.draft.save(folder)
     world.wait()
@@ -258,7 +260,8 @@ def save(
 def _clear(folder: Path) -> None:
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        shutil.rmtree(folder / PACKED, ignore_errors=True)
+        for part in (PACKED, adapters.FOLDER):
+            shutil.rmtree(folder / part, ignore_errors=True)
         for stale in (folder / CONFIG, folder / shards.INDEX, *folder.glob("model*.safetensors")):
             stale.unlink(missing_ok=True)
     except OSError as error:
@@ -267,11 +270,13 @@ def _clear(folder: Path) -> None:
 
 def _packed_state(model: TransformersLM) -> Iterator[tuple[str, Tensor]]:
     packed = {matrix.name: matrix for matrix in model.rounded_matrices}
-    for name, tensor in _untied(model.plain_state()).items():
+    state = model.module.state_dict()
+    tied = state.keys() - _untied(state).keys()
+    for name, tensor in model.plain_weights():
         if name in packed:
             codes, scale = pack_mxfp4(packed[name].upright(tensor).contiguous())
             yield from ((f"{name}_packed", codes), (f"{name}_scale", scale))
-        else:
+        elif name not in tied:
             yield name, tensor
 
 

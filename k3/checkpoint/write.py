@@ -1,14 +1,17 @@
 """From a model, or from another checkpoint, to a folder in the official layout."""
 
 import codecs
+import json
+import logging
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
 from torch import Tensor
 
-from k3.chat.tokenizer import RESERVED_IDS, Reserved
-from k3.checkpoint import hub, shards
+from k3.chat import load_renderer
+from k3.chat.tokenizer import RANKS_FILE, RESERVED_IDS, TOKENIZER_FILE, TRANSFORMERS_FILE, Reserved
+from k3.checkpoint import hub, schema, shards
 from k3.checkpoint.description import (
     CONFIG,
     PREPROCESSOR,
@@ -16,6 +19,7 @@ from k3.checkpoint.description import (
     read_description,
     write_description,
 )
+from k3.checkpoint.hub import GENERATION
 from k3.checkpoint.read import FUSION, FUSION_FILE, Stream, parts, read_weights, recode
 from k3.checkpoint.schema import Settings, Usage
 from k3.errors import UserError
@@ -66,14 +70,37 @@ def convert(source: str | Path, destination: str | Path, *, shard_bytes: float =
 
 
 def export(source: str | Path, destination: str | Path) -> None:
-    """`convert`, but a published model comes out as plain `transformers` computes it."""
-    source = hub.locate(source)
-    if not hub.is_published(source):
-        return convert(source, destination)
-    from k3.checkpoint import published
+    """`convert`, ready to chat. A published model comes out as plain `transformers` computes it."""
+    source, destination = hub.locate(source), _empty(destination)
+    if hub.is_published(source):
+        from k3.checkpoint import published
 
-    published.export(source, destination := _empty(destination))
-    copy_companions(source, destination)
+        published.export(source, destination)
+        copy_companions(source, destination)
+    else:
+        convert(source, destination)
+    complete_chat(destination)
+
+
+def complete_chat(folder: Path) -> None:
+    """Adds a chat template and generation settings, to a folder that lacks them."""
+    if not any(
+        (folder / name).exists() for name in (TOKENIZER_FILE, RANKS_FILE, TRANSFORMERS_FILE)
+    ):
+        logging.getLogger(__name__).warning("the model has no tokenizer, and so no chat template")
+        return
+    path = folder / TRANSFORMERS_FILE
+    settings = schema.parse(schema.read_bytes(path), path) if path.exists() else {}
+    has_template = "chat_template" in settings or any(folder.glob("chat_template*"))
+    if has_template and (folder / GENERATION).exists():
+        return
+    chat = load_renderer(folder)
+    if not (folder / GENERATION).exists():
+        ids = {"bos_token_id": chat.tokenizer.bos, "pad_token_id": chat.tokenizer.pad}
+        generation = ids | {"eos_token_id": list(chat.stop_ids)}
+        (folder / GENERATION).write_text(json.dumps(generation, indent=2) + "\n")
+    if not has_template:
+        chat.save(folder)
 
 
 def _empty(folder: str | Path) -> Path:

@@ -18,11 +18,10 @@ from k3.config.recipe import Recipe
 from k3.config.site import Site
 from k3.config.tasks import DOMAINS, EFFORTS
 from k3.errors import UserError
-from k3.pipeline.keys import IMPORT
+from k3.pipeline.export import FORMATS, export_model
 from k3.pipeline.models import find_model, model_folder, on_the_hub
 from k3.pipeline.progress import Progress
 from k3.pipeline.report.terminal import console, harmless, table
-from k3.records.manifest import Manifest
 from k3.records.message import Message
 from k3.records.store import Store
 from k3.seeds import derive
@@ -167,26 +166,21 @@ def _listen(host: str, port: int) -> socket.socket:
 
 
 def configure_export(parser: ArgumentParser) -> None:
-    """Write a model to a folder in the official Hugging Face layout."""
+    """Write a model to a folder, for other tools to load."""
     add_model(parser)
     parser.add_argument("folder", type=Path, metavar="DIR", help="a new or empty folder")
+    parser.add_argument(
+        "--format",
+        choices=FORMATS,
+        default="hf",
+        help="hf, the default, is the whole model for `transformers`; peft is its LoRA adapters",
+    )
 
 
 def execute_export(args: Namespace) -> None:
-    store = Store(load_site(args.site).store_url)
-    model = find_model(store, args.model)
-    source = model_folder(store, model)
-    from k3.checkpoint import convert
-    from k3.pipeline.report.card import write_card
-
-    try:
-        convert(source, args.folder)
-        # A release has its card already, and an import its makers'.
-        if isinstance(model, Manifest) and model.stage not in ("release", IMPORT):
-            write_card(args.folder, model.address, store.ancestry([model]))
-    except OSError as error:
-        raise UserError(f"{error.filename or args.folder}: {error.strerror}") from error
-    print(args.folder.resolve())
+    store, folder = Store(load_site(args.site).store_url), args.folder.expanduser()
+    export_model(store, find_model(store, args.model), folder, args.format)
+    print(folder.resolve())
 
 
 COLUMNS = ("problems", "solved", "episodes", "accepted", "masked", "kept")

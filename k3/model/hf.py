@@ -236,14 +236,20 @@ class TransformersLM(CausalLM):
             _recompute(layer)
 
     @torch.no_grad()
-    def plain_state(self, *, rounded: bool = False) -> dict[str, Tensor]:
-        """The state that `transformers` knows, with adapters merged. The model stays as it is."""
+    def plain_weights(self, *, rounded: bool = False) -> Iterator[tuple[str, Tensor]]:
+        """The state that `transformers` knows, by name in the alphabet, with adapters merged.
+
+        Each is made as it is asked for, and the model stays as it is.
+        """
         state = {n: t for n, t in self.module.state_dict().items() if ".parametrizations." not in n}
-        for matrix in self.matrices:
-            if effective := matrix.effective:
+        changed = {m.name: (m, effective) for m in self.matrices if (effective := m.effective)}
+        for name in sorted(state.keys() | changed.keys()):
+            if name in changed:
+                matrix, effective = changed[name]
                 weight = matrix.value() if rounded else effective.merged(matrix.original)
-                state[matrix.name] = weight.detach()
-        return state
+                yield name, weight.detach()
+            else:
+                yield name, state[name]
 
     @contextmanager
     def held(self) -> Iterator[None]:

@@ -142,7 +142,7 @@ class K3(CausalLM):
         return logits.view(*tokens.shape, -1)
 
     def _embed(self, batch: Batch) -> Tensor:
-        x: Tensor = self.embed_tokens(batch.tokens)
+        x: Tensor = self.embed_tokens(batch.tokens).float()
         if batch.images is None:
             return x
         if self.config.vision is None:

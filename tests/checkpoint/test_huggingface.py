@@ -11,7 +11,7 @@ from k3.checkpoint import load, save
 from k3.errors import UserError
 from k3.model import Quantization
 
-PAD, PICTURE = 299, 65
+PAD, IMAGE = 299, 65
 GREEDY = {"max_new_tokens": 6, "do_sample": False, "eos_token_id": None}
 
 
@@ -29,11 +29,11 @@ def release(build, tmp_path):
     return release
 
 
-def continuation(model, prompt, *pictures):
+def continuation(model, prompt, *images):
     """Greedy, with a full pass for each token."""
     tokens = list(prompt)
     for _ in range(GREEDY["max_new_tokens"]):
-        tokens.append(int(model.logits(torch.tensor([tokens]), *pictures)[0, -1].argmax()))
+        tokens.append(int(model.logits(torch.tensor([tokens]), *images)[0, -1].argmax()))
     return tokens[len(prompt) :]
 
 
@@ -62,11 +62,11 @@ def test_a_left_padded_batch_continues_as_each_prompt_alone(release, use_cache):
     assert passes[-1] == (3 if use_cache else 11 + 3 * 5)
 
 
-def test_generation_reads_each_rows_pictures(release):
+def test_generation_reads_each_rows_images(release):
     model, adapter = release(sighted=True)
     grids = torch.tensor([[1, 4, 4], [2, 2, 2], [1, 2, 4]])
     pixels = torch.randn(32, 3, 14, 14, generator=torch.Generator().manual_seed(0))
-    prompts = [[1, PICTURE, 2], [PICTURE, 3, 4, PICTURE, 5]]
+    prompts = [[1, IMAGE, 2], [IMAGE, 3, 4, IMAGE, 5]]
     alone = [(pixels[:16], grids[:1]), (pixels[16:], grids[1:])]
     inputs = left_padded(prompts) | {"pixel_values": pixels, "grid_thws": grids}
     expected = [continuation(model, p, *own) for p, own in zip(prompts, alone, strict=True)]
@@ -91,8 +91,53 @@ def test_save_pretrained_writes_the_official_layout(release, tokens, tmp_path):
 
 def test_a_precision_that_is_not_offered_is_refused(release, tmp_path):
     release()
-    with pytest.raises(UserError, match="autocast"):
-        AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.bfloat16)
+    with pytest.raises(UserError, match=r"not in torch\.float16"):
+        AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float16)
+
+
+@pytest.mark.parametrize("sighted", [False, True])
+def test_bf16_halves_the_weights_and_stays_near_fp32(build, tokens, tmp_path, kernels, sighted):
+    model = build(sighted=sighted)
+    model.quantize(Quantization(weights=True))
+    save(model, tmp_path)
+    half = AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.bfloat16)
+    assert half.dtype == torch.bfloat16
+    assert half.get_memory_footprint() < 0.6 * 4 * half.num_parameters()
+    images = {}
+    if sighted:
+        tokens[:, 3] = IMAGE
+        grids = torch.tensor([[1, 2, 2]] * 2)
+        images = {"pixel_values": torch.ones(8, 3, 14, 14), "grid_thws": grids}
+    output, exact = half(tokens, labels=tokens, **images), model.logits(tokens, **images)
+    errors = (output.logits - exact).norm(dim=-1) / exact.norm(dim=-1)
+    assert 1e-4 < errors.median() < 0.03
+    output.loss.backward()
+    assert half.model.lm_head.weight.grad.dtype == torch.bfloat16
+    options = GREEDY | {"return_dict_in_generate": True, "output_logits": True}
+    generated = half.generate(tokens[:, :3], **options)
+    again = half(generated.sequences).logits[:, 2:-1].float()
+    differences = torch.stack(generated.logits, 1) - again
+    assert (differences.norm(dim=-1) / again.norm(dim=-1)).median() < 0.03
+
+
+def test_gradient_checkpointing_keeps_less_and_gives_the_same_gradients(release, tokens):
+    _, adapter = release()
+
+    def backward():
+        kept = []
+        adapter.train().zero_grad()
+        with torch.autograd.graph.saved_tensors_hooks(lambda x: kept.append(x) or x, lambda x: x):
+            loss = adapter(tokens, labels=tokens).loss
+        loss.backward()
+        return len(kept), {name: p.grad for name, p in adapter.named_parameters()}
+
+    whole, wanted = backward()
+    adapter.activation_checkpointing_enable()
+    fewer, gradients = backward()
+    assert adapter.is_gradient_checkpointing and fewer < whole / 4
+    torch.testing.assert_close(gradients, wanted)
+    adapter.activation_checkpointing_disable()
+    assert backward()[0] == whole
 
 
 WITHOUT_K3 = """

@@ -3,13 +3,14 @@
 # The base classes are typed in part, and for their own cache and far wider signatures.
 # mypy: allow-untyped-calls, disable-error-code="override, arg-type, misc"
 
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
 import torch
 from huggingface_hub import snapshot_download
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.nn.utils.rnn import pad_sequence
 from transformers import (
@@ -24,8 +25,14 @@ from transformers.modeling_outputs import CausalLMOutputWithPast
 from k3.chat.pictures import MERGE
 from k3.checkpoint import load, save
 from k3.checkpoint.huggingface.config import K3Config, K3TextConfig
+from k3.config.compute import ParallelConfig
 from k3.errors import UserError
+from k3.kernels.dispatch import use_native
+from k3.kernels.native import bf16_unit
 from k3.model import K3, Cache
+from k3.model.basic import Linear
+from k3.model.moe import StackedLinear
+from k3.model.parallel.shard import save_memory
 from k3.records.batch import Batch, Images, offsets
 
 IGNORED_LABEL = -100
@@ -51,24 +58,26 @@ class K3Cache:
 class K3ForCausalLM(PreTrainedModel, GenerationMixin):
     config_class: type[PreTrainedConfig] = K3TextConfig
     base_model_prefix = "model"
+    supports_gradient_checkpointing = True
     _is_stateful = True
 
     def __init__(self, config: PreTrainedConfig, model: K3) -> None:
         super().__init__(config)
-        self.model = model
+        self.model, self.gradient_checkpointing = model, False
         self.post_init()
 
     @classmethod
     def from_pretrained(cls, name_or_path: str | Path, **options: Any) -> Self:
-        """Loads onto one device, in fp32; `torch.autocast` gives a lower precision."""
+        """Loads onto one device, in fp32 unless `dtype` is bf16."""
         device = options.get("device_map") or "cpu"
         if device == "auto":
             device = "cuda" if torch.cuda.is_available() else "cpu"
         if isinstance(device, dict) or options.get("quantization_config"):
             raise UserError("K3 takes one device as device_map, and no quantization_config")
         dtype = options.get("dtype") or options.get("torch_dtype")
-        if dtype not in (None, "auto", "float32", torch.float32):
-            raise UserError("K3 keeps fp32 weights: leave dtype out, and use torch.autocast")
+        in_bf16 = dtype in ("bfloat16", torch.bfloat16)
+        if not in_bf16 and dtype not in (None, "auto", "float32", torch.float32):
+            raise UserError(f"K3 computes in float32 or in bfloat16, not in {dtype}")
 
         folder = Path(name_or_path)
         if not folder.is_dir():
@@ -76,7 +85,9 @@ class K3ForCausalLM(PreTrainedModel, GenerationMixin):
             folder = Path(snapshot_download(str(name_or_path), **hub))
         folder /= options.get("subfolder") or ""
         config = options.get("config") or cls.config_class.from_pretrained(folder)
-        adapter = cls(config, load(folder, device))
+        if not isinstance(model := load(folder), K3):
+            raise UserError(f"{folder}: holds no K3; load it with AutoModelForCausalLM")
+        adapter = cls(config, (_with_bf16_matrices(model) if in_bf16 else model).to(device))
         if (folder / "generation_config.json").exists():
             adapter.generation_config = GenerationConfig.from_pretrained(folder)
         adapter.eval()
@@ -88,6 +99,17 @@ class K3ForCausalLM(PreTrainedModel, GenerationMixin):
 
     def init_weights(self) -> None:
         """The model comes with its weights."""
+
+    def get_input_embeddings(self) -> nn.Module:
+        return self.model.embed_tokens
+
+    def _products(self) -> AbstractContextManager[object]:
+        """With bf16 matrices, the precision that multiplies them."""
+        weight = self.model.lm_head.weight
+        # The C++ kernels widen them, where the processor cannot multiply bf16.
+        if weight.dtype != torch.bfloat16 or (use_native(weight) and not bf16_unit()):
+            return nullcontext()
+        return torch.autocast(weight.device.type, torch.bfloat16)
 
     def forward(
         self,
@@ -124,7 +146,9 @@ class K3ForCausalLM(PreTrainedModel, GenerationMixin):
             cache = cache or K3Cache(Cache(len(real), self.model.device))
             cache.columns += columns
             window = cache.rows.extend(batch.cu_seqlens)
-        with torch.set_grad_enabled(torch.is_grad_enabled() and window is None):
+        recompute = self.gradient_checkpointing and self.training
+        save_memory(self.model, ParallelConfig(recompute=recompute))
+        with torch.set_grad_enabled(torch.is_grad_enabled() and window is None), self._products():
             packed = self.model(batch, window).hidden
             hidden = packed.new_zeros(*real.shape, packed.shape[1]).index_put((real,), packed)
             logits = self.model.lm_head(hidden[:, -logits_to_keep:])
@@ -160,6 +184,18 @@ class K3ForCausalLM(PreTrainedModel, GenerationMixin):
 
 class K3ForConditionalGeneration(K3ForCausalLM):
     config_class = K3Config
+
+
+@torch.no_grad()
+def _with_bf16_matrices(model: K3) -> K3:
+    """Norms, routers, gates' biases and the residual stream stay fp32, as under autocast."""
+    for name, module in model.named_modules():
+        if isinstance(module, StackedLinear):
+            # MXFP4's values are exact in bf16; rounding in the other order would give others.
+            module.weight = nn.Parameter(module.matrices().bfloat16())
+        elif isinstance(module, Linear | nn.Embedding) and not name.endswith("res_proj"):
+            module.weight = nn.Parameter(module.weight.bfloat16())
+    return model
 
 
 def _widen(values: Tensor, repeats: Tensor, padding: int) -> Tensor:

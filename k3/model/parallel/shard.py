@@ -250,11 +250,11 @@ def _require_same(model: CausalLM, examples: Sequence[Example]) -> None:
 
 def save_memory(model: K3, config: ParallelConfig) -> None:
     """Activation checkpointing and offloading. Not of the MTP layer: a draft keeps its keys."""
-    if not config.recompute and not config.offload:
-        return
     host = _Host() if config.offload else None
     for layer in model.layers:
-        if isinstance(layer, Layer):
+        if not config.recompute and not config.offload:
+            vars(layer).pop("forward", None)
+        elif isinstance(layer, Layer):
             vars(layer)["forward"] = _Frugal(layer, config.recompute, host)
 
 

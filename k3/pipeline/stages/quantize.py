@@ -51,14 +51,13 @@ def prove_packed(folder: Path, trained: CausalLM, examples: Sequence[Example]) -
         if not (ours and theirs and ours[0] == theirs[0] and torch.equal(ours[1], theirs[1])):
             raise RuntimeError(f"the packed model's {(ours or theirs)[0]} is not the trained one's")
     largest, errors = [], []
-    with packed.frozen(), trained.frozen():
-        for batch in micro_batches(examples, PROOF_TOKENS):
-            rows = (m(batch.to(m.device)).hidden.split(PROOF_TOKENS) for m in (packed, trained))
-            for x, y in zip(*rows, strict=True):
-                logits = trained.lm_head(y)
-                difference = packed.lm_head(x) - logits
-                largest.append(difference.abs().max())
-                errors.append(difference.norm(dim=1) / logits.norm(dim=1))
+    for batch in micro_batches(examples, PROOF_TOKENS):
+        rows = (m(batch.to(m.device)).hidden.split(PROOF_TOKENS) for m in (packed, trained))
+        for x, y in zip(*rows, strict=True):
+            logits = trained.lm_head(y)
+            difference = packed.lm_head(x) - logits
+            largest.append(difference.abs().max())
+            errors.append(difference.norm(dim=1) / logits.norm(dim=1))
     error = float(torch.cat(errors).median())
     if not error <= (WITH_MXFP8 if trained.precision.activations else LOGIT_ERROR):
         raise RuntimeError(f"the packed model's logits are {error:.1%} from the trained model's")
@@ -72,7 +71,7 @@ def _weights(model: CausalLM) -> Iterator[tuple[str, Tensor]]:
         from k3.model.hf import TransformersLM  # Late, since `transformers` takes seconds.
 
         assert isinstance(model, TransformersLM)
-        yield from sorted(model.plain_state(rounded=True).items())
+        yield from model.plain_weights(rounded=True)
         return
     for name, module in model.named_modules():
         if isinstance(module, PackedStack):
