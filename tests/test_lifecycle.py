@@ -76,13 +76,14 @@ def worked(cli):
     return {name for name, stage in shown(cli).items() if not stage["cached"]}
 
 
-def test_every_stage_runs_and_the_closing_table_says_what_to_try(smoke, cli):
+def test_every_stage_runs_and_the_verdict_says_what_to_try(smoke, cli):
     assert list(shown(cli)) == list(GRAPH)
     assert worked(cli) == set(GRAPH)
+    table = cli("show")
     for name, stage in shown(cli).items():
         assert set(stage["parents"]) == set(GRAPH[name].parents.values())
-        assert f"{name}/{stage['key']}" in smoke.output
-    assert "95% interval" in smoke.output
+        assert f"{name}/{stage['key']}" in table
+    assert "95% interval" in smoke.output and len(smoke.output.splitlines()) < 30
     assert "k3 chat release" in smoke.output
 
 
@@ -105,9 +106,9 @@ def test_a_second_run_does_no_work_but_is_logged(cli, home):
 
 
 def test_changing_one_rl_setting_reruns_only_what_depends_on_it(cli):
-    cli("run", "smoke", "--set", "rl.general.low.lr=1e-3", "--until", "quantize")
-    # So short a specialist may see no reward signal, and then nothing after it changes.
-    assert worked(cli) in ({"rl-general-low"}, {"rl-general-low", "distill", "quantize"})
+    # With so many problems some group has a signal, and the weights differ.
+    cli("run", "smoke", "--set", "rl.general.low={lr: 1e-3, problems: 12}", "--until", "quantize")
+    assert worked(cli) == {"rl-general-low", "distill", "quantize"}
 
 
 @pytest.mark.parametrize("stage", ["pretrain-2", "distill"])

@@ -21,6 +21,7 @@ import pytest
 from flyteidl.admin.launch_plan_pb2 import LaunchPlan
 from flyteidl.admin.task_pb2 import TaskSpec
 from flyteidl.admin.workflow_pb2 import WorkflowSpec
+from flyteidl.core.dynamic_job_pb2 import DynamicJobSpec
 from flyteidl.core.errors_pb2 import ContainerError, ErrorDocument
 from flyteidl.core.literals_pb2 import Literal, LiteralCollection, LiteralMap
 
@@ -171,7 +172,7 @@ class Backend:
 
     def __init__(self, site, folder):
         self.folder, self.attempts = folder, []
-        self.watch = lambda task, process: None
+        self.watch = lambda node, process: None
         command = [BIN / "pyflyte", "--pkgs", "k3.workflows", "package", "--output", "package.tgz"]
         environment = os.environ | {"K3_SITE": site}
         done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
@@ -187,11 +188,17 @@ class Backend:
         self.launch_plans = {plan.id.name: plan.spec for plan in read("_3.pb", LaunchPlan)}
 
     def launch(self, name, prefix, vault, **given):
-        """Nodes that do not wait for each other run side by side."""
-        plan, outputs = self.launch_plans[name], {}
+        plan = self.launch_plans[name]
         inputs = {name: p.default for name, p in plan.default_inputs.parameters.items()}
         for name, text in given.items():
             inputs[name] = Literal(scalar={"primitive": {"string_value": text}})
+        workflow = self.workflows[plan.workflow_id.name]
+        [result] = self.run_graph(workflow, self.tasks, inputs, prefix, vault).values()
+        return result.scalar.primitive.string_value
+
+    def run_graph(self, graph, tasks, inputs, prefix, vault):
+        """A workflow, or what a dynamic task laid out. Nodes that need not wait run together."""
+        outputs = {}
 
         def resolve(binding):
             if binding.HasField("promise"):
@@ -204,34 +211,36 @@ class Backend:
 
         def run(node):
             literals = LiteralMap(literals={b.var: resolve(b.binding) for b in node.inputs})
-            task = self.tasks[node.task_node.reference_id.name]
+            task = tasks[node.task_node.reference_id.name]
             return self.run_task(task, literals, f"{prefix}/{node.id}", vault)
 
-        workflow = self.workflows[plan.workflow_id.name]
-        with ThreadPoolExecutor(len(workflow.nodes)) as pool:
-            for node in workflow.nodes:
+        with ThreadPoolExecutor(len(graph.nodes)) as pool:
+            for node in graph.nodes:
                 outputs[node.id] = pool.submit(run, node)
-        return resolve(workflow.outputs[0].binding).scalar.primitive.string_value
+        return {output.var: resolve(output.binding) for output in graph.outputs}
 
     def run_task(self, task, literals, prefix, vault):
-        files = fsspec.filesystem("s3", use_listings_cache=False)
+        files, node = fsspec.filesystem("s3", use_listings_cache=False), prefix.rpartition("/")[2]
         files.pipe_file(f"{prefix}/inputs.pb", literals.SerializeToString())
         for attempt in range(task.metadata.retries.retries + 1):
-            self.run_container(task, prefix, f"{prefix}/{attempt}", vault)
+            self.run_container(task, node, prefix, f"{prefix}/{attempt}", vault)
             if not files.exists(f"{prefix}/{attempt}/error.pb"):
-                self.attempts.append((task.id.name, None))
+                self.attempts.append((node, None))
+                if files.exists(futures := f"{prefix}/{attempt}/futures.pb"):
+                    job = DynamicJobSpec.FromString(files.cat_file(futures))
+                    return self.run_graph(job, {t.id.name: t for t in job.tasks}, {}, prefix, vault)
                 raw = files.cat_file(f"{prefix}/{attempt}/outputs.pb")
                 return LiteralMap.FromString(raw).literals
             error = ErrorDocument.FromString(files.cat_file(f"{prefix}/{attempt}/error.pb")).error
-            self.attempts.append((task.id.name, error.message))
+            self.attempts.append((node, error.message))
             if error.kind != ContainerError.RECOVERABLE:
                 break
         raise RuntimeError(error.message)
 
-    def run_container(self, task, prefix, output, vault):
+    def run_container(self, task, node, prefix, output, vault):
         command, pod, environment = self.pod(task, prefix, output, vault)
         with subprocess.Popen(command, cwd=pod, env=environment) as process:
-            threading.Thread(target=self.watch, args=(task, process), daemon=True).start()
+            threading.Thread(target=self.watch, args=(node, process), daemon=True).start()
         assert process.returncode == 0
 
     def run_pytorch_job(self, task, prefix, network):

@@ -24,9 +24,8 @@ def example(package):
 
 def test_each_task_has_its_site_s_container_retries_time_out_and_secrets(example):
     site = load_site("cluster")
-    kinds = dict.fromkeys(("pretrain", "reward_model", "train"), "training")
-    kinds |= dict.fromkeys(("sft", "specialist", "distill", "draft", "practise"), "on_policy")
-    kinds |= dict.fromkeys(("budgets", "quantize", "evaluate", "measure"), "sampling")
+    kinds = {kind: kind for kind in ("training", "on_policy", "sampling")}
+    assert {f"k3.tasks.stages.{kind}" for kind in kinds} <= example.tasks.keys()
     for name, task in example.tasks.items():
         kind = kinds.get(name.rpartition(".")[2], "data")
         wants, container = site.flyte.container(kind), task.container
@@ -48,7 +47,7 @@ def test_each_task_has_its_site_s_container_retries_time_out_and_secrets(example
 
 
 def test_a_training_task_is_a_pytorch_job_with_a_pod_for_each_node(example):
-    job = example.tasks["k3.tasks.stages.pretrain"].custom
+    job = example.tasks["k3.tasks.stages.training"].custom
     assert job["workerReplicas"]["replicas"] == 4
     elastic = job["elasticConfig"]
     assert [elastic[key] for key in ("minReplicas", "maxReplicas", "nprocPerNode")] == [4, 4, 8]
@@ -110,9 +109,9 @@ def test_smoke_runs_in_containers_that_share_only_s3_and_mlflow(cluster, s3_url,
     backend, vault, store = cluster
     backend.attempts.clear()
 
-    def preempt(task, process):
-        if task.id.name.endswith(".sft"):
-            backend.watch = lambda task, process: None
+    def preempt(node, process):
+        if node == "sft":
+            backend.watch = lambda node, process: None
             while process.poll() is None:
                 works = store.volume.names("work")
                 if any(store.volume.read(f"work/{key}/latest.json") for key in works):
@@ -122,14 +121,14 @@ def test_smoke_runs_in_containers_that_share_only_s3_and_mlflow(cluster, s3_url,
     backend.watch = preempt
     release = backend.launch("k3.smoke", s3_url, vault)
 
-    [(task, error)] = [attempt for attempt in backend.attempts if attempt[1]]
-    assert task.endswith(".sft") and "stopped by SIGTERM" in error
+    [(node, error)] = [attempt for attempt in backend.attempts if attempt[1]]
+    assert node == "sft" and "stopped by SIGTERM" in error
     run = find_run(store)
     assert list(run.outcomes) == list(GRAPH)
     assert release == run.outcomes["release"].path and release.startswith("s3://")
     assert (store.fetch(store.get(run.outcomes["release"].address)) / "config.json").is_file()
     assert [store.volume.names(folder) for folder in ("work", WAITING, REFUSED)] == [[], [], []]
-    deck = fsspec.filesystem("s3").cat_file(f"{s3_url}/pretrain-1/0/deck.html").decode()
+    deck = fsspec.filesystem("s3").cat_file(f"{s3_url}/pretrain/pretrain-1/0/deck.html").decode()
     assert run.outcomes["pretrain-1"].path in deck
 
     client = connect(mlflow_server.url)

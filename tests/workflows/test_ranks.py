@@ -36,11 +36,13 @@ def latest(home):
 def alone(tokens):
     shutil.rmtree(tokens / "store" / plan.STAGE, ignore_errors=True)
     plan.run(tokens, plan.BRIEF, "local", plan.STAGE)
-    return k3.load(latest(tokens).path).state_dict()
+    return k3.load(latest(tokens).path)
 
 
 def assert_same_model(path, expected):
-    torch.testing.assert_close(k3.load(path).state_dict(), expected, atol=1e-4, rtol=0)
+    model = k3.load(path)
+    assert model.config == expected.config == load_recipe("smoke", plan.BRIEF).model
+    torch.testing.assert_close(model.state_dict(), expected.state_dict(), atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize("case", ["tokens, recomputed", "weights, experts and pipeline"])
@@ -87,10 +89,13 @@ def test_a_task_of_two_nodes_trains_in_two_pods(
         run = run_stage(run, name)
 
     backend = package(site)
-    inputs = {"run": {"string_value": run.model_dump_json()}, "phase": {"integer": 1}}
-    literals = {name: Literal(scalar={"primitive": value}) for name, value in inputs.items()}
+    parent, stage = (
+        Literal(scalar={"primitive": {"string_value": text}})
+        for text in (run.model_dump_json(), plan.STAGE)
+    )
+    literals = {"parents": Literal(collection={"literals": [parent]}), "stage": stage}
     (tmp_path / "inputs.pb").write_bytes(LiteralMap(literals=literals).SerializeToString())
-    backend.run_pytorch_job(backend.tasks["k3.tasks.stages.pretrain"], tmp_path, private)
+    backend.run_pytorch_job(backend.tasks["k3.tasks.stages.training"], tmp_path, private)
 
     assert not list(tmp_path.glob("output/error*")), next(
         tmp_path.glob("output/error*")

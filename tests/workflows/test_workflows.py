@@ -1,4 +1,5 @@
 import dataclasses
+import json
 import time
 from pathlib import Path
 
@@ -6,6 +7,8 @@ import pytest
 import yaml
 from flytekit import FlyteContextManager
 from flytekit.configuration import ImageConfig, SerializationSettings
+from flytekit.core.type_engine import TypeEngine
+from flytekit.models.literals import Literal
 
 from k3.chat import train_tokenizer
 from k3.checkpoint.description import write_description
@@ -15,8 +18,9 @@ from k3.pipeline.graph import of_kind, stages
 from k3.pipeline.keys import KeyedStage
 from k3.pipeline.models import find_run
 from k3.pipeline.planning import plan_lifecycle
-from k3.pipeline.run import Run
+from k3.pipeline.run import Plan, Run
 from k3.records.store import Store
+from k3.seeds import derive
 from k3.tasks.stages import chapter
 from k3.workflows.deploy import deploy
 from k3.workflows.distill import distill
@@ -64,6 +68,22 @@ def test_each_specialist_is_a_node_that_waits_only_for_its_parents():
     }
     assert nodes["budgets"][1] == "k3.tasks.stages.sampling"
     assert nodes["distill"][1] == "k3.tasks.stages.on_policy"
+
+
+def test_integers_cross_a_task_as_they_are(bench):
+    """Flyte's structs would make them floats, and a float has no room for this one."""
+    large = 2**63 - 1
+    bench.run(sets=[f"seed={large}"], until="data")
+    assert bench.jobs["data"].seed == derive(large, "data") != derive(float(large), "data")
+
+    options = {"whole": large, "real": 2.0}
+    recipe = load_recipe("smoke", [f"tasks.agent.envs.0.options={json.dumps(options)}"])
+    run = Run(id="0", plan=Plan(recipe=recipe, site=load_site(), wanted={}), site_name="")
+    context = FlyteContextManager.current_context()
+    literal = TypeEngine.to_literal(context, run, Run, TypeEngine.to_literal_type(Run))
+    sent = Literal.from_flyte_idl(literal.to_flyte_idl())
+    arrived = TypeEngine.to_python_value(context, sent, Run).plan.recipe.tasks["agent"]
+    assert repr(arrived.envs[0].options) == repr(options)
 
 
 def test_a_stage_is_handed_its_parents_its_ancestry_and_a_seed_of_its_own(bench):
