@@ -143,8 +143,8 @@ class TemplateRenderer(Renderer):
         variables = self._variables(thinking, effort)
         text, *rest = _ANCHOR.split(self.template.apply(marked, tools, prompt, **variables))
         anchors = {}
-        for place, piece in zip(rest[::2], rest[1::2], strict=True):
-            anchors[int(place)] = len(text)
+        for number, piece in zip(rest[::2], rest[1::2], strict=True):
+            anchors[int(number)] = len(text)
             text += piece
         tokens, ends = self.tokenizer.encode_markup(text)
 

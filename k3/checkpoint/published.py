@@ -163,8 +163,7 @@ def _scan(folder: Path) -> dict[str, shards.TensorLocation]:
 def _read_plain(folder: Path) -> PreTrainedModel:
     _scan(folder)
     config = _read_config(folder)
-    module: PreTrainedModel
-    module, report = AutoModelForCausalLM.from_pretrained(
+    loaded: Any = AutoModelForCausalLM.from_pretrained(
         folder,
         config=config,
         generation_config=_read_generation(folder, config),
@@ -174,6 +173,8 @@ def _read_plain(folder: Path) -> PreTrainedModel:
         ignore_mismatched_sizes=True,
         output_loading_info=True,
     )
+    module: PreTrainedModel
+    module, report = loaded
     faults = [f"missing {name}" for name in sorted(report["missing_keys"])]
     faults += [f"misshapen {name}" for name, *_ in sorted(report["mismatched_keys"])]
     _refuse(folder, faults)

@@ -337,8 +337,8 @@ def _settings(recipe: Recipe, *, asked: bool) -> EvaluateSettings:
     if asked and config.needle:
         needle = config.needle.model_copy(update={"method": "chat"})
         config = config.model_copy(update={"needle": needle})
-    settings: EvaluateSettings
-    settings = stages(recipe.model_copy(update={"evaluate": config}))["evaluate"].settings
+    stage = stages(recipe.model_copy(update={"evaluate": config}))["evaluate"]
+    settings: EvaluateSettings = stage.settings
     return settings
 
 

@@ -250,12 +250,13 @@ def _sample(
     from k3.chat import load_renderer
     from k3.envs import Task, check
     from k3.infer.site import open_engine
+    from k3.model import K3
     from k3.model.device import prepare
     from k3.rl.rollout import Player, Selection, collect, records
 
     compute, judge = site.compute, recipe_judge(recipe, site)
     model = checkpoint.load_frozen(folder, prepare(compute))
-    sees = model.config.vision is not None
+    sees = isinstance(model, K3) and model.config.vision is not None
     check(recipe.tasks, vision=sees, judge=judge is not None, sandbox=compute.sandbox)
     player = Player(open_engine(model, compute), load_renderer(folder), compute.sandbox, judge)
     selection = Selection(args.samples, args.keep, args.min_reward, args.temperature)

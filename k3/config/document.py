@@ -4,12 +4,16 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import yaml
 from pydantic import JsonValue
 
 from k3.encoding import DAMAGE, decode
 from k3.errors import UserError
+
+if TYPE_CHECKING:
+    from yaml._yaml import Mark as CMark
 
 _TAG = "tag:yaml.org,2002:"
 # YAML 1.1 reads `3e-4` as text, `010` as 8 and `1:30` as 90, so numbers are read here instead.
@@ -31,7 +35,7 @@ class Origin:
     layer: int
     line: int | None = None
 
-    def at(self, mark: yaml.Mark | None) -> "Origin":
+    def at(self, mark: "yaml.Mark | CMark | None") -> "Origin":
         return self if mark is None or self.line is None else replace(self, line=mark.line + 1)
 
     def path(self, written: str) -> Path:

@@ -22,6 +22,7 @@ from k3.config.rl import (
 from k3.config.section import Section
 from k3.config.supervised import PretrainConfig, SFTConfig
 from k3.config.tasks import DomainConfig, Effort, EnvConfig, TasksConfig
+from k3.errors import UserError
 
 MX_BLOCK = 32
 
@@ -176,6 +177,13 @@ class Recipe(Section):
     """The released checkpoint."""
     modules: dict[ModulePath, str] = {}
     """Python files by their paths, for where they cannot lie beside it; see `k3 plan --bundle`."""
+
+    @property
+    def shape(self) -> ModelConfig:
+        """`model`, for what works only on a model that is pretrained here."""
+        if self.model is None:
+            raise UserError(f"the recipe `{self.name}` has a `base`, and this needs a `model`")
+        return self.model
 
     @property
     def rounding(self) -> QATConfig | None:

@@ -67,7 +67,8 @@ class Guard:
             with self._reporting(call), _interrupted(call), _WATCHDOG.watching(call):
                 return call.run(work)
         with self._reporting(call), _WATCHDOG.watching(call):
-            return call.result(_ABANDONABLE.submit(call.run, work))
+            future: Future[T] = _ABANDONABLE.submit(call.run, work)
+            return call.result(future)
 
     def start(self, function: Callable[..., Any], awaitable: Awaitable[T]) -> Callable[[], T]:
         """Sets off what an `async` function returned, and gives the way to wait for its result."""

@@ -168,15 +168,16 @@ class Prompts(Env):
             if isinstance(values, str | bytes | Mapping) or not isinstance(values, Iterable):
                 wanted = "a list with a number or None for each completion"
                 raise guard.wrong(function, f"returned {reprlib.repr(values)}, not {wanted},")
-            if len(values := guard(list, values)) != len(attempts):
-                count = f"{len(values)} rewards for {len(attempts)} completions"
+            rewards: list[Any] = guard(list, values)
+            if len(rewards) != len(attempts):
+                count = f"{len(rewards)} rewards for {len(attempts)} completions"
                 raise guard.wrong(function, f"returned {count}")
-            for attempt, value in zip(attempts, values, strict=True):
+            for attempt, value in zip(attempts, rewards, strict=True):
                 if not (value is None or _is_finite(value)):
                     own = Guard(subject, self.describe(attempt.problem), seconds)
                     wanted = "a finite number, or None to abstain"
                     raise own.wrong(function, f"gave {reprlib.repr(value)}, not {wanted},")
-            return [None if value is None else float(value) for value in values]
+            return [None if value is None else float(value) for value in rewards]
 
         return result
 
@@ -247,7 +248,8 @@ def _completion(attempt: PromptReply) -> str | list[dict[str, Any]]:
         text = f"<think>\n{reply.thinking}\n</think>\n{text}"
     if isinstance(attempt.problem["prompt"], str):
         return text
-    message = message_to_openai(reply) | {"content": text}
+    message = message_to_openai(reply)
+    message["content"] = text
     # As `transformers` parses them: arguments are an object, where OpenAI's API has its JSON.
     for entry, call in zip(message.get("tool_calls", ()), reply.tool_calls, strict=True):
         entry["function"]["arguments"] = copy.deepcopy(call.arguments)

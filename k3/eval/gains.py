@@ -77,8 +77,12 @@ class Comparison:
         for (domain, effort), own in self.profiles[plan.final.name].sampled.items():
             teacher = plan.specialist(domain, effort)
             start = plan.common_start(teacher) if teacher else plan.origin
-            subjects: dict[Subject, ModelStage | None] = {"sft": start, "specialist": teacher}
-            for subject, model in (subjects | {"student": plan.final}).items():
+            subjects: dict[Subject, ModelStage | None] = {
+                "sft": start,
+                "specialist": teacher,
+                "student": plan.final,
+            }
+            for subject, model in subjects.items():
                 if model and effort:
                     own = self.profiles[model.name].sampled[domain, effort]
                     figures = own.success().finding(subject), own.tokens().finding(subject)
@@ -166,7 +170,8 @@ def _gain(stage: str, over: str, name: str, before: Sample, after: Sample, found
     ends = before.finding(over), after.finding(stage)
     # Rewards of any size may chance to lie from 0 to 1 on one side only.
     percent = all(end.percent for end in ends)
-    return Gain(stage, over, name, *(replace(end, percent=percent) for end in ends), found)
+    start, end = (replace(end, percent=percent) for end in ends)
+    return Gain(stage, over, name, start, end, found)
 
 
 def _title(model: ModelStage) -> str:

@@ -167,7 +167,7 @@ class _Rectangle:
                 )
                 put(states[rows].to(key.dtype), key.layer, key.index)
         if self.window.tentative:
-            cache.activate_past_recording(recurrent_states_to_keep=self.count)
+            cache.activate_past_recording(recurrent_states_to_keep=self.count)  # type: ignore[no-untyped-call]
         return cache
 
     def scatter(self, cache: _RecordingCache) -> None:

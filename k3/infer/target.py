@@ -67,7 +67,7 @@ class Target:
         """For each row, that entry of all its tokens."""
         lengths = self.cache.lengths.numpy()[rows]
         slots = self.cache.slots(rows, np.zeros_like(rows), lengths)
-        return self.cache.histories[key].index_select(0, slots).cpu().split(lengths.tolist())
+        return torch.split(self.cache.histories[key].index_select(0, slots).cpu(), lengths.tolist())
 
     def commit(self, rows: Ints, hidden: Tensor, firsts: Ints, counts: Ints) -> None:
         """Keeps `counts[i]` tokens of each tentative sequence, whose `hidden` is at `firsts[i]`."""

@@ -110,7 +110,8 @@ class _Rule:
 
 def _mask(*, mask_function: Callable[..., Tensor], **options: Any) -> Any:
     if (attend := _attend.get()) is None:
-        return sdpa_mask(mask_function=mask_function, **options | {"allow_is_causal_skip": False})
+        options["allow_is_causal_skip"] = False
+        return sdpa_mask(mask_function=mask_function, **options)
 
     def visible(queries: Tensor, keys: Tensor) -> Tensor:
         first = queries.new_zeros(())

@@ -64,7 +64,7 @@ class Projection(nn.Linear):
         x = input.reshape(-1, self.in_features)
         original, effective = _parts(self, "weight")
         if effective and effective.adapter and not effective.rounds and effective.held is None:
-            y = linear(x, original) + effective.adapter(x)
+            y: Tensor = linear(x, original) + effective.adapter(x)
         else:
             y = linear(x, self.weight)
         if self.bias is not None:

@@ -333,7 +333,9 @@ def _root(top: str) -> Path | None:
 def _read(root: Path, name: str) -> _Module | None:
     path = root.joinpath(*name.split("."))
     file = next((p for p in (path / "__init__.py", Path(f"{path}.py")) if p.is_file()), None)
-    return file and _parsed(name, file, file.relative_to(root).as_posix(), file.read_bytes())
+    if file is None:
+        return None
+    return _parsed(name, file, file.relative_to(root).as_posix(), file.read_bytes())
 
 
 _parsed = cache(_Module)

@@ -153,5 +153,8 @@ class OnPolicy:
     def restore(self, folder: Path) -> None:
         self.rollouts.restore(folder)
         state = partial.read(folder / STATE)
-        self._probes = [Example(*probe[:3], log_probs=probe[3]) for probe in state["probes"]]
+        self._probes = [
+            Example(tokens, weights, images, log_probs=log_probs)
+            for tokens, weights, images, log_probs in state["probes"]
+        ]
         self.monitor = Monitor(**state["monitor"])

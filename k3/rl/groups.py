@@ -93,7 +93,7 @@ class Rewards:
 
     def _drawn(self, number: int) -> Budgeted:
         if self.pool is None:
-            return Budgeted(*self.task.sample(1, Random(derive(self.seed, number))))
+            return Budgeted(self.task.sample(1, Random(derive(self.seed, number)))[0])
         return self.pool[shuffled(len(self.pool), number, 1, self.seed)[0]]
 
     def _assignment(self, number: int) -> Assignment:

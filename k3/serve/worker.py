@@ -74,9 +74,11 @@ class Worker:
         return report
 
     def _open(self, number: int, order: Order) -> None:
-        steerer = order.steering and Steerer(
-            order.steering, order.request.tokens, order.sampling.stop_ids, self._vocabulary
-        )
+        steerer = None
+        if order.steering:
+            steerer = Steerer(
+                order.steering, order.request.tokens, order.sampling.stop_ids, self._vocabulary
+            )
         ticket = self.engine.submit(order.request, replace(order.sampling, steerer=steerer))
         self._tickets[number], self._progress[ticket] = (
             ticket,

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from k3.kernels.head import head_loss, log_acceptance
-from k3.model import K3
+from k3.model import K3, CausalLM
 from k3.model.attention import Unrolled
 from k3.model.layer import Signals
 from k3.records.batch import Batch
@@ -19,8 +19,8 @@ class Acceptance:
 
     unroll: int
 
-    def __call__(self, model: K3, batch: Batch) -> Loss:
-        assert model.mtp is not None
+    def __call__(self, model: CausalLM, batch: Batch) -> Loss:
+        assert isinstance(model, K3) and model.mtp is not None
         with torch.no_grad():
             target = model(batch)
         features, unrolled = model.mtp.features(target.taps), Unrolled()

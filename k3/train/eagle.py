@@ -82,8 +82,8 @@ class DraftDistillation:
             model.hidden_size, model.vocab_size, len(ids), model.tap_layers, model.context or 2**17
         )
         model.draft = draft = Eagle(shape)
-        rows = (model.embed_tokens(ids), model.lm_head.projection.weight[ids])
-        draft.initialize(ids.cpu(), *(part.float().cpu() for part in rows), seed=seed)
+        embeddings, head = model.embed_tokens(ids), model.lm_head.projection.weight[ids]
+        draft.initialize(ids.cpu(), embeddings.float().cpu(), head.float().cpu(), seed)
         return draft.to(model.device)
 
     def __call__(self, model: CausalLM, batch: Batch) -> Loss:
@@ -104,7 +104,7 @@ class DraftDistillation:
         asking = positions(cu_tails, batch.cu_seqlens[1:] - cu_tails.diff()).to(device)
         tails = Batch(batch.targets[asking], cu_tails, weights=batch.weights[asking])
         places = positions(batch.cu_seqlens, 0).to(device)
-        features = draft.features(taps.unbind(1))
+        features = draft.features((taps[:, 0], taps[:, 1], taps[:, 2]))
         q, k, v = layer.qkv(features, model.embed_tokens(batch.targets), places, asking)
         features, places = features.index_select(0, asking), places[asking]
 

@@ -12,8 +12,7 @@ import time
 import pytest
 
 from k3.cli.main import main
-from k3.lineage import log
-from k3.lineage import outbox
+from k3.lineage import log, outbox
 from k3.lineage.tracker import connect
 from k3.pipeline.job import Stopped
 from k3.pipeline.run import Journal

@@ -101,7 +101,8 @@ class K3ForCausalLM(PreTrainedModel, GenerationMixin):
         """The model comes with its weights."""
 
     def get_input_embeddings(self) -> nn.Module:
-        return self.model.embed_tokens
+        table: nn.Module = self.model.embed_tokens
+        return table
 
     def _products(self) -> AbstractContextManager[object]:
         """With bf16 matrices, the precision that multiplies them."""

@@ -29,7 +29,7 @@ class Scale:
 
 def scales() -> list[Scale]:
     """Without the MTP layer and the vision tower, which the baselines do not have."""
-    nano = load_recipe("nano").model.model_copy(update={"mtp": False, "vision": None})
+    nano = load_recipe("nano").shape.model_copy(update={"mtp": False, "vision": None})
     medium = {
         "vocab_size": 8192,
         "width": 512,

@@ -146,9 +146,7 @@ def speed_ups(
         yield Ratio(f"{name}, in CPU time", theirs.cpu_seconds / ours.cpu_seconds, target, detail)
 
 
-def k3_steps(
-    folder: Path, compute: Compute, steps: int, reward: Callable[..., object]
-) -> Measurement:
+def k3_steps(folder: Path, compute: Compute, steps: int, reward: Callable[..., Any]) -> Measurement:
     # Each side imports only its own libraries, so that the other's do not count as its memory.
     from k3.config.optimizer import OptimizerConfig
     from k3.config.rl import PolicyConfig, RolloutsConfig
@@ -181,11 +179,12 @@ def k3_steps(
 
 
 def trl_steps(
-    folder: Path, compute: Compute, steps: int, reward: Callable[..., object]
+    folder: Path, compute: Compute, steps: int, reward: Callable[..., Any]
 ) -> Measurement:
     from datasets import Dataset
     from transformers import AutoModelForCausalLM, AutoTokenizer, PrinterCallback
-    from trl import GRPOConfig, GRPOTrainer
+    from trl.trainer.grpo_config import GRPOConfig
+    from trl.trainer.grpo_trainer import GRPOTrainer
 
     if compute.threads:
         torch.set_num_threads(compute.threads)

@@ -138,7 +138,7 @@ def against_fla(compute: Compute) -> Ratio:
     with needs_extra("gpu", "k3 bench kernels on a GPU"):
         from k3.kernels.kda import peer
 
-    c = load_recipe("k3-2.8t").model.kda
+    c = load_recipe("k3-2.8t").shape.kda
     rates = _kda_rates(peer.kda_with_state, c, [8192] * 2, compute)
     return _faster("K3: KDA against fla-core", rates, "ours", "theirs", 1.2)
 

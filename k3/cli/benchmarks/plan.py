@@ -74,7 +74,7 @@ def compare(name: str, home: Path, compute: Compute) -> Ratio:
     measured = find_run(Store(str(home / "store"))).outcomes[STAGE].metrics["peak_memory"]
     recipe = load_recipe("smoke", sets)
     planned = (
-        StageEstimate(recipe, recipe.model, load_site(site), [STAGE], None).needs[STAGE].memory
+        StageEstimate(recipe, recipe.shape, load_site(site), [STAGE], None).needs[STAGE].memory
     )
     ratio = max(planned.total / measured, measured / planned.total)
     detail = f"planned {in_units(planned.total)}, measured {in_units(measured)}"

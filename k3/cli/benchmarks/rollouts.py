@@ -23,7 +23,7 @@ from k3.config.rl import PolicyConfig, RolloutsConfig
 from k3.config.tasks import DomainConfig, EnvConfig
 from k3.envs import Content, Env, Step, Task
 from k3.infer.site import open_engine
-from k3.model import K3
+from k3.model import K3, CausalLM
 from k3.model.device import prepare
 from k3.model.initialize import initialize
 from k3.records.batch import Example
@@ -155,7 +155,7 @@ def measure(compute: Compute) -> Iterator[Ratio]:
 
     exam = [Assignment(TASK, problem, "max") for problem in TASK.distinct("test", HELD_OUT)]
 
-    def rewards(model: K3) -> NDArray[np.float64]:
+    def rewards(model: CausalLM) -> NDArray[np.float64]:
         return np.array([t.reward for t in Player(open_engine(model, compute), chat).play(exam, 0)])
 
     learners = partial.driver.learner, synchronous.driver.learner

@@ -164,7 +164,7 @@ def questions(split: Split, count: int) -> list[Query]:
 def train_stand_in(folder: Path, compute: Compute) -> None:
     """A release of `smoke`'s shape, in seconds. It learns the form of an answer, not the sums."""
     compute = compute.model_copy(update={"parallel": ParallelConfig()})
-    config = load_recipe("smoke").model.model_copy(update={"vision": None})
+    config = load_recipe("smoke").shape.model_copy(update={"vision": None})
     lessons = questions("train", STEPS * BATCH)
     turns = [([*lesson.messages, lesson.answer], lesson.tools) for lesson in lessons]
     pieces = [p for said, tools in turns for p in text_pieces(said, tools=tools, bodies="short")]

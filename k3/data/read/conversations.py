@@ -208,7 +208,7 @@ def _single(record: FileRecord) -> tuple[list[Turn], list[Turn], int]:
         if calls:
             turns = _with_calls(turns, calls, record)
         elif len(turns) == len(start) + 1:
-            _add_choices(*turns[-2:], record)
+            _add_choices(turns[-2], turns[-1], record)
         context = 0 if is_history else _shared(turns, start)
     last = turns[-1]
     is_switch = truth(record.value(record.key(*REASONING) or "")) is not None  # `reasoning: off`

@@ -153,7 +153,8 @@ class _JsonDocument:
         self, opening: str, events: Iterable[tuple[str, Any]]
     ) -> Iterator[FileRecord | Broken]:
         """Its items are records, unless they are the messages of one."""
-        outer, messages, self._opening = self._piece, [], opening
+        messages: list[Any] = []
+        outer, self._opening = self._piece, opening
         for event, value in events:
             if event == "end_array":
                 break

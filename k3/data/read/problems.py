@@ -113,8 +113,8 @@ def prompt_of(record: FileRecord) -> PromptRecord:
     listed = key != "prompt" or "choices" in record.columns.values()
     if listed and isinstance(last := messages[-1].content, str) and (choices := choices_of(record)):
         messages = (*messages[:-1], replace(messages[-1], content=choices.after(last)))
-    elif name := record.key(*CHOICES):
-        record.doubts[f"`{name}` is not shown to the model; its role could be `choices`"] = ""
+    elif unshown := record.key(*CHOICES):
+        record.doubts[f"`{unshown}` is not shown to the model; its role could be `choices`"] = ""
     is_text = isinstance(written, str) and written.strip() in messages[-1].text
     prompt = messages[-1].text if is_text else [message_to_openai(m) for m in messages]
     # The rewards are given every column, so none is unused.

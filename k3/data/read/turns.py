@@ -333,10 +333,10 @@ def _listed(value: Any, key: str) -> list[Any]:
     return [unpacked(entry) for entry in (value if isinstance(value, list) else [value])]
 
 
-def _part(part: Any) -> Turn:
-    if not isinstance(part, dict):
-        return {"type": "text", "text": part}
-    part = plain_keys(part)
+def _part(item: Any) -> Turn:
+    if not isinstance(item, dict):
+        return {"type": "text", "text": item}
+    part = plain_keys(item)
     # Gemini and Bedrock name a part's kind by its only key.
     kind = next((k for k in (*_CALL_PARTS, *_RESULT_PARTS) if isinstance(part.get(k), dict)), "")
     part = plain_keys(part[kind]) if kind else part

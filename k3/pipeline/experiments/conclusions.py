@@ -176,7 +176,7 @@ def _row(study: Study, index: int) -> Row:
     paired = [(own.metrics, other.metrics) for own, other in pairs if own in sound]
     names = [name for name in (sound[0].metrics if sound else ()) if not name.startswith("dev_")]
     gaps = {name: [a[name] - b[name] for a, b in paired if name in b] for name in names}
-    size = measure(point.recipe.model)
+    size = measure(point.recipe.shape)
     return Row(
         arm=point.arm,
         rung=point.rung,

@@ -85,11 +85,11 @@ def _fresh_draft(
 
     learner = Learner(model, config.optimizer, config.steps, compute)
     metrics = _fit(job, config, learner, objective, examples, held_out, save)
-    speed = None
+    speed: Metrics = {}
     if world.rank == 0:
         model.draft = eagle.load_draft(job.out, model)  # With `keep: best`, an earlier step's.
         speed = _tokens_per_pass(job, open_engine(model, compute, config.unroll), chat, dev)
-    return metrics | (world.first(speed) or {})
+    return metrics | world.first(speed)
 
 
 def _write(

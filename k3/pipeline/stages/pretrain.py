@@ -36,6 +36,7 @@ def run(job: Job, settings: PhaseSettings) -> Metrics:
         model, chat = open_model(job)
     else:
         model, chat = new_model(job, settings.shape), ChatFormat.load(pack)
+    assert isinstance(chat, ChatFormat)
     objective, balancer = _method(config)
     learner = Learner(model, config.optimizer, settings.total_steps, job.compute, balancer)
     if "model" in job.parents:
