@@ -173,8 +173,8 @@ def _read_plain(folder: Path) -> PreTrainedModel:
         ignore_mismatched_sizes=True,
         output_loading_info=True,
     )
-    module: PreTrainedModel
-    module, report = loaded
+    module: PreTrainedModel = loaded[0]
+    report = loaded[1]
     faults = [f"missing {name}" for name in sorted(report["missing_keys"])]
     faults += [f"misshapen {name}" for name, *_ in sorted(report["mismatched_keys"])]
     _refuse(folder, faults)

@@ -7,7 +7,6 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
-import torch
 
 from k3.chat import Renderer
 from k3.config.rl import RolloutsConfig
@@ -24,7 +23,6 @@ from k3.rl.distillation import Replay
 from k3.rl.episode import RolloutScheduler, score_rewards
 from k3.rl.groups import PromptSampler
 from k3.rl.hosts import Hosts
-from k3.rl.loss import kl_estimate
 from k3.rl.partial import RolloutGroup, Rollouts
 from k3.train import Learner
 
@@ -126,13 +124,15 @@ class OnPolicy:
         return [replace(e, reference_log_probs=s) for e, s in zip(examples, scores, strict=True)]
 
     def _drift(self) -> float:
-        """KL(starting model ‖ policy), in nats a token."""
+        """KL(starting model ‖ policy), in nats a token, as half the mean squared log-ratio."""
         if not self._probes:
             return 0.0
         now = np.concatenate(log_probs_under(self.engine, self._probes, self.policy.temperature))
         start = np.concatenate([np.asarray(probe.log_probs) for probe in self._probes])
         used = np.flatnonzero(np.concatenate([np.asarray(probe.weights) for probe in self._probes]))
-        return float(kl_estimate(torch.from_numpy(start[used]), torch.from_numpy(now[used])).mean())
+        # Not the loss's estimate: that is exponential in a rare token's gain, and these few
+        # responses were trained on.
+        return float(np.square(now[used] - start[used]).mean() / 2)
 
     def _require_episodes(self, stats: Sequence[GroupStats], masked: float) -> None:
         failure = next(filter(None, (own.failure for own in stats)), None)

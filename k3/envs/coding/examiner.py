@@ -134,7 +134,7 @@ class Peer:
             return ["int", hex(value)] if isinstance(value, int) else ["bytes", value.hex()]
         if kind is Proxy:
             return ["yours", value._number]
-        if isinstance(value, type) and TYPES.get(value.__name__) is value:
+        if kind is type and value in TYPES.values():
             return ["type", value.__name__]
         if known and id(value) in known:
             return ["again", known[id(value)]]
