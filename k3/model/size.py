@@ -57,7 +57,10 @@ def product_rate(device: torch.device, precision: Precision, rounds: int = 2) ->
 
 
 class Meter:
-    """Counts the products of the text model alone, so the share that it reports is a floor."""
+    """Model FLOPs: the text model's products, for every sequence in full.
+
+    A prompt that a group shares is computed once and counted each time, so RL's MFU can pass 1.
+    """
 
     def __init__(self, model: CausalLM, compute: Compute, devices: int = 1) -> None:
         self.flops_per_token = model.flops_per_token
@@ -79,4 +82,5 @@ class Meter:
     def read(self, lengths: Sequence[int], seconds: float) -> dict[str, float]:
         """`lengths` are those of the whole step's sequences, on all devices."""
         tokens, flops = sum(lengths), self.count(lengths, self.passes)
-        return {"tokens_per_second": tokens / seconds, "peak_share": flops / seconds / self.peak}
+        mfu = flops / seconds / self.peak
+        return {"tokens_per_second": tokens / seconds, "mfu": mfu, "peak_share": mfu}

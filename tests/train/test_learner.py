@@ -31,7 +31,9 @@ def learner_of(model, **compute):
 
 def step(learner):
     metrics = learner.step(NextToken(0.3), examples())
-    assert metrics.pop("tokens_per_second") > 0 and metrics.pop("peak_share") > 0
+    assert (
+        metrics.pop("tokens_per_second") > 0 and metrics.pop("mfu") == metrics.pop("peak_share") > 0
+    )
     return metrics
 
 
