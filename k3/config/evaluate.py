@@ -173,25 +173,13 @@ class EvaluateConfig(Section):
 BASE_DEFAULTS: dict[str, Any] = dict(problems=200, sampled=False, pass_at_k=None, needle=None)  # noqa: C408
 """For a published model, whose every token costs more."""
 
-Kind = Literal[
-    "base",
-    "pretrain",
-    "sft",
-    "dpo",
-    "specialist",
-    "distill",
-    "quantize",
-    "draft",
-    "average",
-    "more-sft",
-]
-
 
 class ModelStage(Section):
     """A stage that makes a model."""
 
     name: str
-    kind: Kind
+    kind: str
+    """A row of `k3.pipeline.graph.SPECS`."""
     start: str | None = None
     """The stage whose model it started from."""
     domain: str | None = None
