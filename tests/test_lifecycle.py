@@ -223,8 +223,8 @@ def test_qlora_trains_adapters_alone_and_leaves_a_plain_model(cli):
 def test_a_users_text_and_environment_train_a_text_model_without_mtp_in_bf16(
     cli, checkout, tmp_path, monkeypatch
 ):
-    page = (checkout / "docs" / "environments.md").read_text()
-    example = page.split("```python\n# reverse.py, on PYTHONPATH\n")[1]
+    page = (checkout / "docs" / "rewards.md").read_text()
+    example = page.split("```python\n# reverse.py\n")[1]
     (tmp_path / "reverse.py").write_text(example.split("```")[0])
     monkeypatch.syspath_prepend(tmp_path)
     (tmp_path / "corpus").mkdir()

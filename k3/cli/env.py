@@ -42,7 +42,7 @@ def configure_env(parser: ArgumentParser) -> None:
 
     for own in (play, synthesize):
         own.add_argument(
-            "--model", required=True, help="its name at --url; else a folder, or a name on the Hub"
+            "--model", required=True, help="its name at --url; else a stage, a folder or a Hub name"
         )
         own.add_argument("--seed", type=int, default=0, help="chooses the problems (default: 0)")
         own.add_argument("--temperature", type=float, default=0.0, help="(default: 0)")

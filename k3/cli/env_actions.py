@@ -18,6 +18,7 @@ from k3.config import load_recipe, load_site
 from k3.config.client import LanguageModelConfig
 from k3.config.data import Columns
 from k3.config.document import Origin, parse
+from k3.config.modules import use_folder
 from k3.config.site import home
 from k3.config.tasks import EnvConfig
 from k3.envs import Work
@@ -28,15 +29,15 @@ from k3.envs.synthesis import Writer, grow, passages, write_questions
 from k3.envs.task import BUILT_IN, PROMPTS, draw, env_class, tasks_of
 from k3.envs.trial import PROBLEMS, check_entry, try_rewards
 from k3.envs.world import Article, Library
-from k3.errors import InfrastructureError, UserError
+from k3.errors import InfrastructureError, UserError, visible
 from k3.infer.client import open_language_model
+from k3.pipeline.models import find_model, model_folder
 from k3.pipeline.report.terminal import console, table
 from k3.records.message import Message
+from k3.records.store import Store
 
 GRAPH_VERSION = 1
 SHOWN_CHARACTERS = 4000
-
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
 def check(args: Namespace) -> None:
@@ -157,6 +158,8 @@ def _entries(args: Namespace) -> dict[str, EnvConfig]:
         raise UserError(f"--{next(iter(changes))} needs ENV")
     if args.sets and not args.recipe:
         raise UserError("--set needs --recipe")
+    if ":" in (args.env or "") and not args.recipe:
+        use_folder(Path.cwd(), [args.env])
     found = {name: EnvConfig(name=name) for name in ([args.env] if args.env else BUILT_IN)}
     if args.recipe:
         found = {
@@ -171,6 +174,11 @@ def _entries(args: Namespace) -> dict[str, EnvConfig]:
 
 
 def _model(args: Namespace, name: str) -> LanguageModelConfig:
+    store = Store(load_site(args.site).store_url)
+    # Any other bare name may be one of the Hub's, such as `gpt2`.
+    stage = re.split("[/@]", name)[0]
+    if not (args.url or Path(name).is_dir()) and stage in store.volume.names(""):
+        name = str(model_folder(store, find_model(store, name)))
     where = "folder" if not args.url and Path(name).is_dir() else "model"
     keys = ("url", "api_key_env", "temperature", "max_tokens")
     try:
@@ -219,4 +227,4 @@ def _show(messages: tuple[Message, ...], fresh: bool) -> None:
         body = [message.thinking and f"(thinking) {message.thinking}", text, *calls]
         lines += [f"── {message.role} {message.name or ''}".rstrip(), *filter(None, body), ""]
     for line in lines:
-        print(_CONTROL.sub(lambda found: ascii(found[0])[1:-1], line), flush=True)
+        print(visible(line), flush=True)
