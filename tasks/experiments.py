@@ -4,12 +4,12 @@ import flytekit
 
 from k3.pipeline.experiments import design
 from k3.pipeline.experiments.conclusions import publish
-from k3.pipeline.experiments.design import Attempt, Kind, Result, Study
+from k3.pipeline.experiments.design import Attempt, Study, StudyKind, TrialResult
 from k3.pipeline.mistakes import exit_on_mistake
 from k3.pipeline.run import Plan, Run
 from k3.tasks.task import SITE, options, task, travels_as_json
 
-for record in (Study, Attempt, Plan, Result):
+for record in (Study, Attempt, Plan, TrialResult):
     travels_as_json(record)
 
 
@@ -29,7 +29,7 @@ def design_sweep(
 
 @task("data")
 def design_comparison(experiment: str, sets: list[str], site: str, ladder: bool) -> Study:
-    kind: Kind = "scaling" if ladder else "ablate"
+    kind: StudyKind = "scaling" if ladder else "ablate"
     return design.checked(design.comparison(kind, experiment, sets, site))
 
 
@@ -59,12 +59,12 @@ def sampling(run: Run, stage: str) -> Run:
 
 
 @task("data")
-def close_trial(attempt: Attempt, run: Run) -> Result:
+def close_trial(attempt: Attempt, run: Run) -> TrialResult:
     return design.close_trial(attempt, run)
 
 
 @task("data")
-def gather(study: Study, results: list[Result]) -> Study:
+def gather(study: Study, results: list[TrialResult]) -> Study:
     return study.after(results)
 
 

@@ -189,7 +189,7 @@ def _model(args: Namespace, name: str) -> LanguageModelConfig:
         raise UserError(f"{option}{fault['msg']}") from error
 
 
-def _judge(args: Namespace) -> playing.Judge | None:
+def _judge(args: Namespace) -> playing.WorkScorer | None:
     recipe = load_recipe(args.recipe, args.sets) if args.recipe else None
     if not args.judge and not (recipe and recipe.judge):
         return None

@@ -102,7 +102,7 @@ class Gate(Section):
         return self
 
 
-class Target(Section):
+class TargetConfig(Section):
     score: str = Field(min_length=1)
     """A score's key, in which `*` stands for any part of a name: `rl-*/gain/success/*/greedy`."""
     at_least: float | str | None = None
@@ -160,7 +160,7 @@ class EvaluateConfig(Section):
     """Standard benchmarks, by names of your choice; null drops an inherited one."""
     controls: ControlsConfig = ControlsConfig()
     """Cheaper ways to the same end, trained and scored beside the recipe's own."""
-    targets: tuple[Target, ...] = ()
+    targets: tuple[TargetConfig, ...] = ()
     """What this recipe is expected to reach. They stop nothing, and `extends` leaves them."""
     gates: tuple[Gate, ...] = ()
     """A release that fails one is registered, but not promoted."""

@@ -24,7 +24,7 @@ from k3.config.site import Site
 from k3.errors import UserError
 
 S = TypeVar("S", bound=Section)
-Location = Sequence[str | int]
+KeyPath = Sequence[str | int]
 
 _NOT_A_KEY = re.compile(r"constrained-\w+|.*\[.*\]")
 _EXPECTED = {
@@ -89,7 +89,7 @@ def _explain(fault: ErrorDetails, root: Node, section: type[Section]) -> UserErr
     return node.origin.error(f"`{key}` {rule}, not {_describe(node)}")
 
 
-def _dotted(location: Location) -> str:
+def _dotted(location: KeyPath) -> str:
     return ".".join(map(str, location))
 
 
@@ -101,7 +101,7 @@ def _describe(node: Node) -> str:
     return f"the text {shown}" if isinstance(node.value, str) else shown
 
 
-def _annotation(section: type[Section], location: Location) -> Any:
+def _annotation(section: type[Section], location: KeyPath) -> Any:
     kind: Any = section
     for step in location:
         if isinstance(step, int):

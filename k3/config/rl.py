@@ -32,7 +32,7 @@ class BudgetsConfig(Section):
 
 
 Baseline = Literal["mean", "leave-one-out"]
-Scale = Literal["none", "std"]
+AdvantageScale = Literal["none", "std"]
 RatioLevel = Literal["token", "sequence", "product"]
 Clipping = Literal["mask", "ppo", "truncate"]
 Average = Literal["tokens", "sequences", "constant"]
@@ -43,7 +43,7 @@ class Algorithm:
     """A preset of `PolicyConfig`'s keys, which say what each means."""
 
     baseline: Baseline = "mean"
-    scale: Scale = "std"
+    scale: AdvantageScale = "std"
     ratio: RatioLevel = "token"
     clipping: Clipping = "ppo"
     ratio_low: float = 0.8
@@ -68,7 +68,7 @@ class PolicyConfig(Section):
     """A preset of the keys from `baseline` to `regularizer`, each of which it fills if null."""
     baseline: Baseline | None = None
     """What a reward is compared with: its group's mean, or that of the rest of the group."""
-    scale: Scale | None = None
+    scale: AdvantageScale | None = None
     """Whether an advantage is divided by the standard deviation of its group's rewards."""
     ratio: RatioLevel | None = None
     """The importance ratio: a token's own, or its sequence's geometric mean or product."""

@@ -73,12 +73,12 @@ class Captioned:
         return image, png_bytes(image)
 
 
-Pair = tuple[bytes, str]
+CaptionedFile = tuple[bytes, str]
 """An image's file, and its caption."""
-Batch = tuple[int, list[tuple[int, RecordOrigin, Captioned | Broken]]]
+ImageRecords = tuple[int, list[tuple[int, RecordOrigin, Captioned | Broken]]]
 
 
-def write_images(out: Path, pairs: Iterable[Pair]) -> int:
+def write_images(out: Path, pairs: Iterable[CaptionedFile]) -> int:
     with ShardWriter(out, IMAGES, np.uint8) as images:
 
         def captions() -> Iterator[CorpusEntry]:
@@ -96,7 +96,7 @@ def clean_images(
     evaluation_sets: EvaluationSets,
     folder: Path,
     tallies: dict[str, Tally],
-) -> Iterator[Pair]:
+) -> Iterator[CaptionedFile]:
     """Adds each source's tally to `tallies`. `folder` has room for them all."""
     if not (sources := config.captioned):
         return
@@ -126,7 +126,7 @@ def clean_images(
             yield image, caption.decode()
 
 
-def _read(index: int, source: str) -> Iterator[Batch]:
+def _read(index: int, source: str) -> Iterator[ImageRecords]:
     files = list_files(source)
     names = {file.url: file.name for file in files}
     records = (
@@ -137,7 +137,7 @@ def _read(index: int, source: str) -> Iterator[Batch]:
         yield index, batch
 
 
-def _clean(side: int, evaluation_sets: EvaluationSets, batch: Batch) -> Passed:
+def _clean(side: int, evaluation_sets: EvaluationSets, batch: ImageRecords) -> Passed:
     source, records = batch
     passed = Passed(source, tally := Tally(records=len(records)))
     for number, origin, record in records:

@@ -17,7 +17,7 @@ from k3.data.synthetic import scattered_facts
 from k3.errors import UserError
 from k3.seeds import derive
 
-Stream = Callable[[int, int, int], list[Tokens]]
+WindowReader = Callable[[int, int, int], list[Tokens]]
 """From the first window's number, a count and a seed, to the sequences in those windows."""
 
 
@@ -34,10 +34,10 @@ class DataMixture:
         rates = {domain: rates[domain] for domain in TEXT_DOMAINS if rates.get(domain)}
         if missing := sorted(rates.keys() - shards.keys()):
             raise UserError(f"{key}: rates: the training split holds no {missing[0]} text")
-        self.streams: dict[str, tuple[Fraction, Stream]] = {}
+        self.streams: dict[str, tuple[Fraction, WindowReader]] = {}
         context = phase.context
 
-        def add(kind: str, share: Fraction, streams: Mapping[TextDomain, Stream]) -> None:
+        def add(kind: str, share: Fraction, streams: Mapping[TextDomain, WindowReader]) -> None:
             weights = {domain: Fraction(str(rates[domain])) for domain in streams if share > 0}
             for domain, weight in weights.items():
                 own = share * weight / sum(weights.values())

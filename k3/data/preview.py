@@ -29,7 +29,7 @@ from k3.data.read.fields import (
 )
 from k3.data.read.records import Reading, file_records, holds_records, parsed, source_records
 
-Kind = Literal["text", "chat", "tasks", "prompts"]
+RecordKind = Literal["text", "chat", "tasks", "prompts"]
 
 _OF_A_TASK = {*TESTS, *ANSWER, *CHOICES, "reward_model"} - {"output", "label", "target"}
 """The last three hold an answer only in a file that is said to hold tasks."""
@@ -49,7 +49,7 @@ class Preview:
         return {"text": "".join(text for text, _ in self.spans), **self.notes, **self.data}
 
 
-def detect_kind(source: str, reading: Reading) -> Kind:
+def detect_kind(source: str, reading: Reading) -> RecordKind:
     """What most of the first records look like."""
     if set(reading.columns.values()) - {"ignore"} == {"text"}:
         return "text"
@@ -61,7 +61,7 @@ def detect_kind(source: str, reading: Reading) -> Kind:
     return mode([kind for kind in kinds if kind] or ["text"])
 
 
-def _kind(keys: set[str]) -> Kind | None:
+def _kind(keys: set[str]) -> RecordKind | None:
     calls = keys & set(CALLS) or (keys & set(TOOLS) and "answers" in keys)
     if calls or keys & {*TURNS, *CHOSEN, *REJECTED, "contents"}:
         return "chat"
@@ -72,7 +72,7 @@ def _kind(keys: set[str]) -> Kind | None:
     return "text" if keys & set(TEXT) else "prompts" if keys & set(PROMPT) else None
 
 
-def previews(source: str, kind: Kind, reading: Reading) -> Iterator[Preview | Broken]:
+def previews(source: str, kind: RecordKind, reading: Reading) -> Iterator[Preview | Broken]:
     if kind != "text":
         keys, parse, reason = {
             "chat": (conversations.KEYS, _chat, "not a conversation"),

@@ -11,9 +11,9 @@ from typing import Any, Literal, NamedTuple, get_args
 from k3.data.clean.scrub import scrubbed
 from k3.data.read.fields import Broken
 from k3.data.read.records import Reading, check_broken
-from k3.records.html import Content, Html, card, document, tag
+from k3.records.html import Children, Html, card, document, tag
 
-Step = Literal[
+CleaningStep = Literal[
     "read",
     "repair",
     "licence",
@@ -28,7 +28,7 @@ Step = Literal[
     "duplicates",
     "sample",
 ]
-STEPS: tuple[Step, ...] = get_args(Step)
+STEPS: tuple[CleaningStep, ...] = get_args(CleaningStep)
 EXAMPLES, EXCERPT = 3, 240
 
 
@@ -51,15 +51,15 @@ class Tally:
     records: int = 0
     kept: int = 0
     """Counted where they are written, apart from the drops, so that a lost record shows."""
-    dropped: Counter[tuple[Step, str]] = field(default_factory=Counter)
-    changed: Counter[tuple[Step, str]] = field(default_factory=Counter)
-    examples: dict[tuple[Step, str], list[DroppedRecord]] = field(default_factory=dict)
+    dropped: Counter[tuple[CleaningStep, str]] = field(default_factory=Counter)
+    changed: Counter[tuple[CleaningStep, str]] = field(default_factory=Counter)
+    examples: dict[tuple[CleaningStep, str], list[DroppedRecord]] = field(default_factory=dict)
     broken: list[tuple[RecordOrigin, Broken]] = field(default_factory=list)
     facts: dict[str, float] = field(default_factory=dict)
     reading: Reading = field(default_factory=Reading)
 
     def drop(
-        self, step: Step, reason: str, origin: RecordOrigin, text: str = "", note: str = ""
+        self, step: CleaningStep, reason: str, origin: RecordOrigin, text: str = "", note: str = ""
     ) -> None:
         self.dropped[step, reason] += 1
         shown = self.examples.setdefault((step, reason), [])
@@ -72,7 +72,7 @@ class Tally:
         self.broken.append((origin, broken))
         self.drop("read", broken.reason, origin, note=broken.detail)
 
-    def change(self, step: Step, what: str, count: int = 1) -> None:
+    def change(self, step: CleaningStep, what: str, count: int = 1) -> None:
         self.changed[step, what] += count
 
     def add(self, other: "Tally") -> None:
@@ -141,7 +141,7 @@ def _source(key: str, tally: Tally) -> dict[str, Any]:
     return counts | tally.facts | ({"unused_fields": unused} if unused else {})
 
 
-def _dropped(tally: Tally, step: Step) -> list[dict[str, Any]]:
+def _dropped(tally: Tally, step: CleaningStep) -> list[dict[str, Any]]:
     return [
         {
             "reason": key[1],
@@ -158,7 +158,7 @@ def _dropped(tally: Tally, step: Step) -> list[dict[str, Any]]:
 def funnel(source: dict[str, Any]) -> Html:
     """One source of a written report: the records that each step leaves, and why."""
 
-    def row(name: str, kept: int, why: Content) -> Html:
+    def row(name: str, kept: int, why: Children) -> Html:
         share = f"width:{100 * kept / max(source['records'], 1):.1f}%"
         bar = tag("div.track", tag("div", style=share))
         return tag("div.step", tag("b", name), bar, tag("span.right", f"{kept:,}"), tag("div", why))

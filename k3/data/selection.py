@@ -14,7 +14,7 @@ from xxhash import xxh3_64_intdigest, xxh3_128_digest
 from k3.config.data import CorpusConfig
 from k3.data.clean.dedup import RELATED, Indices, Signatures, clusters, first_equal, similar_texts
 from k3.data.corpus import Split
-from k3.data.report import EXAMPLES, RecordOrigin, Step, Tally
+from k3.data.report import EXAMPLES, CleaningStep, RecordOrigin, Tally
 
 # What passed the workers waits on disk, until duplicates and splits are known.
 
@@ -95,7 +95,9 @@ class Spool:
         self.drop(items[~own], "duplicates", reason, items[first[~own]])
         return np.flatnonzero(own)
 
-    def drop(self, items: Indices, step: Step, reason: str, like: Indices | None = None) -> None:
+    def drop(
+        self, items: Indices, step: CleaningStep, reason: str, like: Indices | None = None
+    ) -> None:
         for source, tally in enumerate(self.tallies):
             own = np.flatnonzero(self.rows["source"][items] == source)
             for at in own[:EXAMPLES]:

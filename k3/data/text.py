@@ -36,7 +36,7 @@ class Listed:
     licence: File | None
 
 
-Batch = tuple[int, list[tuple[Listed, int, Document | Broken]], Reading]
+TextRecords = tuple[int, list[tuple[Listed, int, Document | Broken]], Reading]
 """A source's number, records with their file and their number in it, and what was not used."""
 
 
@@ -141,7 +141,7 @@ def _groups(files: list[Listed], size: int) -> Iterator[list[Listed]]:
         yield group
 
 
-def _read(index: int, source: Source, files: list[Listed]) -> Iterator[Batch]:
+def _read(index: int, source: Source, files: list[Listed]) -> Iterator[TextRecords]:
     records, size, reading = [], 0, Reading(source.roles)
     for listed in files:
         for number, record in enumerate(file_documents(listed.file, reading)):
@@ -153,7 +153,7 @@ def _read(index: int, source: Source, files: list[Listed]) -> Iterator[Batch]:
     yield index, records, reading
 
 
-def _clean(cleaners: Sequence[Cleaner], batch: Batch) -> Passed:
+def _clean(cleaners: Sequence[Cleaner], batch: TextRecords) -> Passed:
     source, records, reading = batch
     passed = Passed(source, Tally(records=len(records), reading=reading))
     for listed, number, record in records:

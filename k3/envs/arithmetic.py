@@ -9,13 +9,13 @@ from k3.data.synthetic import LARGEST, digits
 from k3.envs.env import OPENINGS, Content, Env, Step, Style, guesses
 from k3.records.message import Message
 
-Chain = Sequence[Any]
+Expression = Sequence[Any]
 """A number, then operators and digits in turn, applied from left to right: [3, "+", 4, "*", 2]."""
 
 _OPERATORS = {"+": operator.add, "-": operator.sub, "*": operator.mul}
 
 
-def draw_chain(rng: Random, operations: int) -> Chain:
+def draw_chain(rng: Random, operations: int) -> Expression:
     """With one product, and with every running value between 1 and `LARGEST`."""
     while True:
         chain: list[int | str] = [rng.randint(1, 9)]
@@ -29,19 +29,19 @@ def draw_chain(rng: Random, operations: int) -> Chain:
             return chain
 
 
-def value(chain: Chain) -> int:
+def value(chain: Expression) -> int:
     result: int = chain[0]
     for sign, digit in zip(chain[1::2], chain[2::2], strict=True):
         result = _OPERATORS[sign](result, digit)
     return result
 
 
-def written(chain: Chain) -> str:
+def written(chain: Expression) -> str:
     text = "".join(map(str, chain))
     return f"({text.replace('*', ')*')}" if "*" in chain[3:] else text
 
 
-def working(chain: Chain, style: Style) -> str:
+def working(chain: Expression, style: Style) -> str:
     """One operation a step, two, or all at once: the shorter, the harder to get right."""
     stride = {"long": 2, "medium": 4, "short": len(chain)}[style]
     parts = ([value(chain[:i]), *chain[i : i + stride]] for i in range(1, len(chain), stride))

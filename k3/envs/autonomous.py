@@ -17,7 +17,7 @@ from k3.sandbox import Execution, require_isolation
 # The goals. Each is met by a `main.py` that answers every line of JSON with one line.
 
 ZONES, HEAVIEST = "ABCD", 300
-Case = dict[str, Any]
+GoalCase = dict[str, Any]
 
 LOOP = """
 import json, sys
@@ -29,9 +29,9 @@ for line in sys.stdin:
 class Goal(Protocol):
     def statement(self) -> str: ...
 
-    def cases(self, *, hidden: bool) -> list[Case]: ...
+    def cases(self, *, hidden: bool) -> list[GoalCase]: ...
 
-    def accepts(self, case: Case, answer: object) -> bool: ...
+    def accepts(self, case: GoalCase, answer: object) -> bool: ...
 
     def program(self) -> str: ...
 
@@ -81,12 +81,12 @@ class Tariff:
             "zones are A to D. The tariff is a few of the rules that carriers commonly have."
         )
 
-    def cases(self, *, hidden: bool) -> list[Case]:
+    def cases(self, *, hidden: bool) -> list[GoalCase]:
         parcels = itertools.product(range(1, HEAVIEST + 1), ZONES, (False, True))
         every = [{"weight": w, "zone": z, "express": e} for w, z, e in parcels]
         return every if hidden else Random(self.seed).sample(every, 20)
 
-    def accepts(self, case: Case, answer: object) -> bool:
+    def accepts(self, case: GoalCase, answer: object) -> bool:
         return type(answer) in (int, float) and answer == fee(self.rules, **case)
 
     def program(self) -> str:
@@ -130,12 +130,12 @@ class Settlement:
             "10^12, and the program gets 10 seconds of CPU for all of it."
         )
 
-    def cases(self, *, hidden: bool) -> list[Case]:
+    def cases(self, *, hidden: bool) -> list[GoalCase]:
         rng, size = Random(self.seed * 2 + hidden), self.size if hidden else 8
         ledgers = [[rng.randrange(10**9, 10**12) for _ in range(size)] for _ in range(3)]
         return [{"invoices": a, "payment": sum(rng.sample(a, size // 2))} for a in ledgers]
 
-    def accepts(self, case: Case, answer: object) -> bool:
+    def accepts(self, case: GoalCase, answer: object) -> bool:
         invoices = case["invoices"]
         return (
             isinstance(answer, list)
@@ -236,7 +236,7 @@ class Autonomous(ToolEnv):
             return Step(reward=0.0)
         return Step(reward=float(not self._verify(hidden=True)[1]))
 
-    def _verify(self, *, hidden: bool) -> tuple[Execution, list[Case]]:
+    def _verify(self, *, hidden: bool) -> tuple[Execution, list[GoalCase]]:
         """In a fork, so that no case stays behind. Answers are checked out here."""
         goal = self._goal(self.state)
         cases = goal.cases(hidden=hidden)

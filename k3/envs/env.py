@@ -225,7 +225,7 @@ def held_out(material: Sequence[T], split: Split, every: int | None = None) -> S
     return [one for i, one in enumerate(material) if owners.get(i % period, "train") == split]
 
 
-Result = str | tuple[str | Picture, ...]
+ToolResult = str | tuple[str | Picture, ...]
 F = TypeVar("F", bound=Callable[..., Any])
 
 MAX_CALLS = 32
@@ -273,7 +273,7 @@ def declare(function: Callable[..., Any]) -> Tool:
     return Tool(function.__name__, inspect.getdoc(function) or "", kept)
 
 
-def invoke(function: Callable[..., Any], call: ToolCall) -> Result:
+def invoke(function: Callable[..., Any], call: ToolCall) -> ToolResult:
     """Checks the arguments first. What is not text or pictures comes back as JSON."""
     model = _arguments(getattr(function, "__func__", function))
     try:
@@ -292,7 +292,7 @@ def invoke(function: Callable[..., Any], call: ToolCall) -> Result:
     return result if isinstance(result, str) else to_json(result, fallback=str).decode()
 
 
-def answer(call: ToolCall, result: Result) -> Message:
+def answer(call: ToolCall, result: ToolResult) -> Message:
     return Message("tool", result, name=call.name, tool_call_id=call.id)
 
 
@@ -319,7 +319,7 @@ class ToolEnv(Env):
             return Step(reward=0.0)
         return Step(tuple(answer(call, self._run(call)) for call in reply.tool_calls))
 
-    def _run(self, call: ToolCall) -> Result:
+    def _run(self, call: ToolCall) -> ToolResult:
         if all(call.name != known.name for known in self.tools):
             return f"error: there is no tool {call.name!r}"
         return invoke(getattr(self, call.name), call)

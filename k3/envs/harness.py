@@ -21,10 +21,10 @@ from k3.envs.env import (
     MAX_CALLS,
     Content,
     Env,
-    Result,
     Step,
     Style,
     ToolError,
+    ToolResult,
     answer,
     declare,
     invoke,
@@ -77,7 +77,7 @@ def _parts(message: Message) -> tuple[object, ...]:
 
 LARGEST_SKILL = 2**20
 
-Runner = Callable[[ToolCall], Result]
+Runner = Callable[[ToolCall], ToolResult]
 
 _ASSEMBLING = threading.Lock()
 
@@ -126,7 +126,7 @@ def _function(path: str) -> tuple[Tool, Runner]:
         raise UserError(f"the tool {path}: {str(error).splitlines()[0]}") from error
 
 
-def _guarded(function: Callable[..., object], call: ToolCall) -> Result:
+def _guarded(function: Callable[..., object], call: ToolCall) -> ToolResult:
     """A model will give a user's function arguments that its author never thought of."""
     try:
         return invoke(function, call)

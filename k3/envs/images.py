@@ -12,7 +12,7 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 from k3.envs.answers import INSTRUCTION, Question, thought
-from k3.envs.env import Content, Result, Style, call, say, tool
+from k3.envs.env import Content, Style, ToolResult, call, say, tool
 from k3.records.message import Message, Picture
 from k3.sandbox import require_isolation
 
@@ -175,7 +175,7 @@ class Pictures(Question):
         return [Message("user", (picture, f"{problem['question']}\n\n{INSTRUCTION}"))]
 
     @tool
-    def python(self, code: str) -> Result:
+    def python(self, code: str) -> ToolResult:
         """Runs a program beside the picture, picture.png, with PIL, numpy and scipy. You see what
         it prints, and each PNG or JPEG file that it saves. Files last; variables do not."""
         self.sandbox.files.setdefault(FILE, _png(self.level, self.state["seed"]))

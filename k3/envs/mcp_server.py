@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 from k3.chat.pictures import read_picture
 from k3.config.section import needs_extra
 from k3.config.tasks import McpConfig
-from k3.envs.env import Result
+from k3.envs.env import ToolResult
 from k3.errors import InfrastructureError, UserError
 from k3.records.message import Picture, Tool, ToolCall
 
@@ -36,7 +36,7 @@ class McpServer:
         atexit.register(self.close)
         self.tools = self._ask(_list_tools)
 
-    def call(self, call: ToolCall) -> Result:
+    def call(self, call: ToolCall) -> ToolResult:
         """It is never sent twice, since the first may have had its effect."""
         return self._ask(lambda client: _call_tool(client, call))
 
@@ -96,7 +96,7 @@ async def _list_tools(client: Client) -> list[Tool]:
             return tools
 
 
-async def _call_tool(client: Client, call: ToolCall) -> Result:
+async def _call_tool(client: Client, call: ToolCall) -> ToolResult:
     if not isinstance(call.arguments, dict):
         return "error: the arguments are not an object"
     try:

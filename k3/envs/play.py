@@ -25,7 +25,7 @@ MAX_TURNS = 1000
 Policy = Callable[[Sequence[Message], Sequence[Tool]], Message]
 """From the history and the tools that were declared at its start to the next turn."""
 
-Judge = Callable[[Work], float]
+WorkScorer = Callable[[Work], float]
 
 
 class Session:

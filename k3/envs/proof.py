@@ -12,7 +12,7 @@ from typing import Any
 from k3.config.sandbox import SandboxConfig
 from k3.config.tasks import EnvConfig
 from k3.envs.env import Step, say
-from k3.envs.play import Judge, Policy, play, script
+from k3.envs.play import Policy, WorkScorer, play, script
 from k3.envs.task import Problem, build, draw
 from k3.envs.trial import check_entry as check_entry
 from k3.records.message import Message, Tool, ToolCall
@@ -46,7 +46,7 @@ class _Result:
 def prove(
     sources: Sequence[EnvConfig],
     sandbox: SandboxConfig | None = None,
-    judge: Judge | None = None,
+    judge: WorkScorer | None = None,
     problems: int | None = None,
 ) -> list[Proof]:
     """`sources` are the levels of one environment.
@@ -70,7 +70,7 @@ def prove(
 
 
 def _level(
-    source: EnvConfig, sandbox: SandboxConfig | None, judge: Judge | None, count: int | None
+    source: EnvConfig, sandbox: SandboxConfig | None, judge: WorkScorer | None, count: int | None
 ) -> Iterator[tuple[str, _Result]]:
     env, rng = build(source, sandbox), Random(source.level)
     problems = list(islice(draw(source, None, rng, sandbox=sandbox), count or env.proof_problems))

@@ -72,7 +72,7 @@ subjects. Where a known concept fits, use its name. Reply with JSON: {{"concepts
 
 
 @dataclass
-class Graph:
+class ConceptGraph:
     parents: dict[str, list[str]] = field(default_factory=dict)
     _names: dict[str, str] = field(default_factory=dict)
 
@@ -126,9 +126,9 @@ def retrieve(library: Library, concepts: list[str], count: int) -> list[Article]
     return [library.documents[n] for n in list(dict.fromkeys(ranked + own))[:count]]
 
 
-def grow(library: Library, writer: Writer, size: int, seed: int) -> Graph:
+def grow(library: Library, writer: Writer, size: int, seed: int) -> ConceptGraph:
     """Breadth first. Each round also reads a few passages at random, to find new subjects."""
-    graph, rng = Graph(), Random(seed)
+    graph, rng = ConceptGraph(), Random(seed)
     frontier: list[str] = []
 
     def propose(job: tuple[str | None, list[Article], list[str]]) -> list[str]:
@@ -190,7 +190,7 @@ class Synthesized:
 
 
 def write_questions(
-    library: Library, graph: Graph, writer: Writer, count: int, seed: int
+    library: Library, graph: ConceptGraph, writer: Writer, count: int, seed: int
 ) -> Synthesized:
     kept: dict[str, Content] = {}
     rejected: Counter[str] = Counter()
@@ -208,7 +208,7 @@ def write_questions(
     return Synthesized(list(kept.values()), rejected)
 
 
-def _attempt(library: Library, graph: Graph, writer: Writer, seed: int) -> Content | str:
+def _attempt(library: Library, graph: ConceptGraph, writer: Writer, seed: int) -> Content | str:
     """A problem, or why there is none."""
     rng = Random(seed)
     concepts = [first := rng.choice(list(graph.parents))]

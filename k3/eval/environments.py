@@ -34,7 +34,7 @@ def at(effort: Effort | None) -> str:
 
 
 @dataclass(frozen=True)
-class Scored:
+class DomainScores:
     """A model's answers in one domain, at one effort, greedy or at temperature 1."""
 
     eval_set: EvalSet
@@ -45,7 +45,7 @@ class Scored:
     @classmethod
     def of(
         cls, eval_set: EvalSet, model: Evaluated, effort: Effort | None, *, greedy: bool
-    ) -> "Scored":
+    ) -> "DomainScores":
         return cls(eval_set, effort, greedy, eval_set.evaluate(model, effort, 0 if greedy else 1))
 
     @property
@@ -107,7 +107,7 @@ class Scored:
         return {name: np.flatnonzero(sources == i).tolist() for i, name in enumerate(task.labels)}
 
 
-def repeated(greedy: Iterable[Scored]) -> Sample:
+def repeated(greedy: Iterable[DomainScores]) -> Sample:
     """Copying the request is the first reward hack that RL finds."""
     copies = [repeats(attempt.messages) for own in greedy for attempt in own.answers.attempts]
     return Sample(REPEATS, "replies that repeat the request", np.array(copies, float))

@@ -7,7 +7,7 @@ import numpy as np
 
 from k3.config.evaluate import ModelStage
 from k3.config.tasks import Effort
-from k3.eval.environments import Scored, at, repeated
+from k3.eval.environments import DomainScores, at, repeated
 from k3.eval.model import Profile
 from k3.eval.plan import REPEATS, TEXT_LOSS, EvalPlan, sampled_name
 from k3.eval.statistics import Sample, Values, bootstrap, ratio, scored
@@ -106,7 +106,7 @@ class Comparison:
         gained = _gain(model.name, other.name, cell[0], before, after, self._add(model, found))
         self.gains.append(replace(gained, control=verb == "lead"))
 
-    def _add_sampled_gain(self, specialist: ModelStage, own: Scored) -> None:
+    def _add_sampled_gain(self, specialist: ModelStage, own: DomainScores) -> None:
         """Its start is asked for the same effort. Below the top one, only brief replies count."""
         if not (start := self.plan.common_start(specialist)):
             return
@@ -157,7 +157,7 @@ def gain_kept(key: str, measure: str, start: Values, teacher: Values, student: V
     return replace(ratio("", measure, kept, taught, percent=True), key=key)
 
 
-def _figures(sampled: Scored | None, greedy: Scored) -> list[Sample]:
+def _figures(sampled: DomainScores | None, greedy: DomainScores) -> list[Sample]:
     return [*((sampled.success(), sampled.tokens()) if sampled else ()), greedy.success()]
 
 

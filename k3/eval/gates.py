@@ -4,7 +4,7 @@ import logging
 import re
 from collections.abc import Iterable, Sequence
 
-from k3.config.evaluate import EvaluateSettings, Gate, Target
+from k3.config.evaluate import EvaluateSettings, Gate, TargetConfig
 from k3.config.section import suggest
 from k3.errors import UserError
 from k3.eval.plan import BITS_PER_BYTE, EvalPlan, score_keys
@@ -57,7 +57,7 @@ def verdicts(gates: Iterable[Gate], findings: Iterable[Finding]) -> tuple[Verdic
     return tuple(found)
 
 
-def with_targets(findings: Sequence[Finding], targets: Sequence[Target]) -> list[Finding]:
+def with_targets(findings: Sequence[Finding], targets: Sequence[TargetConfig]) -> list[Finding]:
     """Each finding with the bounds of every target that names it."""
     values, judged = {finding.key: finding.value for finding in findings}, []
     for finding in findings:

@@ -6,21 +6,21 @@ from dataclasses import dataclass, field
 from k3.config.evaluate import PARTS
 from k3.config.tasks import DomainConfig, Effort
 from k3.eval.benchmarks import benchmark_samples
-from k3.eval.environments import Scored, pass_at_k, picture_samples, repeated
+from k3.eval.environments import DomainScores, pass_at_k, picture_samples, repeated
 from k3.eval.evaluator import EvalSet, Evaluated, LoadedModel
 from k3.eval.needle import Haystacks, asked, completed, needle_samples
 from k3.eval.plan import EvalPlan
 from k3.eval.remote import Remote
 from k3.eval.statistics import Sample
 
-Cell = tuple[str, Effort | None]
+DomainEffort = tuple[str, Effort | None]
 """A domain and an effort."""
 
 
 @dataclass(frozen=True)
 class Profile:
-    greedy: dict[Cell, Scored] = field(default_factory=dict)
-    sampled: dict[Cell, Scored] = field(default_factory=dict)
+    greedy: dict[DomainEffort, DomainScores] = field(default_factory=dict)
+    sampled: dict[DomainEffort, DomainScores] = field(default_factory=dict)
     samples: list[Sample] = field(default_factory=list)
     haystacks: list[Haystacks] = field(default_factory=list)
 
@@ -28,12 +28,12 @@ class Profile:
         self,
         model: Evaluated,
         eval_sets: Mapping[str, EvalSet],
-        greedy: Iterable[Cell],
-        sampled: Iterable[Cell],
+        greedy: Iterable[DomainEffort],
+        sampled: Iterable[DomainEffort],
     ) -> None:
         for cells, known in ((sampled, self.sampled), (greedy, self.greedy)):
             for domain, effort in (cell for cell in cells if cell not in known):
-                own = Scored.of(eval_sets[domain], model, effort, greedy=known is self.greedy)
+                own = DomainScores.of(eval_sets[domain], model, effort, greedy=known is self.greedy)
                 known[domain, effort] = own
 
 

@@ -38,7 +38,7 @@ CHARACTERS_A_TOKEN = 4
 UNSCORED = 4
 """A passage's first tokens. A chat model's BOS may open a turn, so that it expects a role next."""
 
-Pair = tuple[Sequence[int], Sequence[int]]
+Continuation = tuple[Sequence[int], Sequence[int]]
 """A context of at least one token, and its continuation."""
 
 
@@ -130,7 +130,7 @@ def text_loss(loaded: LoadedModel, texts: Sequence[str]) -> Sample:
     return Sample(TEXT_LOSS, "loss on ordinary text, nats a token", np.array(nats), tokens)
 
 
-def likelihoods(loaded: LoadedModel, pairs: Sequence[Pair]) -> list[tuple[float, bool]]:
+def likelihoods(loaded: LoadedModel, pairs: Sequence[Continuation]) -> list[tuple[float, bool]]:
     """Each continuation's log-probability, and whether greedy decoding would write it."""
     model, compute, found = loaded.model, loaded.compute, []
     examples = [

@@ -369,7 +369,7 @@ def _on_policy(
     )
 
 
-class Teacher(Section):
+class TeacherSettings(Section):
     stage: str
     """Also its role among the parents."""
     domain: str
@@ -380,7 +380,7 @@ class Teacher(Section):
 
 class DistillSettings(Section):
     config: DistillConfig
-    teachers: tuple[Teacher, ...]
+    teachers: tuple[TeacherSettings, ...]
     tasks: TasksConfig
     qat: QATConfig | None = None
 
@@ -390,7 +390,7 @@ def _distill(recipe: Recipe, graph: Graph) -> Iterator[Stage]:
         return
     domains = list(recipe.tasks)
     teachers = [
-        Teacher(stage=own.name, domain=own.domain, effort=own.effort, problems=problems)
+        TeacherSettings(stage=own.name, domain=own.domain, effort=own.effort, problems=problems)
         for own in recipe.specialists
         if (problems := config.problems_at(own.effort))
     ]

@@ -13,10 +13,10 @@ class Html(str):
     __slots__ = ()
 
 
-Content: TypeAlias = str | Iterable["Content"] | None
+Children: TypeAlias = str | Iterable["Children"] | None
 
 
-def join(content: Content) -> Html:
+def join(content: Children) -> Html:
     if isinstance(content, Html):
         return content
     if isinstance(content, str):
@@ -24,7 +24,7 @@ def join(content: Content) -> Html:
     return Html("".join(map(join, content or ())))
 
 
-def tag(name: str, /, *content: Content, **attributes: str | float | None) -> Html:
+def tag(name: str, /, *content: Children, **attributes: str | float | None) -> Html:
     """`tag("p.note.wide", …)` has two classes, and `font_size` is the attribute `font-size`."""
     name, *classes = name.split(".")
     attributes = {"class": " ".join(classes) or None} | attributes
@@ -41,7 +41,7 @@ def _value(value: str | float) -> str:
     return join(value[:]) if isinstance(value, str) else f"{round(value, 2):g}"
 
 
-def document(title: str, *content: Content) -> str:
+def document(title: str, *content: Children) -> str:
     """One file, which runs no script and loads nothing."""
     head = Html(
         '<meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">'
@@ -54,16 +54,16 @@ def document(title: str, *content: Content) -> str:
 
 
 def table(
-    head: Sequence[str], rows: Iterable[Sequence[Content]], right: Sequence[str] = ()
+    head: Sequence[str], rows: Iterable[Sequence[Children]], right: Sequence[str] = ()
 ) -> Html:
-    def row(kind: str, cells: Sequence[Content]) -> Html:
+    def row(kind: str, cells: Sequence[Children]) -> Html:
         named = zip(head, cells, strict=True)
         return tag("tr", (tag(kind + (".right" if h in right else ""), cell) for h, cell in named))
 
     return tag("div.scroll", tag("table", row("th", head), (row("td", cells) for cells in rows)))
 
 
-def card(title: str, note: str, *content: Content, span: int = 4) -> Html:
+def card(title: str, note: str, *content: Children, span: int = 4) -> Html:
     """`span` is in twelfths of the page's width."""
     caption = tag("figcaption", tag("h3", title), note and tag("p", note))
     return tag(f"figure.span-{span}", caption, content)

@@ -7,7 +7,7 @@ import pytest
 
 from k3.cli.main import main
 from k3.envs import call, say
-from k3.envs.synthesis import PASSAGE_CHARACTERS, Graph, Writer, passages, write_questions
+from k3.envs.synthesis import PASSAGE_CHARACTERS, ConceptGraph, Writer, passages, write_questions
 from k3.envs.world import Article, Library, coined
 
 FACT = "Lake Orm is 42 metres deep."
@@ -15,7 +15,7 @@ GOOD = {"question": "How many metres deep is Lake Orm?", "answer": 42, "quotes":
 
 
 def test_the_graph_reuses_nodes_and_never_closes_a_cycle():
-    graph, rng = Graph(), Random(0)
+    graph, rng = ConceptGraph(), Random(0)
     for _ in range(300):
         name = rng.choice((str.upper, str.lower))(rng.choice("bcdefghij"))
         graph.add(name, rng.choice([None, *graph.parents]))
@@ -52,7 +52,7 @@ def test_a_question_is_kept_only_if_it_can_be_checked(changes, second, why):
         written = f"Here {{it}} is:\n```json\n{json.dumps(GOOD | changes)}\n```"
         return say(second if "question" in json.loads(messages[1].text) else written)
 
-    graph = Graph()
+    graph = ConceptGraph()
     graph.add("lakes", None)
     written = write_questions(Library([Article("", FACT)]), graph, Writer(model), 2, seed=0)
     assert len(written.problems) == (why == "asked before")

@@ -11,7 +11,12 @@ from k3.config.load import BUILT_IN
 from k3.errors import UserError
 from k3.pipeline.experiments import design
 from k3.pipeline.experiments.conclusions import conclude, fit
-from k3.pipeline.experiments.design import PILOT_STEPS, Result, next_attempts, pretraining_flops
+from k3.pipeline.experiments.design import (
+    PILOT_STEPS,
+    TrialResult,
+    next_attempts,
+    pretraining_flops,
+)
 
 
 def study_of(kind="ablate", **keys):
@@ -28,7 +33,7 @@ def finish(study, loss):
             flops = pretraining_flops(point.recipe, "pretrain-1")
             value = loss(point, attempt, flops)
             metrics = {"bits_per_byte": value, "dev_bits_per_byte": value} if value else {}
-            results.append(Result(attempt=attempt, flops=flops, metrics=metrics))
+            results.append(TrialResult(attempt=attempt, flops=flops, metrics=metrics))
         study = study.after(results)
     return conclude(study)
 
@@ -84,7 +89,7 @@ def test_more_sft_spends_what_rl_spent():
         spent = [7 * a.steps if a.steps else 690 + 10 * a.seed for a in attempts]
         study = study.after(
             [
-                Result(attempt=a, flops=flops, metrics={"dev_success": 0.5})
+                TrialResult(attempt=a, flops=flops, metrics={"dev_success": 0.5})
                 for a, flops in zip(attempts, spent, strict=True)
             ]
         )

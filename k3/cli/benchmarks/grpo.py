@@ -90,7 +90,7 @@ class Timing(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Measurement:
+class StepCost:
     """Means over a side's steps, and its process's peak."""
 
     time: Timing
@@ -124,7 +124,7 @@ def measure(compute: Compute, model: Path | None = None, steps: int = 2) -> Iter
     yield Ratio("peak memory against TRL", peak / theirs.peak_bytes, 1, detail, at_most=True)
 
 
-def _apart(side: Callable[..., Measurement], *arguments: object) -> Measurement:
+def _apart(side: Callable[..., StepCost], *arguments: object) -> StepCost:
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(side, *arguments).result()
 
@@ -146,7 +146,7 @@ def speed_ups(
         yield Ratio(f"{name}, in CPU time", theirs.cpu_seconds / ours.cpu_seconds, target, detail)
 
 
-def k3_steps(folder: Path, compute: Compute, steps: int, reward: Callable[..., Any]) -> Measurement:
+def k3_steps(folder: Path, compute: Compute, steps: int, reward: Callable[..., Any]) -> StepCost:
     # Each side imports only its own libraries, so that the other's do not count as its memory.
     from k3.config.optimizer import OptimizerConfig
     from k3.config.rl import PolicyConfig, RolloutsConfig
@@ -175,12 +175,10 @@ def k3_steps(folder: Path, compute: Compute, steps: int, reward: Callable[..., A
         driver = OnPolicy(learner, load_renderer(folder), hosts, sampler, RolloutsConfig())
         seconds = timed(lambda: logged.extend(map(driver.step, range(steps))), compute, steps)
     means = (fmean(step[name] for step in logged) for name in ("length", "groups_without_signal"))
-    return Measurement(seconds, next(means), next(means), peak_memory(learner.model.device))
+    return StepCost(seconds, next(means), next(means), peak_memory(learner.model.device))
 
 
-def trl_steps(
-    folder: Path, compute: Compute, steps: int, reward: Callable[..., Any]
-) -> Measurement:
+def trl_steps(folder: Path, compute: Compute, steps: int, reward: Callable[..., Any]) -> StepCost:
     from datasets import Dataset
     from transformers import AutoModelForCausalLM, AutoTokenizer, PrinterCallback
     from trl.trainer.grpo_config import GRPOConfig
@@ -219,4 +217,4 @@ def trl_steps(
     logged = trainer.state.log_history[:steps]
     names = ("completions/mean_length", "frac_reward_zero_std")
     means = (fmean(step[name] for step in logged) for name in names)
-    return Measurement(seconds, next(means), next(means), peak_memory(torch.device(compute.device)))
+    return StepCost(seconds, next(means), next(means), peak_memory(torch.device(compute.device)))

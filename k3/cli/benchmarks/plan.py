@@ -37,19 +37,19 @@ MANY_TOKENS = ("model.width=128", "model.layers=8", "pretrain.batch_tokens=8192"
 
 
 @dataclass(frozen=True)
-class Case:
+class MemoryCase:
     sets: tuple[str, ...]
     parallel: Mapping[str, int] = field(default_factory=dict)
 
 
 CASES = {
-    "smoke": Case(()),
-    "weights": Case(MANY_WEIGHTS),
-    "weights, ZeRO-2": Case(MANY_WEIGHTS, {"data": 2, "zero": 2}),
-    "weights, experts and pipeline": Case(MANY_WEIGHTS, {"expert": 2, "pipeline": 2}),
-    "tokens": Case(MANY_TOKENS),
-    "tokens, recomputed": Case(MANY_TOKENS, {"recompute": True}),
-    "tokens, context": Case(MANY_TOKENS, {"context": 2}),
+    "smoke": MemoryCase(()),
+    "weights": MemoryCase(MANY_WEIGHTS),
+    "weights, ZeRO-2": MemoryCase(MANY_WEIGHTS, {"data": 2, "zero": 2}),
+    "weights, experts and pipeline": MemoryCase(MANY_WEIGHTS, {"expert": 2, "pipeline": 2}),
+    "tokens": MemoryCase(MANY_TOKENS),
+    "tokens, recomputed": MemoryCase(MANY_TOKENS, {"recompute": True}),
+    "tokens, context": MemoryCase(MANY_TOKENS, {"context": 2}),
 }
 
 
@@ -81,7 +81,7 @@ def compare(name: str, home: Path, compute: Compute) -> Ratio:
     return Ratio(f"plan: memory, {name}", ratio, TOLERANCE, detail, at_most=True)
 
 
-def _site(case: Case, compute: Compute) -> tuple[str, int]:
+def _site(case: MemoryCase, compute: Compute) -> tuple[str, int]:
     """With its number of ranks."""
     settings = {"device": compute.device, "parallel": case.parallel, "micro_batch_tokens": 16384}
     site = json.dumps({"compute": settings})

@@ -15,7 +15,7 @@ from k3.data.clean.quality import Classifier
 from k3.data.clean.scrub import scrubbed
 from k3.data.read.documents import Document, file_documents
 from k3.data.read.files import File
-from k3.data.report import RecordOrigin, Step, Tally
+from k3.data.report import CleaningStep, RecordOrigin, Tally
 from k3.errors import UserError
 
 # Which language a text is in, by CLD2.
@@ -156,7 +156,7 @@ class Cleaner:
 
     def _fault(
         self, document: Document, licence_file: File | None, text: str, words: Words
-    ) -> tuple[Step, str, str] | None:
+    ) -> tuple[CleaningStep, str, str] | None:
         source = self.source
         if source.domain == "code" and source.licences is not None:
             licence = licence_of(document, licence_file)

@@ -68,7 +68,7 @@ SAME_IMAGE = 0.88
 Signatures = NDArray[np.uint64]
 """[items, words]. Of a text, each word holds a band of four 16-bit minima."""
 Indices = NDArray[np.int64]
-Pairs = tuple[Indices, Indices, NDArray[np.float64]]
+SimilarPairs = tuple[Indices, Indices, NDArray[np.float64]]
 """Two items, and their similarity."""
 
 _CONSTANTS = np.array(
@@ -106,7 +106,7 @@ def _on_grey(frame: NDArray[np.uint8]) -> PIL.Image.Image:
     return PIL.Image.alpha_composite(PIL.Image.new("RGBA", image.size, "grey"), image)
 
 
-def similar_texts(signatures: Signatures, items: Indices) -> Pairs:
+def similar_texts(signatures: Signatures, items: Indices) -> SimilarPairs:
     """Pairs of positions in `items`, with their estimated Jaccard similarity."""
 
     def jaccard(a: Signatures, b: Signatures) -> NDArray[np.float64]:
@@ -116,7 +116,7 @@ def similar_texts(signatures: Signatures, items: Indices) -> Pairs:
     return _verified(signatures, items, bands, jaccard, RELATED)
 
 
-def similar_images(signatures: Signatures, items: Indices) -> Pairs:
+def similar_images(signatures: Signatures, items: Indices) -> SimilarPairs:
     def agreement(a: Signatures, b: Signatures) -> NDArray[np.float64]:
         return np.asarray(1 - np.bitwise_count(a ^ b).mean(axis=1) / 64)
 
@@ -138,7 +138,7 @@ def _verified(
     bands: Iterable[Hashes],
     similarity: Callable[[Signatures, Signatures], NDArray[np.float64]],
     least: float,
-) -> Pairs:
+) -> SimilarPairs:
     """Each item meets only the first of its bucket, so a crowded bucket costs no square."""
     found, scores = np.empty(0, np.int64), np.empty(0)
     for keys in bands:
@@ -159,7 +159,7 @@ def first_equal(keys: NDArray[np.generic]) -> Indices:
     return np.asarray(first[inverse])
 
 
-def clusters(count: int, pairs: Pairs, least: float) -> Indices:
+def clusters(count: int, pairs: SimilarPairs, least: float) -> Indices:
     """For each item, the first one that it is linked to, through pairs at least so similar."""
     from scipy.sparse import coo_array
     from scipy.sparse.csgraph import connected_components

@@ -20,7 +20,7 @@ from k3.errors import UserError
 
 # Each domain's rules. A rule returns the reason to drop a document, or nothing.
 
-Rule = Callable[[str, Words], str | None]
+Heuristic = Callable[[str, Words], str | None]
 
 TOP_GRAMS = {2: 0.20, 3: 0.18, 4: 0.16}
 REPEATED_GRAMS = {5: 0.15, 6: 0.14, 7: 0.13, 8: 0.12, 9: 0.11, 10: 0.10}
@@ -37,7 +37,7 @@ def fault(domain: TextDomain, text: str, words: Words, *, english: bool = False)
     return next(filter(None, (rule(text, words) for rule in rules)), None)
 
 
-def _length(least: int, most: int | None = None) -> Rule:
+def _length(least: int, most: int | None = None) -> Heuristic:
     def rule(text: str, words: Words) -> str | None:
         if len(words) < least:
             return "too short"
@@ -129,7 +129,7 @@ def _lines(text: str) -> list[str]:
     return list(filter(None, map(str.strip, text.split("\n"))))
 
 
-_RULES: dict[TextDomain, tuple[Rule, ...]] = {
+_RULES: dict[TextDomain, tuple[Heuristic, ...]] = {
     "general": (),
     "web": (_length(50, 100_000), _repeated_lines, _repeated_phrases, _prose, _teasers),
     "knowledge": (_length(25), _repeated_lines, _repeated_phrases),

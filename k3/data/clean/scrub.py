@@ -65,14 +65,14 @@ def scrubbed(text: str) -> tuple[str, Counter[str]]:
     return text, +found
 
 
-Finding = tuple[int, str] | None
+Detection = tuple[int, str] | None
 """Where it starts, and its kind."""
 
 
 def _replace(
     text: str,
     pattern: re.Pattern[str],
-    judge: Callable[[re.Match[str]], Finding],
+    judge: Callable[[re.Match[str]], Detection],
     found: Counter[str],
 ) -> str:
     parts, done = [], 0
@@ -85,14 +85,14 @@ def _replace(
     return "".join([*parts, text[done:]])
 
 
-def _email(domain: re.Match[str]) -> Finding:
+def _email(domain: re.Match[str]) -> Detection:
     box = _MAILBOX.search(domain.string, max(0, domain.start() - 64), domain.start())
     if not box or box[0] == "git" or domain[0].lower().endswith(_EXAMPLES):
         return None
     return box.start(), "email"
 
 
-def _assigned(match: re.Match[str]) -> Finding:
+def _assigned(match: re.Match[str]) -> Detection:
     """A value with letters and digits, under a name that says what it is."""
     before = match.string[max(0, match.start() - 40) : match.start()].rstrip(" \t\"']")
     name, value = re.split(r"[^\w-]", before)[-1].lower(), match[2]
@@ -103,7 +103,7 @@ def _assigned(match: re.Match[str]) -> Finding:
     return (match.start(2), "secret") if secret else None
 
 
-def _number(match: re.Match[str]) -> Finding:
+def _number(match: re.Match[str]) -> Detection:
     digits = [int(c) for c in match[0] if c.isdigit()]
     if match["ip"]:
         return (match.start(), "ip address") if _public(match["ip"]) else None

@@ -34,7 +34,7 @@ from k3.data.read.fields import (
 )
 from k3.data.read.files import MAX_BROKEN
 from k3.data.read.records import read_records
-from k3.data.read.turns import Turn, is_message, json_text, read_tools, read_turns, transcript
+from k3.data.read.turns import OpenAITurn, is_message, json_text, read_tools, read_turns, transcript
 from k3.errors import UserError
 from k3.records.message import Message, Tool
 
@@ -101,7 +101,7 @@ def conversation_of(record: FileRecord) -> Conversation:
 
 
 def checked_messages(
-    turns: list[Turn], record: FileRecord, name: str = "messages"
+    turns: list[OpenAITurn], record: FileRecord, name: str = "messages"
 ) -> tuple[Message, ...]:
     messages = tuple(messages_from_openai(turns, name))
     text_pieces(messages)  # Refuses what cannot be rendered, such as a result without a call.
@@ -113,7 +113,7 @@ def tools_of(record: FileRecord) -> tuple[Tool, ...]:
     return tuple(tools_from_openai(read_tools(record.get(*TOOLS))))
 
 
-def prompt_turns(record: FileRecord, names: tuple[str, ...]) -> list[Turn]:
+def prompt_turns(record: FileRecord, names: tuple[str, ...]) -> list[OpenAITurn]:
     """All that comes before a reply: `history`, and the prompt under one of `names`."""
     written = record.value(record.key("history") or "")
     is_prose = isinstance(written, str) and not written.lstrip().startswith("[")  # A patient's.
@@ -153,13 +153,13 @@ def _input(record: FileRecord) -> str:
     return "" if text.strip().lower() in ("<noinput>", "<no input>") else text
 
 
-def with_system(turns: list[Turn], record: FileRecord) -> list[Turn]:
+def with_system(turns: list[OpenAITurn], record: FileRecord) -> list[OpenAITurn]:
     if not turns or turns[0]["role"] == "system" or not (system := record.optional(*SYSTEM)):
         return turns
     return [{"role": "system", "content": system.removeprefix("SYSTEM: ")}, *turns]
 
 
-def whole_turns(record: FileRecord) -> list[Turn]:
+def whole_turns(record: FileRecord) -> list[OpenAITurn]:
     """Those of a field that holds the conversation itself; none if there is no such field."""
     if (written := record.nested(*TURNS)) is None:
         return []
@@ -190,7 +190,7 @@ def _labelled_as_bad(record: FileRecord) -> bool:
     return False in flags.values()
 
 
-def _single(record: FileRecord) -> tuple[list[Turn], list[Turn], int]:
+def _single(record: FileRecord) -> tuple[list[OpenAITurn], list[OpenAITurn], int]:
     """Its turns, no rejected ones, and how many are only context."""
     start, context = whole_turns(record), 0
     if not start and not record.key(*PROMPT):
@@ -226,14 +226,14 @@ def _calls(record: FileRecord) -> Any:
     return record.get(*names) if isinstance(written, list | dict) else None  # Not a count.
 
 
-def _with_calls(turns: list[Turn], calls: Any, record: FileRecord) -> list[Turn]:
+def _with_calls(turns: list[OpenAITurn], calls: Any, record: FileRecord) -> list[OpenAITurn]:
     [reply] = read_turns([{"role": "assistant", "tool_calls": calls}], record)
     if turns[-1]["role"] != "assistant":
         return [*turns, reply]
     return [*turns[:-1], turns[-1] | {"tool_calls": turns[-1]["tool_calls"] or reply["tool_calls"]}]
 
 
-def _add_choices(asked: Turn, reply: Turn, record: FileRecord) -> None:
+def _add_choices(asked: OpenAITurn, reply: OpenAITurn, record: FileRecord) -> None:
     """An index means nothing to the model, which is shown letters."""
     if not isinstance(asked["content"], str) or not (choices := choices_of(record)):
         return
@@ -242,7 +242,7 @@ def _add_choices(asked: Turn, reply: Turn, record: FileRecord) -> None:
         reply["content"] = choices.letter([written], isinstance(record.get(*REPLY), int))
 
 
-def _pair(record: FileRecord) -> tuple[list[Turn], list[Turn], int]:
+def _pair(record: FileRecord) -> tuple[list[OpenAITurn], list[OpenAITurn], int]:
     """The chosen turns, the rejected ones, and how many they share."""
     sides = []
     if record.key(*CHOSEN):
@@ -264,12 +264,14 @@ def _pair(record: FileRecord) -> tuple[list[Turn], list[Turn], int]:
     return chosen, rejected, _shared(chosen[:-1], rejected[:-1])
 
 
-def _is_a_side(reply: Turn, record: FileRecord) -> bool:
+def _is_a_side(reply: OpenAITurn, record: FileRecord) -> bool:
     sides = (_continued([], record, names) for names in (CHOSEN, REJECTED))
     return any(_shared(side[-1:], [reply]) for side in sides)
 
 
-def _continued(start: list[Turn], record: FileRecord, names: tuple[str, ...]) -> list[Turn]:
+def _continued(
+    start: list[OpenAITurn], record: FileRecord, names: tuple[str, ...]
+) -> list[OpenAITurn]:
     """`start` and the reply under `names`, which may repeat all that came before it."""
     if (reply := record.get(*names)) is None:
         return start
@@ -310,12 +312,12 @@ def _messages_in(value: Any, record: FileRecord) -> list[Any]:
     return found if real or all(map(is_message, found)) else []
 
 
-def _requests(turns: list[Turn]) -> list[str]:
+def _requests(turns: list[OpenAITurn]) -> list[str]:
     return [str(turn["content"]).strip() for turn in turns if turn["role"] == "user"]
 
 
-def _shared(one: list[Turn], other: list[Turn]) -> int:
-    def same(pair: tuple[Turn, Turn]) -> bool:
+def _shared(one: list[OpenAITurn], other: list[OpenAITurn]) -> int:
+    def same(pair: tuple[OpenAITurn, OpenAITurn]) -> bool:
         keys = ("role", "content", "reasoning_content", "tool_calls")
         return all((pair[0].get(key) or None) == (pair[1].get(key) or None) for key in keys)
 

@@ -24,7 +24,7 @@ from k3.data.read.turns import is_message
 from k3.encoding import DAMAGE
 from k3.errors import UserError
 
-Piece = tuple[int, str]
+NumberedLine = tuple[int, str]
 """A line with its number and its line break; of a very long line, a part."""
 
 _SEPARATORS = ",;\t|"
@@ -82,18 +82,18 @@ class _JsonDocument:
     ijson is given a line at a time, so each of its events has a line's number.
     """
 
-    def __init__(self, url: str, pieces: Iterator[Piece], keys: Collection[str]) -> None:
+    def __init__(self, url: str, pieces: Iterator[NumberedLine], keys: Collection[str]) -> None:
         self._url, self._pieces, self._keys = url, pieces, keys
         self._events: Iterator[tuple[str, Any]] = iter(())
-        self._piece: Piece = (0, "")
-        self._start: Piece = (0, "")
+        self._piece: NumberedLine = (0, "")
+        self._start: NumberedLine = (0, "")
         """Where the latest record began."""
         self._inside, self._size = False, 0
         self._opening = ""
         """What a new parser must read to stand in the same array."""
 
     def records(self) -> Iterator[FileRecord | Broken]:
-        again: Piece | None = next(self._pieces)
+        again: NumberedLine | None = next(self._pieces)
         while again:
             text = ijson.from_iter(self._strict(chain([again], self._pieces)))
             self._events = ijson.basic_parse(text, multiple_values=True, allow_comments=True)
@@ -123,7 +123,7 @@ class _JsonDocument:
             rest = chain([self._piece], self._pieces)
             again = next((p for p in rest if p[0] > start and following.match(p[1])), None)
 
-    def _strict(self, pieces: Iterable[Piece]) -> Iterator[bytes]:
+    def _strict(self, pieces: Iterable[NumberedLine]) -> Iterator[bytes]:
         """ijson takes no NaN, which Python writes, nor a last comma or a raw tab, as people do."""
         yield self._opening.encode() + b" "
         held = ""
@@ -357,7 +357,7 @@ def _batches(file: File, stream: BinaryIO) -> Iterator[pa.RecordBatch]:
         yield from table.iter_batches(64, use_threads=False)
 
 
-def _pieces(file: File) -> Iterator[Piece]:
+def _pieces(file: File) -> Iterator[NumberedLine]:
     number, rest = 1, ""
     for chunk in text_chunks(file):
         *lines, rest = (rest + chunk).split("\n")
@@ -372,7 +372,7 @@ def _pieces(file: File) -> Iterator[Piece]:
         yield number, f"{rest}\n"
 
 
-def _whole_lines(pieces: Iterable[Piece]) -> Iterator[tuple[int, str | None]]:
+def _whole_lines(pieces: Iterable[NumberedLine]) -> Iterator[tuple[int, str | None]]:
     """None for a line that is too large."""
     for number, group in groupby(pieces, key=lambda piece: piece[0]):
         parts, size = [], 0

@@ -19,7 +19,7 @@ from k3.data.read.fields import (
 )
 from k3.errors import UserError
 
-Turn = dict[str, Any]
+OpenAITurn = dict[str, Any]
 """A message in OpenAI's form, and `trained`: whether it is under the loss."""
 
 _ROLE, _CONTENT = ("role", "from", "speaker"), ("content", "value", "text", "parts")
@@ -82,7 +82,7 @@ def is_message(value: Any) -> bool:
     )
 
 
-def transcript(text: str) -> list[Turn]:
+def transcript(text: str) -> list[OpenAITurn]:
     """The turns of a conversation that is written out as one text; none if it is not one."""
     for start, speaker in _TRANSCRIPTS:
         if re.match(start, text) and len(pieces := re.split(speaker, text)) > 3:
@@ -92,9 +92,9 @@ def transcript(text: str) -> list[Turn]:
     return []
 
 
-def read_turns(written: list[Any], record: FileRecord) -> list[Turn]:
+def read_turns(written: list[Any], record: FileRecord) -> list[OpenAITurn]:
     """A call or a thought that is a turn of its own, as in ShareGPT, joins the assistant's."""
-    turns: list[Turn] = []
+    turns: list[OpenAITurn] = []
     only_thought = False
     for index, entry in _messages(written, record):
         place = f"messages[{index}]"
@@ -161,7 +161,7 @@ def _messages(written: list[Any], record: FileRecord) -> Iterator[tuple[int, Any
             )
 
 
-def _without_role(entry: Turn, record: FileRecord) -> list[Turn]:
+def _without_role(entry: OpenAITurn, record: FileRecord) -> list[OpenAITurn]:
     """An item of OpenAI's Responses API, a message of LangChain's, or a whole exchange."""
     marks = {key: entry[key] for key in (*_TRAINED, *_MASKED) if key in entry}
     match entry.get("type"):
@@ -184,12 +184,12 @@ def _without_role(entry: Turn, record: FileRecord) -> list[Turn]:
     return [(rest if r == "assistant" else {}) | {"role": r, "content": text} for r, text in said]
 
 
-def _role(entry: Turn) -> Any:
+def _role(entry: OpenAITurn) -> Any:
     role = first_of(entry, _ROLE)
     return _ROLES.get(plain_key(role.lower()), role) if isinstance(role, str) else role
 
 
-def _given(entry: Turn, role: Any) -> list[Turn]:
+def _given(entry: OpenAITurn, role: Any) -> list[OpenAITurn]:
     """A turn that the model does not write. Tools' results may stand in a user's."""
     content = first_of(entry, _CONTENT)
     if role == "tool" and content is None:  # An empty list is a result too.
@@ -219,7 +219,7 @@ def _given(entry: Turn, role: Any) -> list[Turn]:
     return [turn | {"content": content}]
 
 
-def _result(text: str) -> Turn:
+def _result(text: str) -> OpenAITurn:
     """Hermes wraps a result as `{"name": …, "content": …}`."""
     data = unpacked(text)
     if isinstance(data, dict) and data.keys() == {"name", "content"}:
@@ -227,7 +227,7 @@ def _result(text: str) -> Turn:
     return {"role": "tool", "content": text}
 
 
-def _reply(entry: Turn, role: str, place: str, record: FileRecord) -> Turn:
+def _reply(entry: OpenAITurn, role: str, place: str, record: FileRecord) -> OpenAITurn:
     content, thoughts = first_of(entry, _CONTENT), [as_text(first_of(entry, _THINKING), place)]
     calls = _listed(first_of(entry, ("tool_calls", "function_call")), f"{place}.tool_calls")
     if role == "thought":
@@ -256,7 +256,7 @@ def _reply(entry: Turn, role: str, place: str, record: FileRecord) -> Turn:
     }
 
 
-def _trained(entry: Turn, record: FileRecord) -> bool:
+def _trained(entry: OpenAITurn, record: FileRecord) -> bool:
     marks = {key: entry[key] for key in _TRAINED if not blank(entry.get(key))}
     for key, value in marks.items():
         if truth(value) is None:
@@ -333,7 +333,7 @@ def _listed(value: Any, key: str) -> list[Any]:
     return [unpacked(entry) for entry in (value if isinstance(value, list) else [value])]
 
 
-def _part(item: Any) -> Turn:
+def _part(item: Any) -> OpenAITurn:
     if not isinstance(item, dict):
         return {"type": "text", "text": item}
     part = plain_keys(item)
@@ -365,7 +365,7 @@ def _is_part(item: Any) -> bool:
     return keys.keys() <= {"text", "thought", "thought_signature", *_CALL_PARTS}
 
 
-def _simplest(parts: list[Turn]) -> Any:
+def _simplest(parts: list[OpenAITurn]) -> Any:
     lone = len(parts) == 1 and parts[0]["type"] == "text" and isinstance(parts[0]["text"], str)
     return parts[0]["text"] if lone else parts or None
 

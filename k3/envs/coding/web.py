@@ -14,13 +14,13 @@ from PIL import Image
 
 from k3.config.sandbox import SandboxConfig
 from k3.envs.coding.calls import Workspace, writing
-from k3.envs.env import Content, Result, Step, Style, Work, tool
+from k3.envs.env import Content, Step, Style, ToolResult, Work, tool
 from k3.records.message import Message, Picture
 from k3.sandbox import Limits, SandboxError, open_sandbox
 
 # The parts of a page. Each is written three times: in words, in HTML, and as a Python model.
 
-Action = tuple[str, str | None]
+PageAction = tuple[str, str | None]
 """An element's id, and the text to enter in it; None is a click."""
 
 WORDS = ("amber", "basil", "cedar", "delta", "ember", "flint", "grove", "hazel", "indigo", "jade")
@@ -33,9 +33,9 @@ class Widget:
     html: str
     script: str
     """It has `$(id)`, `on(id, handler)`, which redraws, and must define `draw`."""
-    moves: Sequence[Sequence[Action]]
+    moves: Sequence[Sequence[PageAction]]
     """What a user may do next."""
-    model: Callable[[Sequence[Action]], dict[str, str]]
+    model: Callable[[Sequence[PageAction]], dict[str, str]]
     """The text of each element after some actions."""
 
 
@@ -45,7 +45,7 @@ def _buttons(**labels: str) -> str:
     )
 
 
-def _clicks(*names: str) -> list[list[Action]]:
+def _clicks(*names: str) -> list[list[PageAction]]:
     return [[(name, None)] for name in names]
 
 
@@ -53,7 +53,7 @@ def counter(rng: Random) -> Widget:
     start, step = rng.randint(3, 40), rng.randint(2, 9)
     low, high = start - rng.randint(step + 1, 2 * step), start + rng.randint(step + 1, 3 * step)
 
-    def model(actions: Sequence[Action]) -> dict[str, str]:
+    def model(actions: Sequence[PageAction]) -> dict[str, str]:
         count = start
         for name, _ in actions:
             moved = {"up": count + step, "down": count - step, "reset": start}[name]
@@ -81,7 +81,7 @@ def cart(rng: Random) -> Widget:
     def dollars(cents: int) -> str:
         return f"${cents // 100}.{cents % 100:02}"
 
-    def model(actions: Sequence[Action]) -> dict[str, str]:
+    def model(actions: Sequence[PageAction]) -> dict[str, str]:
         held = dict.fromkeys(prices, 0)
         for name, _ in actions:
             verb, _, item = name.partition("-")
@@ -124,7 +124,7 @@ for (const item in prices) {{
 def queue(rng: Random) -> Widget:
     room = rng.randint(2, 4)
 
-    def model(actions: Sequence[Action]) -> dict[str, str]:
+    def model(actions: Sequence[PageAction]) -> dict[str, str]:
         history: list[list[str]] = [[]]
         now, entry = 0, ""
         for name, text in actions:
@@ -166,7 +166,7 @@ def table(rng: Random) -> Widget:
     rows = [(name, rng.choice((5, 9, 12, 40, 100))) for name in rng.sample(WORDS_OF_TABLE, 11)]
     size = rng.randint(3, 4)
 
-    def model(actions: Sequence[Action]) -> dict[str, str]:
+    def model(actions: Sequence[PageAction]) -> dict[str, str]:
         wanted, column, falling, page = "", "name", False, 1
         kept = rows
         for name, text in actions:
@@ -269,7 +269,7 @@ does one that logs an error. Reply without calling a tool when you have finished
 
 @dataclass(frozen=True)
 class Scenario:
-    actions: tuple[Action, ...]
+    actions: tuple[PageAction, ...]
     expected: tuple[tuple[str, str], ...]
     """Ids, and the text that each shows afterwards."""
 
@@ -327,7 +327,7 @@ BLUR = 8
 
 _BROWSER = Path(__file__).with_name("browser.py").read_text("utf-8")
 
-Files = tuple[tuple[str, str], ...]
+PageFiles = tuple[tuple[str, str], ...]
 
 
 @dataclass(frozen=True)
@@ -342,7 +342,7 @@ class Seen:
             return Picture(np.array(image.convert("RGB"))[None])
 
 
-def visit(config: SandboxConfig, files: Files, scenarios: tuple[Scenario, ...]) -> Seen:
+def visit(config: SandboxConfig, files: PageFiles, scenarios: tuple[Scenario, ...]) -> Seen:
     if PAGE not in dict(files):
         return Seen([f"there is no {PAGE}"], [], [])
     request = {
@@ -428,7 +428,7 @@ class WebPage(Workspace):
         return [Message("user", (reference(self.sandbox_config, design).picture(), design.brief))]
 
     @tool
-    def preview(self) -> Result:
+    def preview(self) -> ToolResult:
         """Opens index.html, and returns a screenshot and any errors."""
         seen = visit(self.sandbox_config, self._pages(), ())
         log = "\n".join(f"error: {fault}" for fault in seen.faults) or "no errors"
@@ -462,7 +462,7 @@ class WebPage(Workspace):
     def _design(self, problem: Content) -> Design:
         return design_of(self.level, problem["seed"])
 
-    def _pages(self) -> Files:
+    def _pages(self) -> PageFiles:
         return tuple(
             (path, data.decode(errors="replace"))
             for path, data in sorted(self.sandbox.files.items())

@@ -13,8 +13,8 @@ from pydantic import PositiveInt
 
 from k3.config.section import needs_extra
 
-Relation = Literal["less than", "at least"]
-Check = TypeVar("Check", bound=Callable[..., bool])
+Bound = Literal["less than", "at least"]
+RuleCheck = TypeVar("RuleCheck", bound=Callable[..., bool])
 
 CHECKS: dict[str, Callable[..., bool]] = {}
 """By kind. Each takes the reply, and the instruction's arguments by keyword."""
@@ -51,15 +51,15 @@ def count_sentences(text: str) -> int:
     return count
 
 
-def _kind(name: str) -> Callable[[Check], Check]:
-    def register(check: Check) -> Check:
+def _kind(name: str) -> Callable[[RuleCheck], RuleCheck]:
+    def register(check: RuleCheck) -> RuleCheck:
         CHECKS[name] = check
         return check
 
     return register
 
 
-def _holds(count: int, relation: Relation, bound: int) -> bool:
+def _holds(count: int, relation: Bound, bound: int) -> bool:
     return count < bound if relation == "less than" else count >= bound
 
 
@@ -109,7 +109,7 @@ def _lowercase(reply: str) -> bool:
 
 
 @_kind("change_case:capital_word_frequency")
-def _capital_words(reply: str, capital_relation: Relation, capital_frequency: int) -> bool:
+def _capital_words(reply: str, capital_relation: Bound, capital_frequency: int) -> bool:
     count = sum(token.isupper() for token in _TOKEN_BREAK.split(reply))
     return _holds(count, capital_relation, capital_frequency)
 
@@ -120,7 +120,7 @@ def _keywords(reply: str, keywords: list[str]) -> bool:
 
 
 @_kind("keywords:frequency")
-def _keyword_count(reply: str, keyword: str, relation: Relation, frequency: int) -> bool:
+def _keyword_count(reply: str, keyword: str, relation: Bound, frequency: int) -> bool:
     return _holds(_occurrences(keyword, reply), relation, frequency)
 
 
@@ -130,18 +130,18 @@ def _forbidden(reply: str, forbidden_words: list[str]) -> bool:
 
 
 @_kind("keywords:letter_frequency")
-def _letter_count(reply: str, letter: str, let_relation: Relation, let_frequency: int) -> bool:
+def _letter_count(reply: str, letter: str, let_relation: Bound, let_frequency: int) -> bool:
     """Two of IFEval's prompts ask for `#` and `!`, where its own checker counts a random letter."""
     return _holds(reply.lower().count(letter.strip().lower()), let_relation, let_frequency)
 
 
 @_kind("length_constraints:number_words")
-def _words(reply: str, relation: Relation, num_words: int) -> bool:
+def _words(reply: str, relation: Bound, num_words: int) -> bool:
     return _holds(count_words(reply), relation, num_words)
 
 
 @_kind("length_constraints:number_sentences")
-def _sentences(reply: str, relation: Relation, num_sentences: int) -> bool:
+def _sentences(reply: str, relation: Bound, num_sentences: int) -> bool:
     return _holds(count_sentences(reply), relation, num_sentences)
 
 

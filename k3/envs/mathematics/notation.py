@@ -170,12 +170,12 @@ def _both_signs(items: list[str]) -> list[str]:
 
 
 @dataclass(frozen=True)
-class Quantity:
+class ValueWithUnit:
     value: str
     unit: frozenset[str]
 
     @classmethod
-    def of(cls, text: str) -> "Quantity | None":
+    def of(cls, text: str) -> "ValueWithUnit | None":
         """None if the words after the value hedge it, or change it in a way that is not known."""
         words = []
         if money := re.match(r"(-?) *\\?([$€£¥]) *(.+)", text):

@@ -143,7 +143,7 @@ def sieve(rng: Random) -> Posed:
 
 # Problems whose answers come from an exact computation that is no model of how to think.
 
-Pair = tuple[int, int]
+IntPair = tuple[int, int]
 
 
 def power_sum(rng: Random) -> Posed:
@@ -201,7 +201,7 @@ def subsets(rng: Random) -> Posed:
     return question, str(ways[size, 0]), []
 
 
-def count_trees(vertices: int, edges: Collection[Pair]) -> int:
+def count_trees(vertices: int, edges: Collection[IntPair]) -> int:
     """Kirchhoff's determinant, for a connected graph on 1 to `vertices`."""
     rows = [[Fraction()] * vertices for _ in range(vertices)]
     for edge in edges:
@@ -221,9 +221,9 @@ def spanning_trees(rng: Random) -> Posed:
     return f"{graph} How many spanning trees does it have?", str(count_trees(size, edges)), []
 
 
-def count_tilings(cells: frozenset[Pair]) -> int:
+def count_tilings(cells: frozenset[IntPair]) -> int:
     @cache
-    def ways(left: frozenset[Pair]) -> int:
+    def ways(left: frozenset[IntPair]) -> int:
         if not left:
             return 1
         row, column = first = min(left)
@@ -276,5 +276,5 @@ def bracelets(rng: Random) -> Posed:
     return question.format(*counts), str(count_bracelets(counts)), []
 
 
-def _listed(pairs: Sequence[Pair]) -> str:
+def _listed(pairs: Sequence[IntPair]) -> str:
     return ", ".join(map(str, pairs))

@@ -15,7 +15,7 @@ import threading
 from pathlib import Path
 
 from k3.envs.mathematics import notation
-from k3.envs.mathematics.notation import Items, Quantity, compact, split
+from k3.envs.mathematics.notation import Items, ValueWithUnit, compact, split
 from k3.errors import InfrastructureError
 
 CPU_SECONDS = 5.0
@@ -131,7 +131,7 @@ def _same_value(gold: str, given: str) -> bool:
     if all(len(terms) > 1 for terms in (split(gold, ":"), split(given, ":"))):
         a, b = split(gold, ":"), split(given, ":")
         return len(a) == len(b) and all(map(_same_value, a, b))
-    first, second = Quantity.of(gold), Quantity.of(given)
+    first, second = ValueWithUnit.of(gold), ValueWithUnit.of(given)
     if not (first and second) or not _same_unit(first.unit, second.unit):
         return False
     percent, plain = (first, second) if first.unit else (second, first)

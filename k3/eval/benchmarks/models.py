@@ -13,7 +13,7 @@ from k3.config.tasks import Effort
 from k3.errors import UserError
 from k3.eval.evaluator import Evaluated, LoadedModel, Local
 from k3.eval.remote import Remote
-from k3.eval.text import Pair, likelihoods
+from k3.eval.text import Continuation, likelihoods
 from k3.infer.engine import Engine, Request, Sampling
 from k3.records.message import Message
 from k3.seeds import derive
@@ -25,7 +25,7 @@ def language_model(
     if isinstance(subject, Remote):
         return RemoteModel(subject, config, effort)
     assert isinstance(player, Local)
-    return LocalModel(subject, player.engine, config, effort)
+    return LocalLM(subject, player.engine, config, effort)
 
 
 class _Model(LM):  # type: ignore[misc]
@@ -48,7 +48,7 @@ class _Model(LM):  # type: ignore[misc]
         return (messages[:-1], messages[-1].text) if started else (messages, "")
 
 
-class LocalModel(_Model):
+class LocalLM(_Model):
     def __init__(
         self, loaded: LoadedModel, engine: Engine, config: BenchmarkConfig, effort: Effort | None
     ) -> None:
@@ -113,7 +113,7 @@ class LocalModel(_Model):
         both = [self.chat.render(r, effort=self.effort, prompt=False).tokens for r in replies]
         return both[0][: _shared(*both)], start
 
-    def _pair(self, context: str, continuation: str) -> Pair:
+    def _pair(self, context: str, continuation: str) -> Continuation:
         """Cut where the whole text's tokens leave the context's, as a token may span the two."""
         opening, text = self._opening(context)
         given, whole = map(self.chat.tokenizer.encode, (text.rstrip(), text + continuation))

@@ -7,20 +7,20 @@ from statistics import fmean, stdev
 from typing import Literal
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 from rich.console import Console
 from rich.table import Table
 
+from k3.eval.statistics import Values
 from k3.lineage.log import Log
 from k3.lineage.outbox import Outbox
-from k3.pipeline.experiments.design import Kind, Result, Study, cost, finals, tuning
+from k3.pipeline.experiments.design import Study, StudyKind, TrialResult, cost, finals, tuning
 from k3.pipeline.report.terminal import console, table
 from k3.records.manifest import Record
 from k3.records.storage import Storage
 
 # Loss against compute: L(C) = floor + excess · (C / C₀)^−exponent.
 
-Values = NDArray[np.float64]
 
 RESAMPLES = 1000
 EXPONENTS = np.geomspace(0.005, 2, 1200)
@@ -103,8 +103,8 @@ class Row(Record):
     metrics: dict[str, Estimate]
     differences: dict[str, Estimate]
     """Less the first arm's, paired by seed."""
-    trials: list[Result]
-    tuning: list[Result]
+    trials: list[TrialResult]
+    tuning: list[TrialResult]
 
 
 class Law(Record):
@@ -131,7 +131,7 @@ class Multiplier(Record):
 class Conclusions(Record):
     version: Literal[1] = 1
     id: str
-    kind: Kind
+    kind: StudyKind
     name: str
     rows: list[Row]
     laws: list[Law]

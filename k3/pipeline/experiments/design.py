@@ -69,10 +69,10 @@ def spending(recipe: Recipe, until: str, flops: float) -> Recipe:
 
 # An experiment under way: the value that passes from one wave of trials to the next.
 
-Kind = Literal["sweep", "ablate", "scaling"]
+StudyKind = Literal["sweep", "ablate", "scaling"]
 
 
-class Point(Record):
+class ArmPoint(Record):
     """One arm at one size."""
 
     arm: str
@@ -95,7 +95,7 @@ class Attempt(Record):
     """It only finds out what a step costs."""
 
 
-class Result(Record):
+class TrialResult(Record):
     attempt: Attempt
     model: str | None = None
     """The artifact's address; None, and no metrics, if training diverged."""
@@ -105,23 +105,23 @@ class Result(Record):
 
 class Study(Record):
     id: str
-    kind: Kind
+    kind: StudyKind
     name: str
     site: Site
     site_name: str
-    points: tuple[Point, ...]
+    points: tuple[ArmPoint, ...]
     seeds: int
     seeds_from: str
     measures: Measures
-    results: tuple[Result, ...] = ()
+    results: tuple[TrialResult, ...] = ()
 
-    def of(self, point: int) -> list[Result]:
+    def of(self, point: int) -> list[TrialResult]:
         return [result for result in self.results if result.attempt.point == point]
 
-    def holds_out(self, point: Point) -> bool:
+    def holds_out(self, point: ArmPoint) -> bool:
         return point.rung is not None and point.rung == self.points[-1].rung
 
-    def after(self, results: list[Result]) -> Self:
+    def after(self, results: list[TrialResult]) -> Self:
         return self.model_copy(update={"results": (*self.results, *results)})
 
 
@@ -136,20 +136,20 @@ def next_attempts(study: Study) -> list[Attempt]:
     return [attempt for point in range(len(study.points)) for attempt in _wanted(study, point)]
 
 
-def finals(study: Study, point: int) -> list[Result]:
+def finals(study: Study, point: int) -> list[TrialResult]:
     """A point's trials at its best rate, by seed."""
     best = min(tuning(study, point), key=lambda result: cost(study.points[point], result))
     own = (r for r in study.of(point) if r.attempt.lr == best.attempt.lr and not r.attempt.pilot)
     return sorted(own, key=lambda result: result.attempt.seed)
 
 
-def tuning(study: Study, point: int) -> list[Result]:
+def tuning(study: Study, point: int) -> list[TrialResult]:
     """The first seed's trials, by rate."""
     own = (r for r in study.of(point) if r.attempt.seed == 0 and not r.attempt.pilot)
     return sorted(own, key=lambda result: result.attempt.lr or 0)
 
 
-def cost(point: Point, result: Result) -> float:
+def cost(point: ArmPoint, result: TrialResult) -> float:
     """What tuning lowers. It reads the development split, and the tables show the test split."""
     if not result.metrics:
         return math.inf
@@ -198,10 +198,10 @@ def _is_done(study: Study, index: int) -> bool:
     return bool(tuning(study, index)) and not _wanted(study, index)
 
 
-def _extrapolated(study: Study, smaller: Sequence[int], point: Point) -> float:
+def _extrapolated(study: Study, smaller: Sequence[int], point: ArmPoint) -> float:
     """A power law through the smaller rungs' best rates: the held-out rung is never tuned."""
 
-    def size(own: Point) -> float:
+    def size(own: ArmPoint) -> float:
         return math.log(pretraining_flops(own.recipe, own.until))
 
     best = {i: lr for i in smaller if (lr := finals(study, i)[0].attempt.lr)}
@@ -323,17 +323,17 @@ def advance(run: Run, stage: str) -> Run:
         return run.model_copy(update={"plan": run.plan.model_copy(update={"wanted": wanted})})
 
 
-def close_trial(attempt: Attempt, run: Run) -> Result:
+def close_trial(attempt: Attempt, run: Run) -> TrialResult:
     end(run)
     return _result(attempt, run.plan, run.outcomes)
 
 
-def _result(attempt: Attempt, plan: Plan, made: Mapping[str, Manifest | Outcome]) -> Result:
+def _result(attempt: Attempt, plan: Plan, made: Mapping[str, Manifest | Outcome]) -> TrialResult:
     assert plan.recipe and plan.trial
     if SCORE not in made:
-        return Result(attempt=attempt)
+        return TrialResult(attempt=attempt)
     varied = varied_stages(plan.recipe, plan.trial.seeds_from)
-    return Result(
+    return TrialResult(
         attempt=attempt,
         model=made[plan.trial.until].address,
         flops=sum(made[name].metrics.get("flops", 0) for name in varied if name in made),
@@ -366,7 +366,7 @@ def sweep(
     if twice := next((key for key in keys if keys.count(key) > 1), None):
         raise UserError(f"--over names `{twice}` twice; give all of its values at once")
     points = [
-        Point(
+        ArmPoint(
             arm=" ".join(own) or base.name, recipe=load_recipe(recipe, [*sets, *own]), until=until
         )
         for own in product(*axes)
@@ -389,10 +389,10 @@ def _axis(text: str) -> list[str]:
     return [f"{key.strip()}={value}" for value in dict.fromkeys(spelt)]
 
 
-def comparison(kind: Kind, name_or_path: str, sets: Sequence[str], site: str) -> Study:
+def comparison(kind: StudyKind, name_or_path: str, sets: Sequence[str], site: str) -> Study:
     """Of an experiment's arms, at equal compute: at one size, or for `scaling` at each rung."""
     document = ExperimentFile(name_or_path, sets)
-    experiment, points = document.experiment, list[Point]()
+    experiment, points = document.experiment, list[ArmPoint]()
     _check_stages(kind, document)
     rungs: dict[int | None, Rung] = dict(enumerate(experiment.rungs)) or {None: Rung()}
     spent = []
@@ -406,7 +406,7 @@ def comparison(kind: Kind, name_or_path: str, sets: Sequence[str], site: str) ->
             rates = next(lr for lr in (arm.lr, rung.lr, experiment.lr) if lr is not None)
             rates = tuple(sorted(set(rates))) if lr_key(recipe, until) else ()
             points.append(
-                Point(
+                ArmPoint(
                     arm=name, rung=number, recipe=recipe, until=until, lr=rates, rounded=arm.rounded
                 )
             )
@@ -421,7 +421,7 @@ def comparison(kind: Kind, name_or_path: str, sets: Sequence[str], site: str) ->
     return _study(kind, e.name, site, points, e.seeds, e.seeds_from, e.measures)
 
 
-def _check_stages(kind: Kind, document: ExperimentFile) -> None:
+def _check_stages(kind: StudyKind, document: ExperimentFile) -> None:
     experiment = document.experiment
     if kind == "scaling" and len(experiment.rungs) < FEWEST_RUNGS:
         cause = f"scaling needs at least {FEWEST_RUNGS} `rungs`: three to fit and one to predict"
@@ -452,17 +452,17 @@ def _unknown(stage: str, known: Sequence[str]) -> str | None:
     return None if stage in known else f"cannot be `{stage}`; {suggest(stage, known)}"
 
 
-def _unseeded(points: Sequence[Point], seeds_from: str) -> str | None:
+def _unseeded(points: Sequence[ArmPoint], seeds_from: str) -> str | None:
     """Seeds that start after the first arm's stage would give the same model again and again."""
     order = varied_stages(points[0].recipe)
     return _unknown(seeds_from, order[: order.index(points[0].until) + 1])
 
 
 def _study(
-    kind: Kind,
+    kind: StudyKind,
     name: str,
     site: str,
-    points: Sequence[Point],
+    points: Sequence[ArmPoint],
     seeds: int,
     seeds_from: str,
     measures: Measures,

@@ -9,7 +9,7 @@ from statistics import fmean
 
 from k3.pipeline.progress import clock
 from k3.pipeline.report.summary import RunSummary
-from k3.records.html import Content, Html, count, join, tag
+from k3.records.html import Children, Html, count, join, tag
 
 HEIGHT = 190
 LEFT, RIGHT, TOP, BOTTOM = 40, 10, 10, 34
@@ -72,7 +72,7 @@ def width(span: int) -> int:
     return span * 99 - 46
 
 
-def drawing(size: tuple[float, float], name: str, *content: Content) -> Html:
+def drawing(size: tuple[float, float], name: str, *content: Children) -> Html:
     box = f"0 0 {size[0]:g} {size[1]:g}"
     style = f"min-width:{0.75 * size[0]:.0f}px;max-width:{1.4 * size[0]:.0f}px"
     return tag(
@@ -152,7 +152,7 @@ def heat(
     down = min(50, max((HEIGHT - BOTTOM) / len(rows), 3))
     gap, bottom = (2 if min(across, down) > 8 else 0), down * len(rows)
 
-    def shapes() -> Iterator[Content]:
+    def shapes() -> Iterator[Children]:
         for row, own in enumerate(cells):
             for column, cell in enumerate(own):
                 if cell is None:
@@ -182,7 +182,7 @@ def legend(entries: Iterable[tuple[str, str]]) -> Html:
     return tag("div.legend", (tag(f"span.{colour}", name) for name, colour in entries))
 
 
-def _chart(drawn: Sequence[Series], span: int, x_name: str, *content: Content) -> Html:
+def _chart(drawn: Sequence[Series], span: int, x_name: str, *content: Children) -> Html:
     name = tag("text.middle.faint", x_name, x=(LEFT + width(span) - RIGHT) / 2, y=HEIGHT - 4)
     key = legend((each.name, each.colour) for each in drawn if each.name)
     return tag("div", drawing((width(span), HEIGHT), x_name, content, name), key)
@@ -190,7 +190,7 @@ def _chart(drawn: Sequence[Series], span: int, x_name: str, *content: Content) -
 
 def _vertical(
     drawn: Sequence[Series], span: int, percent: bool, from_zero: bool
-) -> tuple[_Scale, Content]:
+) -> tuple[_Scale, Children]:
     ends = (end for each in drawn for dot in each.dots for end in (dot.y, dot.low, dot.high))
     values = [end for end in ends if end is not None and math.isfinite(end)]
     low, high = 0 if from_zero else min(values), max(values)
@@ -364,7 +364,7 @@ def _edges(summary: RunSummary) -> Iterator[tuple[str, str]]:
         yield from ((parent, child) for parent in sorted(own - implied))
 
 
-def _edge(source: tuple[float, ...], target: tuple[float, ...]) -> Content:
+def _edge(source: tuple[float, ...], target: tuple[float, ...]) -> Children:
     (x, y, w, h), (to_x, to_y, _, _) = source, target
     if x == to_x and to_y - y == ROW:
         middle = x + w / 2

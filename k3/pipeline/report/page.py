@@ -28,7 +28,7 @@ from k3.pipeline.report.charts import (
 from k3.pipeline.report.summary import RunSummary, base_name
 from k3.pipeline.report.verdict import LEGEND, TONES, RunVerdict, StageLine
 from k3.pipeline.run import RunRecord
-from k3.records.html import Content, Html, card, count, document, table, tag
+from k3.records.html import Children, Html, card, count, document, table, tag
 from k3.records.results import Finding, Gain, Mix, NeedleCell, Results, Score, Transcript, Turn
 from k3.records.store import Store
 
@@ -94,7 +94,7 @@ def _header(summary: RunSummary) -> Html:
 
 
 def _verdict(verdict: RunVerdict) -> Html:
-    def listed(kind: str, title: str, texts: Sequence[str]) -> Content:
+    def listed(kind: str, title: str, texts: Sequence[str]) -> Children:
         """The first few, so that a long list does not push all else off the screen."""
         first, rest = (tag("ul", (tag("li", t) for t in own)) for own in (texts[:3], texts[3:]))
         more = tag("details", tag("summary", f"{len(texts) - 3} more"), rest) if texts[3:] else None
@@ -229,7 +229,7 @@ def _pretraining(summary: RunSummary, *metrics: str) -> tuple[list[tuple[float, 
 
 
 def gains(results: Results) -> Iterator[Html]:
-    def rows() -> Iterator[Sequence[Content]]:
+    def rows() -> Iterator[Sequence[Children]]:
         for gain in results.gains:
             name, before, after, change, *rest = gain.cells()
             marked = tag(f"span.{TONES[gain.direction]}", change)
@@ -293,7 +293,7 @@ def tables(results: Results) -> Iterator[Html]:
 def _fold(stage: str, findings: Sequence[Finding]) -> Html:
     """It is open if a target was missed."""
 
-    def row(finding: Finding) -> list[Content]:
+    def row(finding: Finding) -> list[Children]:
         _, measure, value, interval, n, target, _ = finding.cells()
         tone = "good" if finding.met else "bad"
         aimed = tag(f"span.badge.{tone}", "met" if finding.met else "missed"), f" {target}"

@@ -27,7 +27,7 @@ from k3.data.shards import (
 from k3.pipeline.graph import PackSettings
 from k3.pipeline.job import Job, Metrics, Stopped
 
-Texts = tuple[str, list[str]]
+ShardTexts = tuple[str, list[str]]
 """A shard's name, and documents for it."""
 
 
@@ -63,7 +63,7 @@ def run(job: Job, settings: PackSettings) -> Metrics:
     return {"train_tokens": train, **sizes}
 
 
-def _texts(data: Path) -> Iterator[Texts]:
+def _texts(data: Path) -> Iterator[ShardTexts]:
     for split in ("train", "rephrased", "dev", "drills"):
         for group in split_groups(data, split):
             texts = defaultdict(list)
@@ -73,7 +73,7 @@ def _texts(data: Path) -> Iterator[Texts]:
             yield from texts.items()
 
 
-def _encoded(tokenizer: Tokenizer, batch: Texts) -> tuple[str, Tokens, Tokens]:
+def _encoded(tokenizer: Tokenizer, batch: ShardTexts) -> tuple[str, Tokens, Tokens]:
     """With the documents' tokens in a row, and where each one ends."""
     name, texts = batch
     framed = [[tokenizer.bos, *ids, tokenizer.eos] for ids in tokenizer.encode_batch(texts)]

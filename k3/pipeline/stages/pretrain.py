@@ -7,7 +7,7 @@ from k3.chat import ChatFormat
 from k3.chat.pictures import patchify, read_picture
 from k3.config.inputs import resolve
 from k3.config.supervised import PretrainSettings
-from k3.data.mix import DataMixture, Stream
+from k3.data.mix import DataMixture, WindowReader
 from k3.data.shards import CAPTIONS, IMAGES, TokenShard, shuffled
 from k3.pipeline.graph import PhaseSettings
 from k3.pipeline.job import Job, Metrics
@@ -43,7 +43,7 @@ def run(job: Job, settings: PhaseSettings) -> Metrics:
         learner.load_optimizer(job.parents["model"])
 
     text = DataMixture(pack, chat.tokenizer, phase, job.name)
-    mix: list[tuple[Stream, int]] = [(text.windows, config.batch_tokens // context)]
+    mix: list[tuple[WindowReader, int]] = [(text.windows, config.batch_tokens // context)]
     if short := min(DRILL_CONTEXT, context, phase.drill_tokens):
         mix.append(
             (partial(TokenShard(pack, "drills").windows, short), phase.drill_tokens // short)
