@@ -5,6 +5,7 @@ import re
 import sys
 from argparse import Namespace
 from contextlib import redirect_stdout
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from random import Random
@@ -21,7 +22,6 @@ from k3.config.document import Origin, parse
 from k3.config.modules import use_folder
 from k3.config.site import home
 from k3.config.tasks import EnvConfig
-from k3.envs import Work
 from k3.envs import play as playing
 from k3.envs.play import client_policy
 from k3.envs.proof import Proof, prove
@@ -29,7 +29,7 @@ from k3.envs.synthesis import Writer, grow, passages, write_questions
 from k3.envs.task import BUILT_IN, PROMPTS, draw, env_class, tasks_of
 from k3.envs.trial import PROBLEMS, check_entry, try_rewards
 from k3.envs.world import Article, Library
-from k3.errors import InfrastructureError, UserError, visible
+from k3.errors import UserError, visible
 from k3.infer.client import open_language_model
 from k3.pipeline.models import find_model, model_folder
 from k3.pipeline.report.terminal import console, table
@@ -96,11 +96,7 @@ def play(args: Namespace) -> None:
                 contexts[-1] += map(message_to_openai, step.messages)
                 if not args.json:
                     _show(step.messages, step.fresh)
-            reward = (
-                step.reward + step.judged.share * judge(step.judged)
-                if step.judged and judge
-                else step.unjudged
-            )
+            reward = playing.final_reward(step, judge)
             episodes.append({"env": entry.name, "reward": reward, "contexts": contexts})
             print(f"Reward: {reward:.3g}\n")
     if args.json:
@@ -195,21 +191,15 @@ def _judge(args: Namespace) -> playing.WorkScorer | None:
         return None
     from k3.cli.options import recipe_judge
     from k3.config.rl import JudgeConfig
-    from k3.rl.judges import open_judge, score
+    from k3.rl.judges import open_judge, score_one
 
     site = load_site(args.site)
     if recipe and not args.judge:
         opened = recipe_judge(recipe, site)
     else:
         opened = open_judge(JudgeConfig(generative=_model(args, args.judge)), site.compute, None)
-
-    def judge(work: Work) -> float:
-        assert opened
-        if (mark := score(opened, [work])[0]) is None:
-            raise InfrastructureError("the judge gave no score")
-        return mark
-
-    return judge
+    assert opened
+    return partial(score_one, opened)
 
 
 def _show(messages: tuple[Message, ...], fresh: bool) -> None:

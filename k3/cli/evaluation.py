@@ -25,6 +25,7 @@ from k3.config.evaluate import (
     EvaluateConfig,
     EvaluateSettings,
 )
+from k3.config.modules import use_folder
 from k3.config.recipe import Recipe
 from k3.config.sandbox import SandboxConfig
 from k3.config.site import Site, home
@@ -233,9 +234,7 @@ def _file_task(args: Namespace, sandbox: SandboxConfig) -> envs.Task:
         except UserError as error:
             hint = "\nprompts without answers are scored with --reward" * Path(args.file).is_file()
             raise UserError(f"{error}{hint}") from None
-    if ":" in (args.env or "") or args.reward:
-        # As for a recipe, a module is found where the user works.
-        sys.path.append(str(Path.cwd()))
+    use_folder(Path.cwd(), (name for name in args.reward or [args.env or ""] if ":" in name))
     room = args.max_tokens or BenchmarkConfig.model_fields["max_tokens"].default
     try:
         config = DomainConfig.model_validate(source | {"max_tokens": room})

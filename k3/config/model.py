@@ -161,7 +161,7 @@ class ModelConfig(Section):
     vision: VisionConfig | None = None
     """The vision tower; null for a text-only model."""
     image_token: NonNegativeInt | None = None
-    """The id that stands for a picture's tokens; null means the reserved `<|media_pad|>`."""
+    """The id that stands for an image's tokens; null means the reserved `<|media_pad|>`."""
     attention: ImportPath | None = None
     """A module of your own in the place of KDA."""
     mlp: ImportPath | None = None

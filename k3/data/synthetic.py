@@ -171,7 +171,7 @@ SIDE = 28
 
 @dataclass(frozen=True)
 class Digit:
-    picture: Image
+    image: Image
     label: int
     content: str
     """The original pixels, which decide the split."""

@@ -89,7 +89,7 @@ class Digits(Env):
         return digits()[problem["index"]].content
 
     def prompt(self, problem: Content) -> list[Message]:
-        return [Message("user", (digits()[problem["index"]].picture, QUESTION))]
+        return [Message("user", (digits()[problem["index"]].image, QUESTION))]
 
     def step(self, reply: Message) -> Step:
         return Step(reward=float(reply.text.strip() == str(digits()[self.state["index"]].label)))

@@ -18,7 +18,7 @@ from pydantic_core import to_json
 from k3.config.sandbox import SandboxConfig
 from k3.data.corpus import HELD_OUT_PERCENT, SPLITS, Split, split_of
 from k3.errors import UserError
-from k3.records.message import Message, Picture, Tool, ToolCall
+from k3.records.message import Image, Message, Tool, ToolCall
 from k3.sandbox import Sandbox, open_sandbox
 
 SNAPSHOT_VERSION = 1
@@ -43,7 +43,7 @@ class Work:
     task: str
     text: str
     criteria: tuple[str, ...] = ()
-    pictures: tuple[Picture, ...] = ()
+    pictures: tuple[Image, ...] = ()
     share: float = 1.0
 
 
@@ -225,7 +225,7 @@ def held_out(material: Sequence[T], split: Split, every: int | None = None) -> S
     return [one for i, one in enumerate(material) if owners.get(i % period, "train") == split]
 
 
-ToolResult = str | tuple[str | Picture, ...]
+ToolResult = str | tuple[str | Image, ...]
 F = TypeVar("F", bound=Callable[..., Any])
 
 MAX_CALLS = 32
@@ -274,7 +274,7 @@ def declare(function: Callable[..., Any]) -> Tool:
 
 
 def invoke(function: Callable[..., Any], call: ToolCall) -> ToolResult:
-    """Checks the arguments first. What is not text or pictures comes back as JSON."""
+    """Checks the arguments first. What is not text or images comes back as JSON."""
     model = _arguments(getattr(function, "__func__", function))
     try:
         given = model.model_validate_json(json.dumps(call.arguments))
@@ -287,7 +287,7 @@ def invoke(function: Callable[..., Any], call: ToolCall) -> ToolResult:
     except ToolError as error:
         return f"error: {error}"
     parts = result if isinstance(result, tuple) else (result,)
-    if any(isinstance(part, Picture) for part in parts):
+    if any(isinstance(part, Image) for part in parts):
         return parts
     return result if isinstance(result, str) else to_json(result, fallback=str).decode()
 

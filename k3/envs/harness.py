@@ -37,7 +37,7 @@ from k3.seeds import derive
 
 NOTICE = "harness"
 """The name on the harness's own messages."""
-PICTURE_CHARACTERS = 2000
+IMAGE_CHARACTERS = 2000
 REMOVED = "[removed to save room]"
 
 
@@ -46,7 +46,7 @@ def size(messages: Sequence[Message]) -> int:
         len(message.text)
         + len(message.thinking)
         + sum(len(str(call.arguments)) for call in message.tool_calls)
-        + sum(PICTURE_CHARACTERS for part in _parts(message) if not isinstance(part, str))
+        + sum(IMAGE_CHARACTERS for part in _parts(message) if not isinstance(part, str))
         for message in messages
     )
 

@@ -9,14 +9,15 @@ from functools import lru_cache, partial
 from random import Random
 
 import numpy as np
-from PIL import Image, ImageDraw, ImageFont
+import PIL.Image
+from PIL import ImageDraw, ImageFont
 
 from k3.envs.answers import INSTRUCTION, Question, thought
 from k3.envs.env import Content, Style, ToolResult, call, say, tool
-from k3.records.message import Message, Picture
+from k3.records.message import Image, Message
 from k3.sandbox import require_isolation
 
-# Pictures drawn from a seed. Each kind gives a question, its answer, and a program for it.
+# Images drawn from a seed. Each kind gives a question, its answer, and a program for it.
 
 COLOURS = {
     "red": (220, 40, 40),
@@ -37,11 +38,11 @@ pixels = np.array(picture)
 
 @dataclass(frozen=True)
 class Drawing:
-    image: Image.Image
+    image: PIL.Image.Image
     question: str
     answer: str
     program: str
-    """It prints the answer, or saves a picture from which the answer is easy to read."""
+    """It prints the answer, or saves an image from which the answer is easy to read."""
 
 
 def _shape(pen: ImageDraw.ImageDraw, shape: str, colour: str, x: int, y: int, size: int) -> None:
@@ -53,7 +54,7 @@ def _shape(pen: ImageDraw.ImageDraw, shape: str, colour: str, x: int, y: int, si
 
 
 def scatter(rng: Random, cells: int) -> Drawing:
-    image = Image.new("RGB", (cells * 28,) * 2, "white")
+    image = PIL.Image.new("RGB", (cells * 28,) * 2, "white")
     pen, kinds = ImageDraw.Draw(image), list(itertools.product(SHAPES, COLOURS))
     shape, colour = wanted = kinds.pop(rng.randrange(len(kinds)))
     count = rng.randint(1, cells**2 // 4)
@@ -70,7 +71,7 @@ print(sum({low} < fill <= {high} for fill in fills))"""
 
 
 def labels(rng: Random, cells: int = 32) -> Drawing:
-    image = Image.new("RGB", (cells * LABEL_CELL,) * 2, "white")
+    image = PIL.Image.new("RGB", (cells * LABEL_CELL,) * 2, "white")
     pen, font = ImageDraw.Draw(image), ImageFont.load_default(10)
     colour, *others = rng.sample(list(COLOURS), len(COLOURS))
     codes = rng.sample(range(10_000, 100_000), 300)
@@ -106,7 +107,7 @@ def maze(rng: Random) -> Drawing:
             if step in free and step not in distance:
                 distance[step] = distance[cell] + 1
                 queue.append(step)
-    image = Image.new("RGB", (MAZE_SIZE,) * 2)
+    image = PIL.Image.new("RGB", (MAZE_SIZE,) * 2)
     for cell in free:
         image.putpixel(cell, {start: COLOURS["green"], end: COLOURS["red"]}.get(cell, (255,) * 3))
     question = (
@@ -120,7 +121,7 @@ while not reached[redness > 50].any():
     near = sum(np.roll(reached, shift, axis) for shift in (1, -1) for axis in (0, 1))
     reached, steps = reached | (near > 0) & cells.any(-1), steps + 1
 print(steps)"""
-    image = image.resize((MAZE_SIZE * MAZE_CELL,) * 2, Image.Resampling.NEAREST)
+    image = image.resize((MAZE_SIZE * MAZE_CELL,) * 2, PIL.Image.Resampling.NEAREST)
     return Drawing(image, question, str(distance[end]), program)
 
 
@@ -128,7 +129,7 @@ def _around(x: int, y: int, step: int) -> tuple[tuple[int, int], ...]:
     return (x + step, y), (x - step, y), (x, y + step), (x, y - step)
 
 
-# General: answer a question about a picture, with Python to crop, zoom, measure and plot.
+# General: answer a question about an image, with Python to crop, zoom, measure and plot.
 
 KINDS: tuple[Callable[[Random], Drawing], ...] = (
     partial(scatter, cells=8),
@@ -171,8 +172,8 @@ class Pictures(Question):
         return str(problem["seed"])
 
     def prompt(self, problem: Content) -> list[Message]:
-        picture = _picture(_drawn(self.level, problem["seed"]).image)
-        return [Message("user", (picture, f"{problem['question']}\n\n{INSTRUCTION}"))]
+        image = _pixels(_drawn(self.level, problem["seed"]).image)
+        return [Message("user", (image, f"{problem['question']}\n\n{INSTRUCTION}"))]
 
     @tool
     def python(self, code: str) -> ToolResult:
@@ -187,7 +188,7 @@ class Pictures(Question):
             if name.lower().endswith((".png", ".jpg", ".jpeg")) and data != before.get(name)
         ]
         saved = [_shown(*file) for file in changed[:MAX_SHOWN]]
-        if any(isinstance(part, Picture) for part in saved):
+        if any(isinstance(part, Image) for part in saved):
             return (*saved, report)
         return "\n".join([*map(str, saved), report]).strip() or "no output"
 
@@ -204,16 +205,16 @@ class Pictures(Question):
         }
 
 
-def _picture(image: Image.Image) -> Picture:
-    return Picture(np.asarray(image.convert("RGB"))[None])
+def _pixels(image: PIL.Image.Image) -> Image:
+    return Image(np.asarray(image.convert("RGB"))[None])
 
 
-def _shown(name: str, data: bytes) -> Picture | str:
+def _shown(name: str, data: bytes) -> Image | str:
     """A model wrote the file, so its size is checked before it is decoded."""
     try:
-        with Image.open(io.BytesIO(data), formats=("PNG", "JPEG")) as image:
+        with PIL.Image.open(io.BytesIO(data), formats=("PNG", "JPEG")) as image:
             if image.width * image.height > MAX_PIXELS:
                 return f"{name} is not shown: it has more than {MAX_PIXELS} pixels. "
-            return _picture(image)
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError):
+            return _pixels(image)
+    except (OSError, ValueError, SyntaxError, PIL.Image.DecompressionBombError):
         return f"{name} is not shown: it is no picture, or far too large. "

@@ -10,12 +10,12 @@ from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
-from k3.chat.pictures import read_picture
+from k3.chat.images import read_image
 from k3.config.section import needs_extra
 from k3.config.tasks import McpConfig
 from k3.envs.env import ToolResult
 from k3.errors import InfrastructureError, UserError
-from k3.records.message import Picture, Tool, ToolCall
+from k3.records.message import Image, Tool, ToolCall
 
 with needs_extra("mcp", "an MCP server's tools"):
     from mcp import Client, MCPError, StdioServerParameters, stdio_client
@@ -106,14 +106,14 @@ async def _call_tool(client: Client, call: ToolCall) -> ToolResult:
             raise
         return f"error: {error.message}"
     parts = [_part(block) for block in result.content]
-    if any(isinstance(part, Picture) for part in parts):
+    if any(isinstance(part, Image) for part in parts):
         return tuple(parts)
     return "error: " * result.is_error + "\n".join(map(str, parts))
 
 
-def _part(block: Any) -> str | Picture:
+def _part(block: Any) -> str | Image:
     if isinstance(block, ImageContent):
-        return read_picture(base64.b64decode(block.data))
+        return read_image(base64.b64decode(block.data))
     return (
         block.text if isinstance(block, TextContent) else block.model_dump_json(exclude_none=True)
     )

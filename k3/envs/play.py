@@ -17,7 +17,7 @@ from k3.envs.prompts import PromptReply, Prompts, ScoredStep, TrainerState
 from k3.envs.task import PROMPTS, Problem, are_messages, build
 from k3.errors import UserError
 from k3.infer.client import LanguageModel
-from k3.records.message import Message, Picture, Tool
+from k3.records.message import Image, Message, Tool
 
 MAX_TURNS = 1000
 """Of a player that has no limit on tokens."""
@@ -145,6 +145,13 @@ def apply_rewards(
     return [scores[index] for index in range(len(problems))]
 
 
+def final_reward(end: Step, judge: WorkScorer | None) -> float:
+    """The verifier's part, and the judge's if there is one."""
+    return (
+        end.reward + end.judged.share * judge(end.judged) if end.judged and judge else end.unjudged
+    )
+
+
 def script(turns: Sequence[Message]) -> Policy:
     """Plays the turns, and then says nothing."""
     left = iter(turns)
@@ -152,22 +159,22 @@ def script(turns: Sequence[Message]) -> Policy:
 
 
 def client_policy(model: LanguageModel) -> Policy:
-    """OpenAI's API knows neither tools that are declared late nor pictures in a tool's result."""
+    """OpenAI's API knows neither tools that are declared late nor images in a tool's result."""
 
     def speak(history: Sequence[Message], tools: Sequence[Tool]) -> Message:
         messages: list[Message] = []
-        pictures: list[Picture] = []
+        images: list[Image] = []
         for message, following in zip(history, [*history[1:], None], strict=True):
             if message.role == "tool" and not isinstance(message.content, str):
-                pictures += [part for part in message.content if isinstance(part, Picture)]
+                images += [part for part in message.content if isinstance(part, Image)]
                 messages.append(replace(message, content=message.text or "See the pictures."))
             elif not message.tools:
                 messages.append(message)
             elif message.content:
                 messages.append(Message("user", message.content))
-            if pictures and not (following and following.role == "tool"):
-                messages.append(Message("user", tuple(pictures)))
-                pictures = []
+            if images and not (following and following.role == "tool"):
+                messages.append(Message("user", tuple(images)))
+                images = []
         return model(messages, tools=[*tools, *(t for message in history for t in message.tools)])
 
     return speak

@@ -12,7 +12,7 @@ from typing import Any
 from k3.config.sandbox import SandboxConfig
 from k3.config.tasks import EnvConfig
 from k3.envs.env import Step, say
-from k3.envs.play import Policy, WorkScorer, play, script
+from k3.envs.play import Policy, WorkScorer, final_reward, play, script
 from k3.envs.task import Problem, build, draw
 from k3.envs.trial import check_entry as check_entry
 from k3.records.message import Message, Tool, ToolCall
@@ -77,9 +77,7 @@ def _level(
 
     def score(problem: Problem, policy: Policy, pause: bool = False) -> tuple[float, Step]:
         *_, end = play(problem, policy, sandbox, pause=pause)
-        if end.judged and judge:
-            return end.reward + end.judged.share * judge(end.judged), end
-        return end.best, end
+        return final_reward(end, judge) if judge else end.best, end
 
     def result(value: float, ok: bool, ends: Sequence[Step], where: str) -> _Result:
         notes = [] if ok else [f"level {source.level}{where}"]

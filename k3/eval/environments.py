@@ -18,7 +18,7 @@ from k3.envs.text import repeats
 from k3.eval.evaluator import Answers, EpisodeResult, EvalSet, Evaluated
 from k3.eval.plan import REPEATS, ks, sampled_name
 from k3.eval.statistics import Sample, Values, average
-from k3.records.message import Message, Picture
+from k3.records.message import Image, Message
 from k3.records.results import Transcript, Turn
 
 CHARACTERS = 4000
@@ -158,14 +158,14 @@ def pass_at_k(
 def _blank(message: Message) -> Message:
     if isinstance(message.content, str):
         return message
-    parts = (p if isinstance(p, str) else Picture(np.zeros_like(p.frames)) for p in message.content)
+    parts = (p if isinstance(p, str) else Image(np.zeros_like(p.frames)) for p in message.content)
     return replace(message, content=tuple(parts))
 
 
 @dataclass(frozen=True)
 class _Withheld(Problem):
     def start(self, sandbox: SandboxConfig | None = None) -> tuple[Env, list[Message]]:
-        """The pictures that tools return are withheld too."""
+        """The images that tools return are withheld too."""
         env, messages = super().start(sandbox)
         step = env.step
         vars(env)["step"] = lambda reply: replace(
@@ -174,7 +174,7 @@ class _Withheld(Problem):
         return env, [_blank(message) for message in messages]
 
 
-def picture_samples(
+def image_samples(
     model: Evaluated, task: Task, effort: Effort | None, split: Split, count: int
 ) -> Iterator[Sample]:
     """Whether a model really looks: success with an environment's images, and with blank ones."""

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from k3.config.evaluate import PARTS
 from k3.config.tasks import DomainConfig, Effort
 from k3.eval.benchmarks import benchmark_samples
-from k3.eval.environments import DomainScores, pass_at_k, picture_samples, repeated
+from k3.eval.environments import DomainScores, image_samples, pass_at_k, repeated
 from k3.eval.evaluator import EvalSet, Evaluated, LoadedModel
 from k3.eval.needle import Haystacks, asked, completed, needle_samples
 from k3.eval.plan import EvalPlan
@@ -59,7 +59,7 @@ def profile(
             if config.pass_at_k and "pass@k" in parts:
                 samples += pass_at_k(model, own.task, top[domain], split, config.pass_at_k)
             if "vision" in parts:
-                samples += picture_samples(model, own.task, top[domain], split, config.problems)
+                samples += image_samples(model, own.task, top[domain], split, config.problems)
         if (needle := config.needle) and "needle" in parts:
             general = plan.settings.tasks.get("general")
             room = (

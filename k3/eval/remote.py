@@ -5,19 +5,20 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Self, TypeVar
 
 from k3.chat.openai import message_to_openai, tool_to_openai
 from k3.config.client import LanguageModelConfig
 from k3.config.sandbox import SandboxConfig
 from k3.config.tasks import Effort
-from k3.envs import InfrastructureError, Step
-from k3.envs.play import CutShort, client_policy, play
+from k3.envs import InfrastructureError
+from k3.envs.play import CutShort, client_policy, final_reward, play
 from k3.errors import UserError
 from k3.eval.evaluator import EpisodeResult
 from k3.infer.client import Endpoint, LanguageModelError, RequestRefused
 from k3.records.message import Message, Tool
-from k3.rl.judges import Judge, score
+from k3.rl.judges import Judge, score_one
 from k3.rl.rollout import ATTEMPTS, Assignment
 from k3.seeds import derive
 
@@ -121,15 +122,8 @@ class Remote:
         spent = thinking if assignment.task.budgets_thinking else written
         parsed = [not turn.cut_short for turn in turns]
         counts, rewards = (spent, written, turns[0].prompt), getattr(step, "rewards", {})
-        return EpisodeResult(self._reward(step), *counts, parsed, messages, rewards)
-
-    def _reward(self, last: Step) -> float:
-        if not (last.judged and self.judge):
-            return last.unjudged
-        (mark,) = score(self.judge, [last.judged])
-        if mark is None:
-            raise InfrastructureError("the judge gave no verdict")
-        return last.reward + last.judged.share * mark
+        reward = final_reward(step, partial(score_one, self.judge) if self.judge else None)
+        return EpisodeResult(reward, *counts, parsed, messages, rewards)
 
 
 def _count(value: object, *keys: str) -> float:

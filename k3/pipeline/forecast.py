@@ -9,7 +9,7 @@ from k3.config.recipe import Recipe
 from k3.config.site import Site
 from k3.errors import UserError
 from k3.pipeline.checks import check_model, shape, starting_folder
-from k3.pipeline.planning import cached, on_the_hub, plan_lifecycle, with_base_found
+from k3.pipeline.planning import cached, hub_sources, plan_lifecycle, with_base_found
 from k3.pipeline.report.terminal import console, table
 from k3.pipeline.sizing.cost import capacity, peak_rate
 from k3.pipeline.sizing.estimate import Need, StageEstimate, as_yaml, in_units
@@ -57,7 +57,7 @@ class Forecast:
 
 
 def forecast(recipe: Recipe, site: Site, until: str, *, online: bool = False) -> Forecast:
-    unread, warnings = [] if online else on_the_hub(recipe), []
+    unread, warnings = [] if online else hub_sources(recipe), []
     try:
         with_base_found(recipe, site)
     except UserError as error:

@@ -36,7 +36,7 @@ from k3.records.store import Store, key_of
 # What a recipe takes from the Hugging Face Hub, which `k3 plan` can leave unread.
 
 
-def on_the_hub(recipe: Recipe) -> list[str]:
+def hub_sources(recipe: Recipe) -> list[str]:
     """Addresses of files, and the tasks of `lm-eval` that bring their own data."""
     tasks = [
         benchmark.task

@@ -19,18 +19,18 @@ Patches = tuple[NDArray[np.float32], Grid]
 
 @dataclass(frozen=True)
 class Images:
-    """pixel_values: [patches, 3, 14, 14], with each picture's frames, rows and columns."""
+    """pixel_values: [patches, 3, 14, 14], with each image's frames, rows and columns."""
 
     pixel_values: Tensor
     grid_thws: Sequence[Grid]
     kept: tuple[int, int | None] = (0, None)
-    """The range of their tokens that the batch has, where a batch was cut through a picture."""
+    """The range of their tokens that the batch has, where a batch was cut through an image."""
 
     @classmethod
-    def pack(cls, pictures: Sequence[Patches]) -> Self | None:
-        if not pictures:
+    def pack(cls, images: Sequence[Patches]) -> Self | None:
+        if not images:
             return None
-        pixels, grids = zip(*pictures, strict=True)
+        pixels, grids = zip(*images, strict=True)
         return cls(torch.from_numpy(np.concatenate(pixels)), grids)
 
     def to(self, device: torch.device) -> Self:
@@ -99,7 +99,7 @@ class Batch:
         return cls(
             tokens=torch.from_numpy(np.concatenate([t[:-1] for t in tokens])),
             cu_seqlens=offsets([len(t) - 1 for t in tokens]),
-            images=Images.pack([picture for e in examples for picture in e.pictures]),
+            images=Images.pack([image for e in examples for image in e.pictures]),
             targets=torch.from_numpy(np.concatenate([t[1:] for t in tokens])),
             weights=torch.from_numpy(np.concatenate(weights)),
             experts=join([e.experts for e in examples]),

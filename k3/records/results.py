@@ -125,7 +125,7 @@ class Mix:
 class Turn:
     role: str
     text: str
-    """With tool calls written out, and `[picture]` for a picture."""
+    """With tool calls written out, and `[picture]` for an image."""
     thinking: str = ""
 
 

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from k3.chat import Renderer
-from k3.chat.pictures import patchify
+from k3.chat.images import patchify
 from k3.config.tasks import Effort
 from k3.envs import InfrastructureError, Problem, Step, Task, Work
 from k3.envs.play import apply_rewards
@@ -115,7 +115,7 @@ class Episode:
             )
         segments[-1].messages += step.messages
         segments[-1].add_given(rendered.tokens)
-        segments[-1].pictures += map(patchify, rendered.pictures)
+        segments[-1].pictures += map(patchify, rendered.images)
 
     def credit(self, mark: float | None) -> None:
         """Adds the judge's part to the reward. None says that the judge failed."""

@@ -16,7 +16,7 @@ from k3.config.compute import Compute
 from k3.config.rl import JudgeConfig
 from k3.envs import InfrastructureError, Work
 from k3.infer.client import LanguageModel, open_language_model
-from k3.records.message import Message, Picture
+from k3.records.message import Image, Message
 
 Case = tuple[Work, ...]
 """Outputs for one task, in the order in which they are shown."""
@@ -30,6 +30,12 @@ class Judge(Protocol):
 def score(judge: Judge, works: Sequence[Work]) -> list[float | None]:
     """Each on its own, so that scores compare between models."""
     return [marks[0] if marks else None for marks in judge.marks([(work,) for work in works])]
+
+
+def score_one(judge: Judge, work: Work) -> float:
+    if (mark := score(judge, [work])[0]) is None:
+        raise InfrastructureError("the judge gave no verdict")
+    return mark
 
 
 TOP = 10
@@ -87,11 +93,11 @@ def _prompt(case: Case, names: str) -> tuple[list[Message], str]:
     # No output can hold its own hash, so a verdict that the judge merely quotes is never counted.
     label = "VERDICT-" + hashlib.sha256(text.encode(errors="replace")).hexdigest()[:12]
     scores = ", ".join(f'"{name}": [0, 0]' for name in names)
-    shown: list[str | Picture] = [
+    shown: list[str | Image] = [
         part
         for name, work in zip(names, case, strict=True)
-        for picture in work.pictures
-        for part in (f"\nAn image of output {name}:", picture)
+        for image in work.pictures
+        for part in (f"\nAn image of output {name}:", image)
     ]
     return [
         Message("system", _INSTRUCTIONS.format(top=TOP, label=label, scores=scores)),

@@ -15,7 +15,7 @@ from k3.config.rl import RolloutsConfig
 from k3.envs import InfrastructureError, Work
 from k3.errors import UserError
 from k3.records.batch import Segment, Trajectory
-from k3.records.message import Message, Picture, Tool, ToolCall
+from k3.records.message import Image, Message, Tool, ToolCall
 from k3.rl.episode import Assignment, Episode, RolloutScheduler
 from k3.rl.hosts import EnvHost
 from k3.seeds import derive
@@ -24,7 +24,7 @@ FORMAT_VERSION = 1
 
 # Reading builds these and nothing else, so a checkpoint cannot run code.
 _RECORDS: dict[str, Any] = {
-    cls.__name__: cls for cls in (Trajectory, Segment, Message, Picture, Tool, ToolCall, Work)
+    cls.__name__: cls for cls in (Trajectory, Segment, Message, Image, Tool, ToolCall, Work)
 }
 
 

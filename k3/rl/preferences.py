@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from k3.chat import Renderer
-from k3.chat.pictures import patchify
+from k3.chat.images import patchify
 from k3.config.rl import DPOConfig, PairsConfig
 from k3.data.read.conversations import Conversation, read_pairs
 from k3.data.shards import shuffled
@@ -105,7 +105,7 @@ def replies(chat: Renderer, record: Conversation, side: Sequence[Message]) -> Ex
         side, tools=record.tools, effort=effort, prompt=False, untrained=record.untrained
     )
     weights = np.array(rendered.mask[1:], np.float32)
-    return Example(rendered.tokens, weights, [patchify(image) for image in rendered.pictures])
+    return Example(rendered.tokens, weights, [patchify(image) for image in rendered.images])
 
 
 @dataclass(frozen=True)

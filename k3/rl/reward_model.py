@@ -16,7 +16,7 @@ from torch import Tensor
 
 from k3 import checkpoint
 from k3.chat import Renderer, load_renderer
-from k3.chat.pictures import patchify
+from k3.chat.images import patchify
 from k3.config.compute import Compute
 from k3.envs import Work
 from k3.errors import UserError
@@ -56,7 +56,7 @@ def to_score(chat: Renderer, messages: Sequence[Message], tools: Sequence[Tool] 
     rendered = chat.render(messages, tools=tools, thinking=False, prompt=False)
     weights = np.zeros(len(rendered.tokens), np.float32)
     weights[-1] = 1
-    images = [patchify(image) for image in rendered.pictures]
+    images = [patchify(image) for image in rendered.images]
     return Example([*rendered.tokens, chat.tokenizer.pad], weights, images)
 
 

@@ -92,7 +92,7 @@ def test_a_model_that_looks_fails_when_the_picture_is_withheld(recipe, endpoint,
     def picture(message):
         return message["content"][0]["image_url"]["url"]
 
-    known = {picture(message_to_openai(Message("user", (d.picture,)))): d.label for d in digits()}
+    known = {picture(message_to_openai(Message("user", (d.image,)))): d.label for d in digits()}
     url = endpoint(lambda request: str(known.get(picture(request["messages"][0]))))
     path = recipe(general={"envs": [{"name": "digits"}]})
     found, _ = evaluated("m", "--url", url, "--recipe", path, "--only=vision")

@@ -12,6 +12,7 @@ from k3.config.inputs import require_plug_ins
 from k3.config.optimizer import OptimizerConfig
 from k3.errors import UserError
 from k3.kernels.newton_schulz import orthogonalize
+from k3.model.balance import SignBalancer
 from k3.model.basic import positions, rotate, turns
 from k3.model.cache import Cache
 from k3.pipeline.graph import stages
@@ -19,7 +20,6 @@ from k3.pipeline.keys import KeyedStage
 from k3.pipeline.report.card import write_card
 from k3.records.batch import Batch, Example, micro_batches, offsets
 from k3.train import Learner
-from k3.train.balance import SignBalancer
 from k3.train.muon import Muon
 from k3.train.next_token import NextToken, WithBalanceLoss
 

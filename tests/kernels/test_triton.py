@@ -19,10 +19,10 @@ from k3.config.optimizer import OptimizerConfig
 from k3.errors import UserError
 from k3.kernels import dispatch, kda
 from k3.model import Quantization
+from k3.model.balance import QuantileBalancer
 from k3.model.device import prepare
 from k3.records.batch import Example
 from k3.train import Learner
-from k3.train.balance import QuantileBalancer
 from k3.train.next_token import NextToken
 
 pytest.importorskip("triton")

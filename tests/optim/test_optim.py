@@ -6,9 +6,9 @@ import torch
 from k3.config.model import MoEConfig
 from k3.config.optimizer import OptimizerConfig
 from k3.kernels.newton_schulz import orthogonalize
+from k3.model.balance import QuantileBalancer, qk_clip
 from k3.model.moe import BINS, Router
 from k3.records.batch import offsets
-from k3.train.balance import QuantileBalancer, qk_clip
 from k3.train.muon import Muon, learning_rate
 
 

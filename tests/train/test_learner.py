@@ -9,11 +9,11 @@ from k3.config.compute import Compute
 from k3.config.optimizer import OptimizerConfig
 from k3.errors import UserError
 from k3.model import Quantization
+from k3.model.balance import QuantileBalancer
 from k3.model.prefixes import SharedPrefixes
 from k3.records.batch import Batch, Example
 from k3.train import Auxiliary, Learner
 from k3.train.acceptance import Acceptance
-from k3.train.balance import QuantileBalancer
 from k3.train.next_token import NextToken
 from k3.train.passes import pack_by_prompt, run_passes
 

@@ -21,13 +21,13 @@ from k3.infer.builtin import BuiltinEngine
 from k3.infer.engine import Request, Sampling
 from k3.kernels.kda import DecayGate, kda_with_state
 from k3.model import K3, Quantization
+from k3.model.balance import QuantileBalancer
 from k3.model.device import autocast, prepare
 from k3.model.initialize import initialize
 from k3.model.size import measure as size_of
 from k3.model.size import peak_flops, product_rate
 from k3.records.batch import Example, offsets
 from k3.train import Learner
-from k3.train.balance import QuantileBalancer
 from k3.train.next_token import NextToken
 
 # The most memory that a piece of work adds, what C++ allocates included.

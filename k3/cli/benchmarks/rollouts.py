@@ -1,7 +1,7 @@
 """Partial rollouts against the synchronous loop, each training the same model on long tails.
 
 Both keep as many episodes in flight on Ray actors, and update on about half as many: the
-synchronous loop shares each round between two updates, and the partial one waits for half.
+synchronous loop shares each step's groups between two updates, and the partial one waits for half.
 They take turns until each has trained on as many tokens.
 """
 
@@ -117,22 +117,22 @@ def baseline_model(compute: Compute, steps: int) -> tuple[K3, ChatFormat]:
     return model, chat
 
 
-SFT_STEPS, ROUNDS, PROBLEMS, SAMPLES, POOL, HELD_OUT = 140, 8, 16, 4, 1024, 400
+SFT_STEPS, RL_STEPS, PROBLEMS, SAMPLES, POOL, HELD_OUT = 140, 8, 16, 4, 1024, 400
 OPTIMIZER = OptimizerConfig(lr=5e-4, momentum=0.5, final_lr=1, weight_decay=0)
 
 
 @dataclass
 class _Loop:
     driver: OnPolicy
-    rounds: int = 0
+    steps: int = 0
     seconds: float = 0.0
     tokens: float = 0.0
 
-    def round(self) -> None:
+    def step(self) -> None:
         started = time.perf_counter()
-        self.tokens += self.driver.step(self.rounds)["trained_tokens"]
+        self.tokens += self.driver.step(self.steps)["trained_tokens"]
         self.seconds += time.perf_counter() - started
-        self.rounds += 1
+        self.steps += 1
 
     @property
     def speed(self) -> float:
@@ -146,17 +146,19 @@ def measure(compute: Compute) -> Iterator[Ratio]:
     with open_hosts(compute.sandbox, ray) as first, open_hosts(compute.sandbox, ray) as second:
         synchronous = _loop(start, chat, compute, first, updates=2, finish=1.0)
         partial = _loop(start, chat, compute, second, updates=1, finish=0.5)
-        for _ in range(ROUNDS):
-            synchronous.round()
+        for _ in range(RL_STEPS):
+            synchronous.step()
             while partial.tokens < synchronous.tokens:
-                partial.round()
+                partial.step()
     speeds = f"{partial.speed:.0f} and {synchronous.speed:.0f} tokens a second"
     yield Ratio("partial rollouts: trained tokens", partial.speed / synchronous.speed, 1.5, speeds)
 
-    exam = [Assignment(TASK, problem, "max") for problem in TASK.distinct("test", HELD_OUT)]
+    held_out = [Assignment(TASK, problem, "max") for problem in TASK.distinct("test", HELD_OUT)]
 
     def rewards(model: CausalLM) -> NDArray[np.float64]:
-        return np.array([t.reward for t in Player(open_engine(model, compute), chat).play(exam, 0)])
+        return np.array(
+            [t.reward for t in Player(open_engine(model, compute), chat).play(held_out, 0)]
+        )
 
     learners = partial.driver.learner, synchronous.driver.learner
     before, ours, theirs = map(rewards, (start, *(learner.model for learner in learners)))
@@ -175,7 +177,7 @@ def _loop(
     pool = [Budgeted(problem) for problem in TASK.distinct("train", POOL)]
     policy = PolicyConfig(updates=updates)
     sampler = Rewards(TASK, "max", pool, None, PROBLEMS, SAMPLES, seed=0, policy=policy)
-    learner = Learner(copy.deepcopy(start), OPTIMIZER, 2 * ROUNDS, compute)
+    learner = Learner(copy.deepcopy(start), OPTIMIZER, 2 * RL_STEPS, compute)
     # These tools answer at once, and the synchronous loop should not wait for them.
     rollouts = RolloutsConfig(finish=finish, tool_passes=0)
     return _Loop(OnPolicy(learner, chat, hosts, sampler, rollouts))

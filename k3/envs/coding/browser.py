@@ -39,9 +39,9 @@ FLAGS = [
     "--no-sandbox",  # Its own needs namespaces, which the sandbox around it refuses.
 ]
 TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript"}
-# A picture from anywhere else, a data: address too, is refused, and that is an error in the log.
+# An image from anywhere else, a data: address too, is refused, and that is an error in the log.
 POLICY = "default-src 'self' 'unsafe-inline' 'unsafe-eval'"
-PICTURES = {"img", "canvas", "svg", "video", "iframe", "frame", "object", "embed"}
+IMAGE_TAGS = {"img", "canvas", "svg", "video", "iframe", "frame", "object", "embed"}
 
 LOADED = """() => new Promise(function poll(done) {
   document.readyState == "complete" ? setTimeout(done) : setTimeout(poll, 5, done);
@@ -165,7 +165,7 @@ class Tab:
         # The browser's own record, which holds closed shadow trees too.
         snapshot = self.ask("DOMSnapshot.captureSnapshot", computedStyles=[])
         names = (name for part in snapshot["documents"] for name in part["nodes"]["nodeName"])
-        used = PICTURES & {snapshot["strings"][name].lower() for name in names}
+        used = IMAGE_TAGS & {snapshot["strings"][name].lower() for name in names}
         self.faults += [f"the page has a <{name}>" for name in sorted(used)]
         return str(self.ask("Page.captureScreenshot", optimizeForSpeed=True)["data"])
 

@@ -10,12 +10,12 @@ from pathlib import Path
 from random import Random
 
 import numpy as np
-from PIL import Image
+import PIL.Image
 
 from k3.config.sandbox import SandboxConfig
 from k3.envs.coding.calls import Workspace, writing
 from k3.envs.env import Content, Step, Style, ToolResult, Work, tool
-from k3.records.message import Message, Picture
+from k3.records.message import Image, Message
 from k3.sandbox import Limits, SandboxError, open_sandbox
 
 # The parts of a page. Each is written three times: in words, in HTML, and as a Python model.
@@ -337,9 +337,9 @@ class Seen:
     """PNG in base 64: at the start, and after the first scenario."""
     texts: list[list[str | None]]
 
-    def picture(self, index: int = 0) -> Picture:
-        with Image.open(io.BytesIO(base64.b64decode(self.screenshots[index]))) as image:
-            return Picture(np.array(image.convert("RGB"))[None])
+    def screenshot(self, index: int = 0) -> Image:
+        with PIL.Image.open(io.BytesIO(base64.b64decode(self.screenshots[index]))) as image:
+            return Image(np.array(image.convert("RGB"))[None])
 
 
 def visit(config: SandboxConfig, files: PageFiles, scenarios: tuple[Scenario, ...]) -> Seen:
@@ -368,13 +368,14 @@ def reference(config: SandboxConfig, design: Design) -> Seen:
     return seen
 
 
-def similarity(picture: Picture, model: Picture) -> float:
-    """1 for equal pictures; 0 for one no nearer than the best plain colour. Pixels are pooled, so
+def similarity(image: Image, model: Image) -> float:
+    """1 for equal images; 0 for one no nearer than the best plain colour. Pixels are pooled, so
     that text a little out of place loses little."""
-    if picture.frames.shape != model.frames.shape:
+    if image.frames.shape != model.frames.shape:
         return 0.0
     ours, theirs = (
-        np.asarray(Image.fromarray(p.frames[0]).reduce(BLUR), np.float32) for p in (picture, model)
+        np.asarray(PIL.Image.fromarray(p.frames[0]).reduce(BLUR), np.float32)
+        for p in (image, model)
     )
     plain = np.abs(theirs - np.median(theirs, axis=(0, 1))).sum()
     return max(0.0, 1 - float(np.abs(ours - theirs).sum() / plain))
@@ -387,11 +388,13 @@ def score(seen: Seen, model: Seen, design: Design) -> float:
         return 0.0
     expected = [list(dict(scenario.expected).values()) for scenario in design.scenarios]
     passed = np.mean([found == texts for found, texts in zip(seen.texts, expected, strict=True)])
-    looks = np.mean([similarity(seen.picture(index), model.picture(index)) for index in (0, 1)])
+    looks = np.mean(
+        [similarity(seen.screenshot(index), model.screenshot(index)) for index in (0, 1)]
+    )
     return float(passed * (1 - LOOKS * (1 - looks)))
 
 
-# Build a page from a picture and a brief. A browser checks what it does and how it looks.
+# Build a page from an image and a brief. A browser checks what it does and how it looks.
 
 JUDGED = 0.2
 """The judge's share of the reward, where there is a judge."""
@@ -425,14 +428,16 @@ class WebPage(Workspace):
 
     def prompt(self, problem: Content) -> list[Message]:
         design = self._design(problem)
-        return [Message("user", (reference(self.sandbox_config, design).picture(), design.brief))]
+        return [
+            Message("user", (reference(self.sandbox_config, design).screenshot(), design.brief))
+        ]
 
     @tool
     def preview(self) -> ToolResult:
         """Opens index.html, and returns a screenshot and any errors."""
         seen = visit(self.sandbox_config, self._pages(), ())
         log = "\n".join(f"error: {fault}" for fault in seen.faults) or "no errors"
-        return (seen.picture(), log) if seen.screenshots else log
+        return (seen.screenshot(), log) if seen.screenshots else log
 
     def finish(self, reply: Message) -> Step:
         design, pages = self._design(self.state), self._pages()
@@ -443,7 +448,7 @@ class WebPage(Workspace):
         code = "\n\n".join(f"{path}:\n{text}" for path, text in pages)[:JUDGED_CHARACTERS]
         # The judge's share shrinks with the verifier's score, so that it cannot rescue a bad page.
         share = JUDGED * earned
-        work = Work(design.brief, code, CRITERIA, (seen.picture(),), share)
+        work = Work(design.brief, code, CRITERIA, (seen.screenshot(),), share)
         return Step(reward=earned * (1 - share), judged=work)
 
     def demonstrate(self, problem: Content, style: Style) -> list[Message]:

@@ -139,8 +139,8 @@ class TokenSplit:
     def of(cls, load: Workload, compute: Compute) -> Self:
         """A sequence is never cut, so a long one makes a micro-batch of its own."""
         parallel, longest = compute.parallel, min(load.longest, load.tokens)
-        lane = max(longest, -(-load.tokens // (parallel.data * parallel.expert)))
-        batches = -(-lane // max(longest, compute.micro_batch_tokens))
+        per_rank = max(longest, -(-load.tokens // (parallel.data * parallel.expert)))
+        batches = -(-per_rank // max(longest, compute.micro_batch_tokens))
         # A pipeline gets a micro-batch for each of its ranks, if there are sequences enough.
-        batches = max(batches, min(parallel.pipeline, lane // longest))
-        return cls(batches, -(-max(longest, lane // batches) // parallel.context))
+        batches = max(batches, min(parallel.pipeline, per_rank // longest))
+        return cls(batches, -(-max(longest, per_rank // batches) // parallel.context))

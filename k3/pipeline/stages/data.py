@@ -57,6 +57,6 @@ def run(job: Job, config: CorpusConfig) -> Metrics:
 def _made(config: CorpusConfig, seed: int) -> Iterator[tuple[bytes, str]]:
     for digit in digits() if config.pictures else ():
         if split_of(digit.content) == "train":
-            yield png_bytes(digit.picture), f"The picture shows the digit {digit.label}"
+            yield png_bytes(digit.image), f"The picture shows the digit {digit.label}"
     for number in range(config.drawings):
         yield captioned_drawing(Random(derive(seed, "drawing", number)))

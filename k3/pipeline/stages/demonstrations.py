@@ -6,7 +6,7 @@ from random import Random
 import numpy as np
 
 from k3.chat import Renderer
-from k3.chat.pictures import patchify
+from k3.chat.images import patchify
 from k3.config.sandbox import SandboxConfig
 from k3.config.tasks import EFFORTS, Effort
 from k3.envs import Problem
@@ -28,7 +28,7 @@ def demonstrations(
             continue
         rendered = chat.render(shown.messages, tools=shown.tools, effort=shown.effort, prompt=False)
         weights = np.array(rendered.mask[1:], np.float32)
-        examples.append(Example(rendered.tokens, weights, [patchify(p) for p in rendered.pictures]))
+        examples.append(Example(rendered.tokens, weights, [patchify(p) for p in rendered.images]))
     return examples
 
 
@@ -42,5 +42,5 @@ def specimens(
         env, messages = problem.start(sandbox)
         with env:
             rendered = chat.render(messages, tools=env.tools)
-        examples.append(Example(rendered.tokens, pictures=[patchify(p) for p in rendered.pictures]))
+        examples.append(Example(rendered.tokens, pictures=[patchify(p) for p in rendered.images]))
     return examples

@@ -4,11 +4,12 @@ from functools import partial
 from pathlib import Path
 
 from k3.chat import ChatFormat
-from k3.chat.pictures import patchify, read_picture
+from k3.chat.images import patchify, read_image
 from k3.config.inputs import resolve
 from k3.config.supervised import PretrainSettings
 from k3.data.mix import DataMixture, WindowReader
 from k3.data.shards import CAPTIONS, IMAGES, TokenShard, shuffled
+from k3.model.balance import QuantileBalancer, SignBalancer
 from k3.pipeline.graph import PhaseSettings
 from k3.pipeline.job import Job, Metrics
 from k3.pipeline.stages.training import (
@@ -22,7 +23,6 @@ from k3.pipeline.stages.training import (
 )
 from k3.records.batch import Example
 from k3.train import Learner, Objective
-from k3.train.balance import QuantileBalancer, SignBalancer
 from k3.train.next_token import NextToken, WithBalanceLoss
 
 DRILL_CONTEXT = 128
@@ -48,7 +48,7 @@ def run(job: Job, settings: PhaseSettings) -> Metrics:
         mix.append(
             (partial(TokenShard(pack, "drills").windows, short), phase.drill_tokens // short)
         )
-    pictures = TokenShard(pack, IMAGES)
+    images = TokenShard(pack, IMAGES)
     captions = TokenShard(pack, CAPTIONS) if config.batch_pictures else None
     dev = TokenShard(pack, "dev").windows(
         context, 0, max(1, config.validation_tokens // context), 0
@@ -63,8 +63,8 @@ def run(job: Job, settings: PhaseSettings) -> Metrics:
         if captions:
             count = config.batch_pictures
             for i in shuffled(len(captions), index * count, count, job.seed):
-                picture = read_picture(pictures.document(i).tobytes())
-                examples.append(Example(captions.document(i), pictures=[patchify(picture)]))
+                image = read_image(images.document(i).tobytes())
+                examples.append(Example(captions.document(i), pictures=[patchify(image)]))
         return learner.step(objective, examples)
 
     def save(folder: Path) -> None:

@@ -12,7 +12,7 @@ from random import Random
 from statistics import fmean, median
 
 from k3.chat import Renderer
-from k3.chat.pictures import patchify
+from k3.chat.images import patchify
 from k3.config.inputs import resolve
 from k3.config.sandbox import SandboxConfig
 from k3.config.supervised import SFTConfig
