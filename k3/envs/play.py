@@ -147,9 +147,9 @@ def apply_rewards(
 
 def final_reward(end: Step, judge: WorkScorer | None) -> float:
     """The verifier's part, and the judge's if there is one."""
-    return (
-        end.reward + end.judged.share * judge(end.judged) if end.judged and judge else end.unjudged
-    )
+    if end.judged and judge:
+        return end.reward + end.judged.share * judge(end.judged)
+    return end.unjudged
 
 
 def script(turns: Sequence[Message]) -> Policy:

@@ -117,7 +117,7 @@ def _stage_lines(summary: RunSummary, results: Results) -> Iterator[StageLine]:
 
 
 def _is_detail(summary: RunSummary, results: Results, stage: str) -> bool:
-    """A control stands beside the stage that it is for, and a specialist for brief replies only in the report."""
+    """A control stands beside its stage, and a specialist for brief replies only in the report."""
     domain, _, effort = stage.rpartition("-")
     higher = {"low": ("high", "max"), "high": ("max",)}.get(effort, ())
     is_control = any(gain.control and gain.over == stage for gain in results.gains)
