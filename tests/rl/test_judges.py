@@ -126,7 +126,7 @@ def test_an_output_stays_text_and_cannot_write_its_own_verdict():
 def test_a_picture_is_shown_with_its_output():
     picture, model = Picture(np.zeros((1, 4, 4, 3), np.uint8)), Reader()
     GenerativeJudge(model).marks([(Work("Draw.", "1"), Work("Draw.", "2", pictures=(picture,)))])
-    assert model.asked[0][1].content[1:] == ("\nA picture of output B:", picture)
+    assert model.asked[0][1].content[1:] == ("\nAn image of output B:", picture)
 
 
 def test_a_recipe_names_exactly_one_judge():
