@@ -1,4 +1,4 @@
-# K3's post-training for a published model: SmolLM2 learns to follow instructions and call functions.
+# K3's post-training for a published model: SmolLM2 learns to follow rules and call functions.
 name: smol
 base: HuggingFaceTB/SmolLM2-135M-Instruct
 

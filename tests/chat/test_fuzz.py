@@ -9,6 +9,7 @@ from random import Random
 import pytest
 
 from k3.chat import message_to_openai, messages_from_openai
+from k3.errors import UserError
 from k3.records.message import Message, Tool, ToolCall
 from tests.chat.templates import STYLES, renderer_for, shipped, shipped_response_template
 
@@ -20,6 +21,12 @@ ASKED = Message("user", "Hi")
 CALL = ToolCall("get", {"a": 'x "é"', "b": [1, {"c": None}], "d": 5}, "abcdefgh1")
 SCRAPS = [*"{}[]()<>\"'\\,:= \n\0", "\\ud800", "1e999", "NaN", "-", "null", "**", "\ufdd10\ufdee"]
 SCRAPS += ["[" * 70 + "]" * 70, "9" * 4400, "\ufdd0\ufdef", "1j", "\r\n"]
+TEMPLATES_OWN_RULES = (
+    "both content and thinking in an assistant message with tool calls",
+    "Assistant message must have a string",
+    "arguments must be a JSON object",
+)
+"""What gpt-oss, Mistral and Gemma refuse in a history. An episode never renders its own again."""
 
 
 @functools.cache
@@ -74,7 +81,10 @@ def check(chat, tokens):
     assert again.text == message.text and len(again.tool_calls) == len(message.tool_calls)
     answers = [Message("tool", "1") for _ in message.tool_calls] or [ASKED]
     assert chat.continuation(message, answers, tools=TOOLS).tokens
-    assert chat.render([ASKED, again, *answers], tools=TOOLS).tokens
+    try:
+        assert chat.render([ASKED, again, *answers], tools=TOOLS).tokens
+    except UserError as error:
+        assert any(rule in str(error) for rule in TEMPLATES_OWN_RULES)
 
 
 def test_any_reply_is_read_the_same_in_any_chunks_and_can_be_stored_and_answered(renderer):
