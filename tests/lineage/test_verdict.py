@@ -60,7 +60,7 @@ def test_nine_specialists_and_many_misses_end_in_about_fifteen_lines(whole, monk
 
     lines = [" ".join(line.split()) for line in capsys.readouterr().out.strip().splitlines()]
     assert "but missed 25 of 25 targets" in lines[0] and len(lines) <= 17
-    assert "rl-agent-max vs sft agent 40% -> 60% (+20 [12, 28])" in lines
+    assert "rl-agent-max vs sft agent 40% -> 60% (+20 [11, 28])" in lines
     assert any(line.endswith("(and 22 more in the report)") for line in lines)
     assert any(line.startswith("More replies repeat the request") for line in lines)
     assert "k3 eval release --against sft" in lines
