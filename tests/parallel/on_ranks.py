@@ -44,6 +44,9 @@ SHAPE = ModelConfig(
 # The threshold is low enough for QK-clip to act. With the usual epsilon, AdamW would turn an error
 # of 1e-9 in a gradient that happens to be near zero into a tenth of a step.
 OPTIMIZER = OptimizerConfig(lr=3e-3, qk_clip=0.5, epsilon=1e-6)
+# Advantages of both signs cancel, so more of RL's gradients are near zero: at the epsilon above,
+# another micro-batch size alone moves an embedding by 1.5e-5 in one process.
+RL_OPTIMIZER = OPTIMIZER.model_copy(update={"epsilon": 1e-5})
 TIMINGS = {"tokens_per_second", "mfu", "peak_share", "peak_memory"}
 TIMINGS |= {"sampling_seconds", "grading_seconds", "training_seconds"}
 LENGTHS = ((47, 3, 25, 2, 31, 12, 9), (4, 3), (2,), (26, 26, 19))
@@ -146,7 +149,8 @@ class Training:
         else:
             model = loading.stored(parent, site, 0, qat=self.qat, lora=self.lora)
         balancer = QuantileBalancer() if self.kind == "pretrain" else None
-        learner = Learner(model, OPTIMIZER, 30, site, balancer)
+        optimizer = RL_OPTIMIZER if self.kind == "rl" else OPTIMIZER
+        learner = Learner(model, optimizer, 30, site, balancer)
         learner.pinned = Pinned(parent) if balancer and site.precision == "fp32" else None
         return learner
 
