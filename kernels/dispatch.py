@@ -35,7 +35,8 @@ def _choose(on_cpu: bool) -> str:
     for module in ("triton", "fla") if wish == "fla" else ("triton",):
         if not importlib.util.find_spec(module):
             raise UserError(f"{module} is missing: install k3[gpu], or set compute.kernels: torch")
-    return "triton+fla" if wish == "fla" else "triton"
+    # fla-core's KDA is tuned on GPUs, and ours has never been timed on one.
+    return "triton+fla" if wish != "triton" and importlib.util.find_spec("fla") else "triton"
 
 
 def _on(cpu: bool) -> str:

@@ -14,6 +14,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from k3.kernels.transfer import upload
+
 # Triton is about to stop fusing multiplications with additions unless it is asked to.
 os.environ.setdefault("TRITON_DEFAULT_FP_FUSION", "1")
 
@@ -30,12 +32,23 @@ class Tiles(NamedTuple):
 
 
 def tiles_of(cu_seqlens: Tensor, size: int, device: torch.device) -> Tiles:
-    return _tiles(cu_seqlens.long().numpy().tobytes(), size, device)
+    bounds = cu_seqlens.long().numpy()
+    if (bounds[1:] - bounds[:-1] == 1).all():
+        return _single_tokens(len(bounds) - 1, device)
+    return _tiles(bounds.tobytes(), size, device)
 
 
 def on_device(indices: Tensor, device: torch.device) -> Tensor:
-    """All layers of a pass ask for the same few, and each copy would make the host wait."""
+    """All layers of a pass ask for the same few, which are copied once."""
     return _copied(indices.long().numpy().tobytes(), device) if indices.is_cpu else indices
+
+
+@functools.cache
+def _single_tokens(count: int, device: torch.device) -> Tiles:
+    """A decoding step's. They are never freed, since a CUDA graph may hold their address."""
+    with torch.inference_mode(False):
+        steps = torch.arange(count + 1, device=device)
+        return Tiles(count, steps, steps[:-1], steps)
 
 
 @functools.lru_cache(maxsize=64)
@@ -50,7 +63,7 @@ def _tiles(packed: bytes, size: int, device: torch.device) -> Tiles:
 @functools.lru_cache(maxsize=256)
 def _copied(packed: bytes, device: torch.device) -> Tensor:
     with torch.inference_mode(False):  # Training may find it here, and save it for backward.
-        return torch.tensor(np.frombuffer(packed, np.int64), device=device)
+        return upload(torch.from_numpy(np.frombuffer(packed, np.int64).copy()), device)
 
 
 def activation_dtype(x: Tensor) -> torch.dtype:

@@ -209,7 +209,7 @@ class Compute(Section):
     precision: Precision = "fp32"
     """`bf16` multiplies in bf16 and keeps fp32 master weights."""
     kernels: Kernels = "auto"
-    """`auto` is C++ on a CPU and Triton on a GPU; `fla` swaps in `fla-core`'s KDA on a GPU."""
+    """`auto` is C++ on a CPU; on a GPU it is Triton, with `fla-core`'s KDA if that is installed."""
     threads: PositiveInt | None = None
     """CPU threads; null takes PyTorch's choice."""
     micro_batch_tokens: PositiveInt = 8192

@@ -25,6 +25,8 @@ def prepare(compute: Compute) -> torch.device:
             f"the site's compute.device is {compute.device}, "
             f"and PyTorch finds {torch.cuda.device_count()} CUDA devices"
         )
+    if device.type == "cuda" and device.index is not None:
+        torch.cuda.set_device(device)  # Triton launches on the current one.
     select(compute.kernels)
     if device.type == "cpu" and compute.precision == "bf16" and not bf16_unit():
         warnings.warn("this processor has no bf16 products, so k3 computes in fp32", stacklevel=1)

@@ -7,6 +7,7 @@ from k3.kernels.dispatch import use_fla, use_native, use_triton
 from k3.kernels.kda import cpu
 from k3.kernels.kda.gate import DecayGate
 from k3.kernels.kda.tiled import TILE, tiled
+from k3.kernels.transfer import upload
 
 __all__ = ["DecayGate", "kda", "kda_with_state"]
 
@@ -35,9 +36,10 @@ def kda(
         from k3.kernels.kda import gpu_decode
 
         return gpu_decode.decode(*inputs, carry)
-    o, end = kda_with_state(*inputs, carry.buffer[carry.rows])
+    rows = upload(carry.rows, q.device)
+    o, end = kda_with_state(*inputs, carry.buffer[rows])
     if carry.update:
-        carry.buffer[carry.rows] = end
+        carry.buffer[rows] = end
     return o
 
 

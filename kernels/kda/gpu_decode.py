@@ -13,7 +13,7 @@ from k3.kernels.carry import Carry
 from k3.kernels.kda.gate import DecayGate
 from k3.kernels.kda.gpu_state import read_state, write_state
 from k3.kernels.kda.gpu_tile import gate_input, unit
-from k3.kernels.launch import on_device, padded, program
+from k3.kernels.launch import on_device, padded, program, tiles_of
 
 COLUMNS = 32
 
@@ -60,7 +60,7 @@ def decode(
     o = torch.empty_like(v, memory_format=torch.contiguous_format)
     _decode[len(carry.rows), heads, triton.cdiv(dv, COLUMNS)](
         *(x.contiguous() for x in inputs), carry.buffer,
-        on_device(carry.rows, q.device), on_device(cu_seqlens, q.device), o,
+        on_device(carry.rows, q.device), tiles_of(cu_seqlens, 1, q.device).cu_seqlens, o,
         carry.update, gate.bound, heads, dk, dv, padded(dk), COLUMNS,
     )  # fmt: skip
     return o

@@ -1,9 +1,10 @@
-"""`fla-core`'s chunked KDA, for a site that selects it. It runs on a GPU only."""
+"""`fla-core`'s chunked KDA, which runs on a GPU only."""
 
 from fla.ops.kda import chunk_kda
 from torch import Tensor
 
 from k3.kernels.kda.gate import DecayGate
+from k3.kernels.transfer import upload
 
 
 def kda_with_state(
@@ -26,7 +27,7 @@ def kda_with_state(
         use_qk_l2norm_in_kernel=True,
         initial_state=start,
         output_final_state=True,
-        cu_seqlens=cu_seqlens.to(q.device),
+        cu_seqlens=upload(cu_seqlens, q.device),
         cu_seqlens_cpu=cu_seqlens,
     )
     return o[0], end

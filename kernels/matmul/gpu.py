@@ -11,21 +11,37 @@ from k3.kernels.launch import activation_dtype, padded, product, program, read, 
 from k3.kernels.native import run
 
 
+def most_tiles(rows: int, groups: int, size: int) -> int:
+    """That the groups' rows can make, however they are shared out."""
+    return rows // size + min(rows, groups)
+
+
+@triton.jit
+def group_tile(
+    tile: tl.tensor, offsets: tl.tensor, GROUPS: tl.constexpr, ROWS: tl.constexpr
+) -> tuple[tl.tensor, ...]:
+    """A tile's group, its first row, and the group's end. A spare tile starts past that end."""
+    groups = tl.arange(0, triton.next_power_of_2(GROUPS))
+    starts = tl.load(offsets + groups, groups < GROUPS, other=0)
+    loads = tl.load(offsets + groups + 1, groups < GROUPS, other=0) - starts
+    tiles = tl.cdiv(loads.to(tl.int32), ROWS)
+    before = (tl.cumsum(tiles, 0) <= tile) & (groups < GROUPS - 1)
+    group, skipped = tl.sum(before.to(tl.int64)), tl.sum(tl.where(before, tiles, 0))
+    return group, tl.load(offsets + group) + (tile - skipped) * ROWS, tl.load(offsets + group + 1)
+
+
 @triton.jit
 def _product(
-    a: tl.tensor, weight: tl.tensor, c: tl.tensor,
-    offsets: tl.tensor, owners: tl.tensor, ends: tl.tensor, groups: tl.int64,
-    N: tl.constexpr, K: tl.constexpr, TRANSPOSED: tl.constexpr,
+    a: tl.tensor, weight: tl.tensor, c: tl.tensor, offsets: tl.tensor,
+    GROUPS: tl.constexpr, N: tl.constexpr, K: tl.constexpr, TRANSPOSED: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
 ) -> None:  # fmt: skip
     """c[rows, N] = a[rows, K] weight[group], which is [K, N], or if TRANSPOSED [N, K]."""
     tile, across = program(0) // tl.cdiv(N, COLUMNS), program(0) % tl.cdiv(N, COLUMNS)
-    group = tl.load(owners + tile)
-    if group == groups:
+    group, start, end = group_tile(tile, offsets, GROUPS, ROWS)
+    if start >= end:
         return
-    start, end = tl.load(offsets + group), tl.load(offsets + group + 1)
-    first_tile = tl.load(ends + group) - tl.cdiv(end - start, ROWS)
-    rows = start + (tile - first_tile) * ROWS + tl.arange(0, ROWS)
+    rows = start + tl.arange(0, ROWS)
     columns = across * COLUMNS + tl.arange(0, COLUMNS)
     weight += group * N * K
     total = tl.zeros([ROWS, COLUMNS], tl.float32)
@@ -66,12 +82,9 @@ def _blocks(rows: int, columns: int, dtype: torch.dtype) -> dict[str, int]:
 def _grouped(a: Tensor, weight: Tensor, offsets: Tensor, *, transposed: bool) -> Tensor:
     (rows, k), groups, n = a.shape, len(weight), weight.shape[1 if transposed else 2]
     blocks = _blocks(2 * rows // groups, n, a.dtype)
-    ends = ((offsets.diff() + blocks["ROWS"] - 1) // blocks["ROWS"]).cumsum(0)
-    most = rows // blocks["ROWS"] + min(rows, groups)
-    owners = torch.searchsorted(ends, torch.arange(most, device=a.device), right=True)
     c = a.new_empty(rows, n)
-    _product[most * triton.cdiv(n, blocks["COLUMNS"]),](
-        a, weight, c, offsets, owners, ends, groups, n, k, transposed, **blocks
+    _product[most_tiles(rows, groups, blocks["ROWS"]) * triton.cdiv(n, blocks["COLUMNS"]),](
+        a, weight, c, offsets, groups, n, k, transposed, **blocks
     )
     return c
 

@@ -7,7 +7,7 @@ batch, and two close distributions that share the noise mostly draw the same tok
 import torch
 from torch import Tensor
 
-from k3.kernels.dispatch import use_native
+from k3.kernels.dispatch import use_native, use_triton
 from k3.kernels.native import call, dense
 from k3.kernels.sample import reference
 
@@ -24,10 +24,16 @@ def sample_cpu(
 def sample(
     logits: Tensor, temperatures: Tensor, floors: Tensor, seeds: Tensor, positions: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """logits: [rows, vocabulary]; the rest are [rows], on the CPU, in fp32 or int64.
+    """logits: [rows, vocabulary]; the rest are [rows], in fp32 or int64, and may be on the CPU.
 
     No logit below its floor is drawn, and a temperature of 0 is greedy. Returns the tokens, their
     log-probabilities and the entropies; those two ignore the floor, and when greedy are at 1.
     """
-    operation = sample_cpu if use_native(logits) else reference.sample
-    return operation(logits, temperatures, floors, seeds, positions)
+    arguments = (logits, temperatures, floors, seeds, positions)
+    if use_native(logits):
+        return sample_cpu(*arguments)
+    if use_triton(logits):
+        from k3.kernels.sample import gpu
+
+        return gpu.sample(*arguments)
+    return reference.sample(*arguments)

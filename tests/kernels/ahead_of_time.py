@@ -25,9 +25,11 @@ from k3.kernels.kda import gpu as kda
 from k3.kernels.matmul import gpu as matmul
 from k3.kernels.mx import gpu as mx
 from k3.kernels.mx.reference import E2M1, E4M3
+from k3.kernels.packed import gpu as packed
 from k3.kernels.pairs import gpu as pairs
 from k3.kernels.rms_norm import gpu as rms_norm
 from k3.kernels.route import gpu as route
+from k3.kernels.sample import gpu as sample
 from k3.kernels.short_conv import gpu as short_conv
 from k3.kernels.situ_glu import gpu as situ_glu
 
@@ -87,12 +89,17 @@ def launch_all():
     pairs.spread(half(t, e.latent), slots, weights, y, weights)
     pairs.gather(y, slots, weights)
     stack = full(e.experts, e.hidden, e.latent)
-    train(matmul.grouped_linear(y, stack, full(e.experts + 1, dtype=torch.int64)))
+    offsets = full(e.experts + 1, dtype=torch.int64)
+    train(matmul.grouped_linear(y, stack, offsets))
+    codes, scales = (full(e.experts, e.hidden, e.latent // n, dtype=torch.uint8) for n in (2, 32))
+    for inputs in (y, y[: e.chosen]):
+        packed.packed_linear(inputs, codes, scales, offsets)
     train(situ_glu.situ_glu(hidden, hidden, *c.situ))
     mx.round_mx(stack, E2M1)
     mx.round_mx(y, E4M3)
 
     logits = half(t, c.vocab_size)
+    sample.sample(full(64, c.vocab_size), full(64), full(64), rows, rows)
     for dlogits in (None, logits):
         head.log_probs(logits, full(t, dtype=torch.int64), 0.5, full(t), full(t), dlogits)
         head.log_acceptance(logits, logits, 1.0, full(t, 4), full(t), dlogits)

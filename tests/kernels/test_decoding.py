@@ -47,10 +47,25 @@ def test_both_implementations_draw_the_same_tokens(size, temperature):
     assert temperature or torch.equal(got[0], logits.argmax(1))
 
 
-@pytest.mark.parametrize("loads", [(3, 0, 1, 20), (0, 0, 0, 0)])
-def test_the_packed_product_equals_the_unpacked_one(kernels, loads):
+@pytest.mark.parametrize("size", [1, 70, 5000])
+def test_every_implementation_draws_the_references_tokens_under_each_rows_settings(device, size):
+    """The largest size spans three of the Triton kernel's blocks, and a grammar bans the first."""
+    generator = torch.Generator().manual_seed(size)
+    logits = torch.randn(12, size, generator=generator) * 4
+    logits[::5, : size // 2] = -torch.inf
+    logits[0, size // 2 :] = 1
+    temperatures = torch.tensor([0, 1e-5, 0.7, 1, 1, 50]).repeat(2)
+    floors = logits.topk(min(3, size)).values[:, -1].masked_fill(torch.arange(12) < 6, -torch.inf)
+    seeds = torch.randint(2**63 - 1, (12,), generator=generator)
+    settings = (temperatures, floors, seeds, torch.arange(12) * 9973)
+    got = tuple(x.cpu() for x in sample(logits.to(device), *settings))
+    torch.testing.assert_close(got, reference.sample(logits, *settings), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("loads", [(3, 0, 1, 40, 0), (0, 0, 0, 0, 1), (0, 0, 0, 0, 0)])
+def test_the_packed_product_equals_the_unpacked_one(device, loads):
     generator = torch.Generator().manual_seed(0)
-    weights = torch.randn(4, 70, 160, generator=generator) * torch.logspace(-3, 1, 160)
+    weights = torch.randn(5, 70, 160, generator=generator) * torch.logspace(-3, 1, 160)
     weights[:, :, :32] = 0
     codes, scales = pack_mxfp4(weights)
     x, offsets = (
@@ -58,9 +73,16 @@ def test_the_packed_product_equals_the_unpacked_one(kernels, loads):
         torch.tensor([0, *loads]).cumsum(0),
     )
     expected = dense.grouped_linear(x, unpack_mxfp4(codes, scales), offsets)
-    torch.testing.assert_close(
-        packed_linear(x, codes, scales, offsets), expected, atol=1e-4, rtol=1e-5
-    )
+    got = packed_linear(*(t.to(device) for t in (x, codes, scales, offsets)))
+    torch.testing.assert_close(got.cpu(), expected, atol=1e-4, rtol=1e-5)
+
+
+def test_the_packed_product_decodes_every_byte_exactly_and_keeps_a_nan(device):
+    codes = torch.arange(256, dtype=torch.uint8).view(1, 16, 16)
+    scales = torch.tensor([*range(30, 240, 14), 255], dtype=torch.uint8).view(1, 16, 1)
+    inputs = (torch.eye(32), codes, scales, torch.tensor([0, 32]))
+    got, expected = packed_linear(*(t.to(device) for t in inputs)), unpack_mxfp4(codes, scales)
+    torch.testing.assert_close(got.T.cpu(), expected[0], atol=0, rtol=0, equal_nan=True)
 
 
 @pytest.mark.parametrize("shape", [(1, 1, 1), (3, 70, 130), (200, 1030, 300)])

@@ -93,7 +93,7 @@ def test_fla_agrees_with_our_kernel_in_bf16():
 
 
 @pytest.mark.filterwarnings("ignore:Triton is not supported")
-def test_a_site_that_selects_fla_hands_it_the_arguments_that_it_expects(monkeypatch):
+def test_a_gpu_site_hands_fla_the_arguments_that_it_expects(monkeypatch):
     """Behind fla-core's own checks, its reference stands in for its GPU kernel."""
     from fla.ops.kda import chunk
     from fla.ops.kda.gate import naive_kda_lowerbound_gate
@@ -118,7 +118,7 @@ def test_a_site_that_selects_fla_hands_it_the_arguments_that_it_expects(monkeypa
     monkeypatch.delenv("K3_KERNELS", raising=False)
     monkeypatch.setattr(dispatch, "_site", "auto")
     monkeypatch.setattr(dispatch, "_chosen", {})
-    prepare(Compute(kernels="fla"))
+    prepare(Compute())
     assert dispatch.describe("cuda") == "triton+fla"
     for choice in ("use_native", "use_fla"):
         on_gpu = getattr(dispatch, choice)(SimpleNamespace(is_cpu=False, is_cuda=True))
@@ -126,6 +126,18 @@ def test_a_site_that_selects_fla_hands_it_the_arguments_that_it_expects(monkeypa
     monkeypatch.setattr(chunk.ChunkKDAFunction, "apply", reference)
     torch.testing.assert_close(kda.kda_with_state(*inputs, start), expected)
     assert calls == [[0, 9]]
+
+
+@pytest.mark.parametrize(
+    ("kernels", "installed", "chosen"),
+    [("auto", True, "triton+fla"), ("auto", False, "triton"), ("triton", True, "triton")],
+)
+def test_a_gpu_takes_flas_kda_where_it_is_installed(monkeypatch, kernels, installed, chosen):
+    monkeypatch.setenv("K3_KERNELS", kernels)
+    monkeypatch.setattr(dispatch, "_chosen", {})
+    if not installed:
+        monkeypatch.setitem(sys.modules, "fla", None)
+    assert dispatch.describe("cuda") == chosen
 
 
 @pytest.mark.parametrize(

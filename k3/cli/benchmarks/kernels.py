@@ -66,8 +66,8 @@ Work = Callable[[], object]
 
 def measure(compute: Compute) -> Iterator[Ratio]:
     # A site that trains with fla-core's KDA still wants to know how ours compares.
-    if compute.kernels == "fla":
-        compute = compute.model_copy(update={"kernels": "auto"})
+    if compute.device != "cpu" and compute.kernels != "torch":
+        compute = compute.model_copy(update={"kernels": "triton"})
     prepare(compute)
     torch.manual_seed(0)
     for scale in baselines.scales():
