@@ -153,10 +153,10 @@ class ServeConfig(Section):
     """The largest request, pictures included."""
     image_tokens: PositiveInt = 1024
     """A larger image is scaled down to so many tokens of 28 x 28 pixels, over all its frames."""
-    prefill_tokens: PositiveInt = 256
-    """Tokens of prompts that one pass reads."""
-    long_prefill_tokens: PositiveInt = 16
-    """Of those, the tokens of prompts beyond the first class, while a shorter request runs."""
+    prefill_tokens: PositiveInt | None = None
+    """Tokens of prompts that one pass reads; null is 256 on a CPU, and 64 for each SM of a GPU."""
+    long_prefill_tokens: PositiveInt | None = None
+    """Those beyond the first class, while a shorter request runs; null is 16, or 4 for each SM."""
     draft_tokens: NonNegativeInt = 7
     """The most tokens that the draft guesses for a pass."""
     draft_sequences: PositiveInt = 4
@@ -178,16 +178,23 @@ class EngineConfig(Section):
     """Tokens that running requests may claim together: their prompts and `max_tokens`."""
     kv_cache_mb: PositiveFloat | None = None
     """Also limits them, for a published model; null is 2 GiB on a CPU and a quarter of a GPU."""
-    prefix_cache_mb: NonNegativeFloat = 256
-    """The built-in engine's prefix cache, on the device; 0 turns it off."""
+    prefix_cache_mb: NonNegativeFloat | None = None
+    """The built-in engine's prefix cache; null is 256 on a CPU and an eighth of a GPU, 0 is off."""
     host_pool_mb: NonNegativeFloat = 256
     """Host memory for what that cache evicts."""
     block_tokens: PositiveInt = 512
     """Tokens in one of its blocks."""
+    cuda_graphs: bool = True
+    """On a GPU, the built-in engine replays K3's decoding pass as a CUDA graph."""
     vllm: VLLMConfig = VLLMConfig()
     """Read only when `name` is `vllm`."""
     serve: ServeConfig = ServeConfig()
     """Limits and pacing of `k3 serve`."""
+
+    def prefix_cache_bytes(self, gpu_memory: int | None) -> float:
+        if self.prefix_cache_mb is not None:
+            return self.prefix_cache_mb * 2**20
+        return 2**28 if gpu_memory is None else gpu_memory // 8
 
 
 Precision = Literal["fp32", "bf16"]

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from k3.config.compute import Compute
 from k3.infer.engine import Completion, Engine, Finish, Request, Sampling, require_idle
+from k3.infer.graphs import DecodeGraphs, capturable
 from k3.infer.sampler import Sampler, Written
 from k3.infer.scheduler import Chain, Limits, OpenRequest, Prompt, Scheduler
 from k3.infer.speculate import Pace, Speculator
@@ -70,6 +71,8 @@ class BuiltinEngine(Engine):
         self._frozen: ExitStack | None = None
         self._limits = Limits.of(model)
         self._target = Target(model, drafting=draft_tokens > 0, recording=bool(record))
+        captures = compute.engine.cuda_graphs and capturable(model)
+        self._graphs = DecodeGraphs(model, self._target.decode) if captures else None
         self._empty()
 
     def _empty(self) -> None:
@@ -94,6 +97,7 @@ class BuiltinEngine(Engine):
 
     def load_weights(self, weights: Mapping[str, Tensor]) -> None:
         require_idle(self._jobs)
+        self._thaw()
         self._scheduler.prefixes.clear()
         copy_weights(self.model, weights)
         self.version += 1
@@ -101,6 +105,7 @@ class BuiltinEngine(Engine):
     def sleep(self) -> None:
         """Frees the caches. The weights stay, since they are the caller's own."""
         require_idle(self._jobs)
+        self._thaw()
         self._empty()
 
     def wake(self) -> None:
@@ -160,17 +165,27 @@ class BuiltinEngine(Engine):
 
     @contextmanager
     def _standing_still(self) -> Iterator[None]:
-        """Holds the model frozen for as long as a request is open, and no longer."""
+        """Holds the model frozen for as long as a request is open.
+
+        Only a server on a GPU holds it longer, or each request would cast and capture again.
+        """
         with torch.no_grad():
             if self._frozen is None:
                 self._frozen = ExitStack()
-                self._frozen.enter_context(self.model.held())
+                with autocast(self.compute):
+                    self._frozen.enter_context(self.model.held())
             try:
                 yield
             finally:
-                if not self._jobs:
-                    self._frozen.close()
-                    self._frozen = None
+                if not self._jobs and not (self.serving and self.model.device.type == "cuda"):
+                    self._thaw()
+
+    def _thaw(self) -> None:
+        if self._graphs:
+            self._graphs.clear()
+        if self._frozen:
+            self._frozen.close()
+            self._frozen = None
 
     def _worth_drafting(self, rows: int) -> bool:
         if not (self.draft_tokens and rows):
@@ -181,6 +196,8 @@ class BuiltinEngine(Engine):
     def _read(self, rows: Ints, chunks: dict[OpenRequest, int]) -> None:
         """One pass over the last token of each of `rows`, and over the chunks of prompts."""
         tokens, bounds, images = self._written.last(rows), np.arange(len(rows) + 1), None
+        if self._graphs and not chunks and self._graphs.decode(self._target.cache, rows, tokens):
+            return
         if chunks:
             parts = [job.prompt.tokens[job.read : end] for job, end in chunks.items()]
             tokens = np.concatenate([tokens, *parts])

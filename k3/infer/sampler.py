@@ -11,6 +11,7 @@ from torch import Tensor
 from k3.infer.engine import Sampling
 from k3.infer.steering import Steerer
 from k3.kernels.sample import sample
+from k3.kernels.transfer import download, upload
 from k3.model.cache import Ints
 
 COLDEST = 1e-5
@@ -62,27 +63,29 @@ class Sampler:
         return draws
 
     def _draw(self, logits: Tensor, rows: Ints, positions: Ints) -> Draws:
-        floors, alternatives = np.full(len(rows), -np.inf, np.float32), {}
+        """On a GPU, the host waits once."""
+        floors = torch.from_numpy(np.full(len(rows), -np.inf, np.float32))
+        likeliest: Sequence[Tensor] = ()
         if len(ranked := self.ranks[rows].nonzero()[0]):
-            floors[ranked], likeliest = self._rank(logits[ranked], rows[ranked])
-            alternatives = {
-                i: top for i, top in zip(ranked.tolist(), likeliest, strict=True) if top
-            }
-        settings = (self.temperatures[rows], floors, self.seeds[rows], positions)
-        tokens, log_probs, entropies = sample(logits, *map(torch.from_numpy, settings))
-        return Draws(
-            tokens.numpy(force=True),
-            log_probs.numpy(force=True),
-            entropies.numpy(force=True),
-            alternatives,
-        )
+            index = upload(torch.from_numpy(ranked), logits.device)
+            lowest, *likeliest = self._rank(logits.index_select(0, index), rows[ranked])
+            floors = upload(floors, logits.device).index_copy_(0, index, lowest)
+        settings = (self.temperatures[rows], self.seeds[rows], positions)
+        temperatures, seeds, places = map(torch.from_numpy, settings)
+        drawn = sample(logits, temperatures, floors, seeds, places)
+        tokens, log_probs, entropies, *tops = download(*drawn, *likeliest)
+        alternatives = {
+            int(draw): dict(zip(ids[:count].tolist(), values[:count].tolist(), strict=True))
+            for draw, ids, values in zip(ranked, *tops, strict=True)
+            if (count := self.alternatives[rows[draw]])
+        }
+        return Draws(tokens, log_probs, entropies, alternatives)
 
-    def _rank(
-        self, logits: Tensor, rows: Ints
-    ) -> tuple[NDArray[np.float32], list[dict[int, float]]]:
-        """The lowest logit within `top_k`, and then within `top_p` of those; and the likeliest."""
+    def _rank(self, logits: Tensor, rows: Ints) -> tuple[Tensor, Tensor, Tensor]:
+        """The lowest logit within `top_k`, and then within `top_p` of those; and the likeliest
+        tokens, with their log-probabilities."""
         temperatures, top_p, top_k = (
-            torch.from_numpy(x[rows, None]).to(logits.device)
+            upload(torch.from_numpy(x[rows, None]), logits.device)
             for x in (self.temperatures, self.top_p, self.top_k)
         )
         logits, order = logits.sort(descending=True)
@@ -91,10 +94,8 @@ class Sampler:
         mass = (log_probs.exp() * kept).cumsum(1)
         before = (mass < top_p * mass[:, -1:]) | (top_p >= 1)
         last = torch.minimum(before.sum(1, keepdim=True), kept.sum(1, keepdim=True) - 1)
-        counts = self.alternatives[rows].tolist()
-        tops = zip(*(x[:, : max(counts)].tolist() for x in (order, log_probs)), counts, strict=True)
-        likeliest = [dict(zip(ids[:n], values[:n], strict=True)) for ids, values, n in tops]
-        return logits.gather(1, last)[:, 0].numpy(force=True), likeliest
+        most = int(self.alternatives[rows].max())
+        return logits.gather(1, last)[:, 0], order[:, :most], log_probs[:, :most]
 
 
 # The tokens of every row so far, in arrays, so that a step costs no Python for each row.

@@ -150,8 +150,8 @@ class PrefixEntry:
 class Pool:
     """Entries on one device. The least recently used go on to `below`, or are dropped."""
 
-    def __init__(self, device: torch.device, megabytes: float, below: "Pool | None" = None) -> None:
-        self.device, self.limit, self.below = device, megabytes * 2**20, below
+    def __init__(self, device: torch.device, limit: float, below: "Pool | None" = None) -> None:
+        self.device, self.limit, self.below = device, limit, below
         self.entries: OrderedDict[Name, PrefixEntry] = OrderedDict()
         self.blocks: dict[Name, Block] = {}
         self.bytes = 0
@@ -207,14 +207,19 @@ def _bytes(name: Name, block: Block) -> int:
     return len(name[1]) + sum(part.nbytes for part in block)
 
 
+def _gpu_memory(device: torch.device) -> int | None:
+    return torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else None
+
+
 class PrefixCache:
     def __init__(self, cache: Cache, config: EngineConfig) -> None:
-        self.cache, self.config, self.enabled = cache, config, config.prefix_cache_mb > 0
+        self.cache, self.config, self.enabled = cache, config, config.prefix_cache_mb != 0
         self.clear()
 
     def clear(self) -> None:
-        self.host = Pool(torch.device("cpu"), self.config.host_pool_mb)
-        self.near = Pool(self.cache.device, self.config.prefix_cache_mb, self.host)
+        self.host = Pool(torch.device("cpu"), self.config.host_pool_mb * 2**20)
+        limit = self.config.prefix_cache_bytes(_gpu_memory(self.cache.device))
+        self.near = Pool(self.cache.device, limit, self.host)
 
     def find(self, chain: Chain) -> PrefixEntry | None:
         near = self.near.find(chain, 0)
@@ -310,9 +315,14 @@ class OpenRequest:
 def _cache_bytes(config: EngineConfig, device: torch.device) -> int:
     if config.kv_cache_mb:
         return int(config.kv_cache_mb * 2**20)
+    return memory // 4 if (memory := _gpu_memory(device)) else 2**31
+
+
+def _prefill_tokens(device: torch.device) -> int:
+    """On a GPU, a tile of a product's rows for each multiprocessor."""
     if device.type == "cuda":
-        return int(torch.cuda.get_device_properties(device).total_memory) // 4
-    return 2**31
+        return 64 * int(torch.cuda.get_device_properties(device).multi_processor_count)
+    return 256
 
 
 class Scheduler:
@@ -326,8 +336,10 @@ class Scheduler:
         """Tokens that running requests may claim together. One that runs alone may claim more."""
         if token_bytes:
             self.room = min(self.room, _cache_bytes(compute.engine, cache.device) // token_bytes)
-        self.budget = serve.prefill_tokens if serving else compute.micro_batch_tokens
-        self.long_budget = serve.long_prefill_tokens if serving else self.budget
+        self.budget = self.long_budget = compute.micro_batch_tokens
+        if serving:
+            self.budget = serve.prefill_tokens or _prefill_tokens(cache.device)
+            self.long_budget = serve.long_prefill_tokens or _prefill_tokens(cache.device) // 16
         self.long_from = serve.classes[0].prompt_tokens
         self.waiting: dict[int, OpenRequest] = {}
         self.reading: dict[int, OpenRequest] = {}

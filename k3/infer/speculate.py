@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from k3.infer.sampler import Sampler, Written
 from k3.infer.target import Target
+from k3.kernels.transfer import upload
 from k3.model.cache import Ints
 from k3.records.batch import Batch
 
@@ -109,10 +110,10 @@ class Speculator:
         settled = self.cache.lengths.numpy()[rows] + behind
         slots = self.target.cache.slots(rows, known - behind, behind)
         bounds = torch.from_numpy(np.append(0, behind.cumsum()))
-        ends = (bounds[1:] - 1).to(device)
+        ends = upload(bounds[1:] - 1, device)
         features = histories["features"].index_select(0, slots)
         tokens = histories["tokens"].index_select(0, slots).roll(-1)
-        tokens.index_copy_(0, ends, torch.from_numpy(line[0]).to(device))
+        tokens.index_copy_(0, ends, upload(torch.from_numpy(line[0]), device))
 
         index, singles = torch.from_numpy(rows), torch.arange(len(rows) + 1)
         for ahead in range(1, self.depth + 1):
@@ -129,7 +130,7 @@ class Speculator:
                 standing *= self.written.goes_on(rows, draws.tokens, ahead + 1)
                 if standing.sum() < self.pace.floor * len(rows):
                     break
-            tokens, bounds = torch.from_numpy(draws.tokens).to(device), singles
+            tokens, bounds = upload(torch.from_numpy(draws.tokens), device), singles
         # The draft has no recurrent state, so forgetting its guesses is only a change of length.
         self.cache.lengths.numpy()[rows] = settled
         return np.stack(line, 1), np.stack(confidence, 1)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from k3.errors import UserError
+from k3.kernels.transfer import upload
 from k3.model import K3, Cache
 from k3.model.cache import Ints, PagedCache, Window
 from k3.model.causal import CausalLM, Output
@@ -49,9 +50,18 @@ class Target:
 
     def feed(self, rows: Ints, batch: Batch, *, tentative: bool = False) -> Tensor:
         """Returns the head's input, [tokens, hidden_size]."""
-        if self.cache.device.type != "cpu":
-            batch = batch.to(self.cache.device)
+        if (device := self.cache.device).type != "cpu":
+            images = batch.images and batch.images.to(device)
+            batch = Batch(upload(batch.tokens, device), batch.cu_seqlens, images)
         window = self.cache.extend(batch.cu_seqlens, torch.from_numpy(rows), tentative=tentative)
+        return self._pass(batch, window)
+
+    def decode(self, batch: Batch, window: Window) -> None:
+        """`read` for a CUDA graph: a token for each row, in a window that is on the device."""
+        hidden = self._pass(batch, window)
+        self.cache.states["hidden"].index_copy_(0, window.rows, hidden.float())
+
+    def _pass(self, batch: Batch, window: Window) -> Tensor:
         output = self._forward(batch, window)
         window.carry("hidden", output.hidden.shape[1])
         if isinstance(self.model, K3):
@@ -91,4 +101,4 @@ class Target:
         return self.draft.logits(hidden) if isinstance(self.draft, Eagle) else self.logits(hidden)
 
     def _index(self, values: Ints) -> Tensor:
-        return torch.from_numpy(values).to(self.cache.device)
+        return upload(torch.from_numpy(values), self.cache.device)

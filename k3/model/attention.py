@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from k3.config.model import KDAConfig, MLAConfig
 from k3.kernels.attention import attention, latent_attention
 from k3.kernels.kda import DecayGate, kda
-from k3.kernels.matmul import batched
+from k3.kernels.matmul import batched, cast_once
 from k3.kernels.short_conv import short_conv
 from k3.model.basic import Linear, RMSNorm, positions, project, rotate, turns
 from k3.model.cache import Window
@@ -182,7 +182,7 @@ class MLA(nn.Module):
     def _in_latent_space(self, q: Tensor, latents: Tensor, window: Window) -> Tensor:
         """Moves `kv_b_proj` to the query and to the output, so that the cache is never expanded."""
         c = self.config
-        up = self.kv_b_proj.matrix().view(c.heads, -1, c.kv_rank)
+        up = cast_once(self.kv_b_proj.matrix()).view(c.heads, -1, c.kv_rank)
         own = batched(q[..., : c.key_dim].transpose(0, 1), up[:, : c.key_dim]).transpose(0, 1)
         q = torch.cat([own, q[..., c.key_dim :]], -1)
         history = window.append(self, latents)

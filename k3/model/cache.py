@@ -12,6 +12,7 @@ from torch import Tensor
 
 from k3.kernels.carry import Carry
 from k3.kernels.paged_attention import Visible
+from k3.kernels.transfer import upload
 
 Ints = NDArray[np.int64]
 Replay = Callable[["Window", Tensor], None]
@@ -54,17 +55,25 @@ class Cache:
         Tentative tokens leave no trace until `commit` says how many of them stay.
         """
         rows = torch.arange(len(self.lengths)) if rows is None else rows
-        index, bounds, lengths = rows.numpy(), cu_seqlens.numpy(), self.lengths.numpy()
-        past, counts = lengths[index], bounds[1:] - bounds[:-1]
-        needed = past + counts
-        if (short := needed > self._rooms[index]).any():
-            self._make_room(index[short], needed[short])
-        if not tentative:
-            lengths[index] = needed
+        index, bounds = rows.numpy(), cu_seqlens.numpy()
+        counts = bounds[1:] - bounds[:-1]
+        past = self.advance(index, counts)
+        if tentative:
+            self.lengths.numpy()[index] = past
         starts, slots = torch.from_numpy(self.starts[index]), self.slots(index, past, counts)
         window = Window(self, cu_seqlens, rows, torch.from_numpy(past), starts, slots, tentative)
         self._tentative = window if tentative else None
         return window
+
+    def advance(self, rows: Ints, counts: Ints) -> Ints:
+        """Lengthens the rows by tokens that are yet to be written. Returns their old lengths."""
+        lengths = self.lengths.numpy()
+        past: Ints = lengths[rows]
+        needed = past + counts
+        if (short := needed > self._rooms[rows]).any():
+            self._make_room(rows[short], needed[short])
+        lengths[rows] = needed
+        return past
 
     def commit(self, counts: Tensor) -> None:
         """Keeps the first `counts[i]` tentative tokens of each sequence.
@@ -166,7 +175,7 @@ class Cache:
         return child
 
     def _on_device(self, index: Ints) -> Tensor:
-        return torch.from_numpy(index).to(self.device)
+        return upload(torch.from_numpy(index), self.device)
 
 
 @dataclass(frozen=True, eq=False)
@@ -282,7 +291,8 @@ class Window:
     starts: Tensor
     """Where each sequence begins in a history, unless the cache is paged."""
     slots: Tensor
-    """Where each new token goes in a history. This alone is on the cache's device."""
+    """Where each new token goes in a history. It is on the device; in a CUDA graph, so are the
+    three above."""
     tentative: bool
     replays: list[Replay] = field(default_factory=list)
     _visible: dict[tuple[int | None, int | None], Visible] = field(default_factory=dict)

@@ -98,6 +98,7 @@ class CausalLM(nn.Module, ABC):
         """A promise that the weights stand still, so that they are rounded and laid out only once.
 
         It leaves autograd's mode alone, so it may be entered and left from different calls.
+        If it is entered under autocast on a GPU, they are also cast only once.
         """
 
     @contextmanager

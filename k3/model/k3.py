@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from k3.config.model import LoRAConfig, ModelConfig
 from k3.errors import UserError
-from k3.kernels.matmul import holding
+from k3.kernels.matmul import gpu_autocast_dtype, holding
 from k3.model import balance, lora
 from k3.model.attention import KDA, MLA
 from k3.model.balance import Balancer, QuantileBalancer, SignalTotals, SignBalancer
@@ -166,10 +166,11 @@ class K3(CausalLM):
 
     @contextmanager
     def held(self) -> Iterator[None]:
-        stacks = [m for m in self.modules() if isinstance(m, StackedLinear) and m.rounds]
+        dtype = gpu_autocast_dtype(next(self.parameters()))
+        stacks = [m for m in self.modules() if isinstance(m, StackedLinear) and (m.rounds or dtype)]
         try:
             with torch.no_grad():
-                rounded = [stack.matrices() for stack in stacks]
+                rounded = [stack.matrices().to(dtype=dtype) for stack in stacks]
             for stack, matrices in zip(stacks, rounded, strict=True):
                 stack.held = matrices
             with holding([*self.parameters(), *rounded]):

@@ -1,6 +1,6 @@
 """Dense, grouped and batched matrix products. On a GPU the dense ones are cuBLAS's."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -15,25 +15,49 @@ from k3.kernels.native import bf16_unit, call, dense
 PANELS = 2
 """A format of cpu.cpp."""
 HELD_WEIGHTS = 2**28
-"""The most weights of which `holding` keeps a second copy."""
+"""The most weights of which `holding` keeps a second copy on a CPU."""
 
 _held: dict[int, Tensor | None] = {}
-"""By a weight's id, its panels, once they have been needed."""
+"""By a weight's id, once it has been needed: its panels on a CPU, its bf16 copy on a GPU."""
 
 
 @contextmanager
 def holding(weights: Sequence[Tensor]) -> Iterator[None]:
     """While these weights stand still, each is laid out for the product once, not in every call.
 
-    For a decoded token that takes several times as long as the product itself.
+    For a decoded token that takes several times as long as the product itself. On a GPU the layout
+    is autocast's type, and is kept only if autocast is on as the hold begins.
     """
-    own = [id(w) for w in weights] if sum(w.numel() for w in weights) <= HELD_WEIGHTS else []
+    if any(w.is_cuda for w in weights):
+        keeps = torch.is_autocast_enabled("cuda")
+    else:
+        keeps = sum(w.numel() for w in weights) <= HELD_WEIGHTS
+    own = [id(w) for w in weights] if keeps else []
     _held.update(dict.fromkeys(own))
     try:
         yield
     finally:
         for key in own:
             _held.pop(key, None)
+
+
+def held_copies(weights: Iterable[Tensor]) -> list[Tensor]:
+    return [copy for w in weights if (copy := _held.get(id(w))) is not None]
+
+
+def gpu_autocast_dtype(x: Tensor) -> torch.dtype | None:
+    enabled = x.is_cuda and torch.is_autocast_enabled("cuda")
+    return torch.get_autocast_dtype("cuda") if enabled else None
+
+
+def cast_once(weight: Tensor) -> Tensor:
+    """What autocast would make of a held weight on a GPU. Any other stays as it is."""
+    dtype = gpu_autocast_dtype(weight)
+    if dtype is None or id(weight) not in _held or torch.is_grad_enabled():
+        return weight
+    if (copy := _held[id(weight)]) is None:
+        copy = _held[id(weight)] = weight.to(dtype)
+    return copy
 
 
 def _unrecorded(x: Tensor, weight: Tensor, offsets: Tensor | None, bf16: bool) -> Tensor:
@@ -120,9 +144,6 @@ def batched_cpu(a: Tensor, b: Tensor) -> Tensor:
     return _product(dense(a).view(-1, k), b, offsets, False).view(count, m, -1)
 
 
-__all__ = ["batched", "exact_linear", "grouped_linear", "holding", "linear", "linears"]
-
-
 def _bf16() -> bool:
     """The C++ products then round their operands, on a processor that multiplies bf16 itself."""
     return torch.is_autocast_enabled("cpu")
@@ -138,7 +159,7 @@ def linears(x: Tensor, weights: Sequence[Tensor]) -> Sequence[Tensor]:
     # AMX's matrix units, which PyTorch reaches, are several times faster than vectors.
     if use_native(x) and x.dim() == 2 and not (_bf16() and bf16_unit() == "amx"):
         return linears_cpu(x, weights, None, _bf16())
-    return [F.linear(x, weight) for weight in weights]
+    return [F.linear(x, cast_once(weight)) for weight in weights]
 
 
 def exact_linear(x: Tensor, weight: Tensor) -> Tensor:
