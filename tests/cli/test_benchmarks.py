@@ -31,7 +31,7 @@ def test_the_baselines_have_our_parameters(scale):
 def test_both_sides_of_the_kda_race_compute_the_same_gradients(tiny):
     def gradients(function):
         torch.manual_seed(0)
-        return kernels._kda_pass(function, tiny().config.kda, [20, 20], Compute())()
+        return kernels.kda_pass(function, tiny().config.kda, [20, 20], Compute())()
 
     ours, theirs = gradients(kda_with_state), gradients(kernels._in_transformers)
     torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=1e-4)

@@ -80,7 +80,6 @@ class SimulatedGPU(TorchDispatchMode):
         run, dot = interpreter.InterpretedFunction.run, interpreter.InterpreterBuilder.create_dot
 
         def launch(kernel, *arguments, **options):
-            arguments = [*arguments]
             strays = [x for x in tree_leaves(arguments) if type(x) is torch.Tensor]
             assert not strays, f"{kernel.fn.__name__} was given a tensor on the CPU"
             arguments = on_host(arguments)
@@ -139,21 +138,18 @@ class SimulatedGPU(TorchDispatchMode):
         with self:
             if (result := func.decompose(*args, **kwargs)) is not NotImplemented:
                 return result
-        self._count_transfers(func, args, kwargs, [x for x in tensors if x.is_cpu and x.dim()])
-        to_host = device == CPU
-        args, kwargs, given = on_host(args), on_host(kwargs) | ({"device": CPU} if device else {}), args
-        if func._schema.is_mutable:
-            if given[0].is_cuda and func is aten.copy_.default and given[1].is_cpu:
-                func(*args, **kwargs)
-            else:
-                self._launch(lambda: func(*args, **kwargs))
-            return given[0]
-        if func.is_view or "empty" in func.__name__ or to_host or func in WAITS:
+        from_host = [x for x in tensors if x.is_cpu and x.dim()]
+        self._count_transfers(func, args, kwargs, from_host)
+        target, to_host, copies_up = args[0], device == CPU, func in COPIES and bool(from_host)
+        args, kwargs = on_host(args), on_host(kwargs) | ({"device": CPU} if device else {})
+        if copies_up or to_host or func.is_view or "empty" in func.__name__ or func in WAITS:
             result = func(*args, **kwargs)
-        elif func in COPIES and given[0].is_cpu:
-            result = func(*args, **kwargs)
+        elif func._schema.is_mutable:
+            self._launch(lambda: func(*args, **kwargs))
         else:
             result = self._compute(func, args, kwargs)
+        if func._schema.is_mutable:
+            return target
         return result if to_host else tree_map_only(torch.Tensor, OnGPU, result)
 
     def _compute(self, func, args, kwargs):
@@ -175,11 +171,13 @@ class SimulatedGPU(TorchDispatchMode):
         return result
 
     def _count_transfers(self, func, args, kwargs, from_host):
-        waits = not (kwargs.get("non_blocking") or (func is aten.copy_.default and args[2:] == (True,)))
+        waits = not (
+            kwargs.get("non_blocking") or (func is aten.copy_.default and args[2:] == (True,))
+        )
         if from_host:
             assert func in COPIES + INDEXING, f"{func} was given tensors on two devices"
             self._ask("uploads")
-            if waits or not self._pinned.pop(from_host[0].data_ptr(), None) is not None:
+            if waits or from_host[0].data_ptr() not in self._pinned:
                 self._ask("blocking uploads")
         elif func in WAITS or (func in COPIES and kwargs.get("device") == CPU):
             self._ask("syncs" if waits else "downloads")

@@ -10,25 +10,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from k3.cli.benchmarks.ratio import Ratio, fastest
+from k3.cli.benchmarks.ratio import Ratio
+from k3.cli.benchmarks.workloads import Work, best_seconds, kda_pass, new_model, training_step
 from k3.config import load_recipe
 from k3.config.compute import Compute
 from k3.config.model import KDAConfig
-from k3.config.optimizer import OptimizerConfig
 from k3.config.section import needs_extra
 from k3.errors import UserError
 from k3.infer.builtin import BuiltinEngine
 from k3.infer.engine import Request, Sampling
 from k3.kernels.kda import DecayGate, kda_with_state
-from k3.model import K3, Quantization
-from k3.model.balance import QuantileBalancer
-from k3.model.device import autocast, prepare
-from k3.model.initialize import initialize
+from k3.model import Quantization
+from k3.model.device import prepare
 from k3.model.size import measure as size_of
 from k3.model.size import peak_flops, product_rate
-from k3.records.batch import Example, offsets
-from k3.train import Learner
-from k3.train.next_token import NextToken
 
 # The most memory that a piece of work adds, what C++ allocates included.
 
@@ -61,7 +56,6 @@ with needs_extra("transformers", "k3 bench kernels"):
 LONG_ELEMENTS = 2**22
 """In the shorter sequence's queries, when two lengths are compared."""
 ROLLOUTS = 64
-Work = Callable[[], object]
 
 
 def measure(compute: Compute) -> Iterator[Ratio]:
@@ -77,38 +71,11 @@ def measure(compute: Compute) -> Iterator[Ratio]:
         yield against_fla(compute)
 
 
-def _seconds(works: Mapping[str, Work], rounds: int, compute: Compute) -> dict[str, float]:
-    def finished(work: Work) -> None:
-        with autocast(compute):
-            work()
-        if compute.device != "cpu":
-            torch.cuda.synchronize(compute.device)
-
-    return fastest({name: partial(finished, work) for name, work in works.items()}, rounds)
-
-
 def _faster(
     name: str, rates: Mapping[str, float], ours: str, baseline: str, target: float
 ) -> Ratio:
     detail = f"{rates[ours]:,.0f} against {rates[baseline]:,.0f} tokens a second"
     return Ratio(name, rates[ours] / rates[baseline], target, detail)
-
-
-def _kda_pass(
-    function: Callable[..., tuple[Tensor, ...]], c: KDAConfig, lengths: list[int], compute: Compute
-) -> Work:
-    """Forward and backward, from the gate's input on."""
-    tokens = sum(lengths)
-    dtype = (
-        torch.float32 if compute.device == "cpu" or compute.precision == "fp32" else torch.bfloat16
-    )
-    with torch.device(compute.device):
-        *inputs, do = (torch.randn(tokens, c.heads, c.head_dim, dtype=dtype) for _ in range(5))
-        bias = torch.full((c.heads * c.head_dim,), -3.0)
-        inputs += [torch.rand(tokens, c.heads), torch.zeros(c.heads), bias]
-    leaves, cu_seqlens = [x.requires_grad_() for x in inputs], offsets(lengths)
-    arguments = (*leaves[:5], DecayGate(leaves[5], leaves[6], c.gate_bound), cu_seqlens, None)
-    return lambda: torch.autograd.grad(function(*arguments)[0], leaves, do)
 
 
 def _in_transformers(
@@ -122,9 +89,9 @@ def _kda_rates(
     baseline: Callable[..., tuple[Tensor, ...]], c: KDAConfig, lengths: list[int], compute: Compute
 ) -> dict[str, float]:
     functions = {"ours": kda_with_state, "theirs": baseline}
-    works = {name: _kda_pass(f, c, lengths, compute) for name, f in functions.items()}
+    works = {name: kda_pass(f, c, lengths, compute) for name, f in functions.items()}
     rounds = 3 if compute.device == "cpu" else 20
-    return {name: sum(lengths) / s for name, s in _seconds(works, rounds, compute).items()}
+    return {name: sum(lengths) / s for name, s in best_seconds(works, rounds, compute).items()}
 
 
 def kda(scale: Scale, compute: Compute) -> Iterator[Ratio]:
@@ -147,8 +114,8 @@ def length(scale: Scale, compute: Compute) -> Iterator[Ratio]:
     """Both lengths are past the processor's caches, so that only the algorithm differs."""
     c = scale.shape.kda
     tokens = LONG_ELEMENTS // (c.heads * c.head_dim)
-    works = {str(n): _kda_pass(kda_with_state, c, [n * tokens], compute) for n in (1, 10)}
-    seconds = _seconds(works, 3, compute)
+    works = {str(n): kda_pass(kda_with_state, c, [n * tokens], compute) for n in (1, 10)}
+    seconds = best_seconds(works, 3, compute)
     memory = {name: peak_bytes(work, compute.device) / 1e6 for name, work in works.items()}
     for what, unit, figures in (("time", "s", seconds), ("memory", "MB", memory)):
         detail = f"{figures['10']:.4g} against {figures['1']:.4g} {unit} at {tokens:,} tokens"
@@ -156,18 +123,10 @@ def length(scale: Scale, compute: Compute) -> Iterator[Ratio]:
         yield Ratio(name, figures["10"] / figures["1"], 11, detail, at_most=True)
 
 
-def _model(scale: Scale, compute: Compute) -> K3:
-    with torch.device(compute.device):
-        model = K3(scale.shape)
-    initialize(model, 0)
-    return model
-
-
 def our_step(scale: Scale, tokens: Tensor, compute: Compute, *, qat: bool = False) -> Work:
-    model = _model(scale, compute)
+    model = new_model(scale.shape, compute)
     model.quantize(Quantization(weights=qat, activations=qat))
-    learner = Learner(model, OptimizerConfig(lr=1e-4), 100, compute, QuantileBalancer())
-    return partial(learner.step, NextToken(), [Example(row) for row in tokens.numpy()])
+    return training_step(model, tokens, compute)
 
 
 def training(scale: Scale, compute: Compute) -> Iterator[Ratio]:
@@ -187,7 +146,7 @@ def training(scale: Scale, compute: Compute) -> Iterator[Ratio]:
     }
     rates = {
         name: (few if name == "kimi" else inputs).numel() / seconds
-        for name, seconds in _seconds(works, scale.rounds, compute).items()
+        for name, seconds in best_seconds(works, scale.rounds, compute).items()
     }
     yield _faster(f"{scale.name}: a step against Kimi Linear", rates, "ours", "kimi", 8)
     yield _faster(f"{scale.name}: a step against Llama", rates, "ours", "llama", 0.8)
@@ -205,7 +164,7 @@ def rollouts(scale: Scale, compute: Compute) -> Iterator[Ratio]:
     prompts = [rng.integers(1, vocabulary, n).tolist() for n in rng.integers(16, 64, 8)] * 8
     limits = rng.lognormal(3.3, 0.8, ROLLOUTS).clip(4, 192).astype(int).tolist()
     requests = [Request(prompt, limit) for prompt, limit in zip(prompts, limits, strict=True)]
-    engine = BuiltinEngine(_model(scale, compute), compute)
+    engine = BuiltinEngine(new_model(scale.shape, compute), compute)
     theirs = baselines.kimi_linear(scale.shape).to(compute.device).eval()
     width = max(map(len, prompts))
     padded = torch.tensor([[0] * (width - len(p)) + p for p in prompts], device=compute.device)
@@ -223,7 +182,7 @@ def rollouts(scale: Scale, compute: Compute) -> Iterator[Ratio]:
         top_k=0,
         max_new_tokens=max(limits),
     )
-    seconds = _seconds({"ours": ours, "generate": generate}, scale.rounds, compute)
+    seconds = best_seconds({"ours": ours, "generate": generate}, scale.rounds, compute)
     rates = {name: sum(limits) / value for name, value in seconds.items()}
     yield _faster(
         f"{scale.name}: {ROLLOUTS} rollouts against generate", rates, "ours", "generate", 10

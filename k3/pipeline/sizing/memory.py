@@ -65,7 +65,19 @@ def engine(shape: Shape, load: Workload, compute: Compute, room: int, ranks: int
         return max(visitor, int(vllm.gpu_memory * room), _bf16(shape) // vllm.tensor_parallel)
     # Under QAT the built-in engine holds the experts a second time, rounded.
     rounded = FP32 * shape.whole.experts * load.qat
-    return max(visitor, rounded + _cache(shape, load, compute, ranks))
+    held = (bf16_copy(shape.whole.total, compute) or rounded) + prefix_cache(load, compute, room)
+    return max(visitor, held + _cache(shape, load, compute, ranks))
+
+
+def bf16_copy(parameters: int, compute: Compute) -> int:
+    """What the built-in engine samples from on a GPU. Under QAT, its experts are the rounded."""
+    return 2 * parameters * (compute.device != "cpu" and compute.precision == "bf16")
+
+
+def prefix_cache(load: Workload, compute: Compute, room: int) -> int:
+    """A CPU's is too small to count."""
+    fills = compute.device != "cpu" and load.sequences > 0
+    return int(compute.engine.prefix_cache_bytes(room)) if fills else 0
 
 
 def _bf16(shape: Shape) -> int:

@@ -7,7 +7,15 @@ from k3.config.compute import Compute, ParallelConfig
 from k3.config.site import Hardware
 from k3.errors import UserError
 from k3.pipeline.sizing.cost import Traffic
-from k3.pipeline.sizing.memory import FP32, HEAD_CHUNK, RESIDENT_TEACHERS, Memory, runtime
+from k3.pipeline.sizing.memory import (
+    FP32,
+    HEAD_CHUNK,
+    RESIDENT_TEACHERS,
+    Memory,
+    bf16_copy,
+    prefix_cache,
+    runtime,
+)
 from k3.pipeline.sizing.workload import TokenSplit, Workload
 
 STREAMS = 10
@@ -105,7 +113,8 @@ class PublishedSizing:
             return int(compute.engine.vllm.gpu_memory * room)
         sequences = min(load.sequences, compute.max_sequences)
         tokens = min(sequences * load.longest, max(load.longest, compute.engine.cache_tokens))
-        return FP32 * tokens * self.layers * self.kv_size
+        held = bf16_copy(self.total, compute) + prefix_cache(load, compute, room)
+        return held + FP32 * tokens * self.layers * self.kv_size
 
     def _activations(self, load: Workload, compute: Compute) -> tuple[int, int]:
         tokens, kind = TokenSplit.of(load, compute).tokens, compute.device.partition(":")[0]
