@@ -10,7 +10,7 @@ PYTEST := $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
 # The tests start hundreds of processes, and each would compile its modules again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test test-real lint
+.PHONY: gpu-check run test test-real lint
 
 run: $(RUNTIME)
 	$(BIN)/k3 run $(RECIPE)
@@ -21,6 +21,10 @@ test: lint $(VLLM_SOURCE)
 # These download published models from the Hugging Face Hub.
 test-real: $(DEVELOPMENT)
 	$(PYTEST) -m real
+
+# It installs nothing, so that it tries the PyTorch that is there. `make test` runs its small form.
+gpu-check:
+	$(PYTHON) -m k3.cli.gpu_check
 
 lint: $(DEVELOPMENT)
 	$(BIN)/ruff check

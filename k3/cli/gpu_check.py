@@ -140,7 +140,7 @@ class Checks:
                 loss = PolicyLoss.over(examples, policy, requests[-1].max_tokens)
                 gaps.append(learner.step(loss, examples, share_prefixes=True)["log_prob_gap"])
         agrees = all(gap < LOG_PROB_GAP[activation_dtype(self.compute)] for gap in gaps)
-        learns = rewards[-1] > rewards[0] + 0.15
+        learns = rewards[-1] > rewards[0] + 0.25
         return {"ok": agrees and learns, "rewards": rewards, "log_prob_gap": max(gaps)}
 
     def kda_speed(self) -> Figures:

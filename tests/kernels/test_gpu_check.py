@@ -42,7 +42,7 @@ def test_the_small_form_passes_with_few_packages_and_covers_every_kernel(
     kernels = {f"parity: {path.parent.name}" for path in checkout.glob("kernels/*/gpu.py")}
     assert kernels < checks.keys()
     assert max(checks["parity: kda"]["errors"]) > 0
-    assert checks["rl"]["rewards"][-1] > 0.7 and checks["training"]["last_loss"] < 1
+    assert checks["rl"]["rewards"][-1] > 0.9 and checks["training"]["last_loss"] < 1
     assert checks["speed: training step"]["mfu"] > 0
 
 
