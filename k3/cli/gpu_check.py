@@ -40,6 +40,7 @@ from k3.infer.engine import Request, Sampling
 from k3.kernels import dispatch
 from k3.kernels.kda import kda_with_state
 from k3.model import K3, Quantization
+from k3.model.balance import QuantileBalancer
 from k3.model.device import prepare
 from k3.model.moe import pack_experts
 from k3.model.size import peak_flops
@@ -47,7 +48,6 @@ from k3.records.batch import Example, Segment, Trajectory
 from k3.rl.advantages import group_advantages, group_examples
 from k3.rl.loss import PolicyLoss
 from k3.train import Learner
-from k3.train.balance import QuantileBalancer
 from k3.train.next_token import NextToken
 
 VERSION = 1
@@ -90,16 +90,16 @@ class Checks:
         torch.manual_seed(0)
         operations = parity.operations(self.shape, self.sizes.lengths, self.compute)
         for name, operation in operations.items():
-            yield f"parity: {name}", partial(self.parity, operation, "triton")
+            yield f"parity: {name}", partial(self.compare, operation, "triton")
         if self.has_fla:
-            yield "parity: fla-core's kda", partial(self.parity, operations["kda"], "fla")
+            yield "parity: fla-core's kda", partial(self.compare, operations["kda"], "fla")
         yield "training", self.training
         yield "rl", self.rl
         yield "speed: kda", self.kda_speed
         yield "speed: training step", self.step_speed
         yield "speed: decoding", self.decoding_speed
 
-    def parity(self, operation: parity.Operation, kernels: Kernels) -> Figures:
+    def compare(self, operation: parity.Operation, kernels: Kernels) -> Figures:
         errors = parity.errors(operation, kernels, self.compute)
         tolerance = parity.TOLERANCE[activation_dtype(self.compute)]
         return {"ok": all(e <= tolerance for e in errors), "errors": errors, "tolerance": tolerance}

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -9,10 +10,12 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from k3.infer.engine import Sampling
-from k3.infer.steering import Steerer
 from k3.kernels.sample import sample
 from k3.kernels.transfer import download, upload
 from k3.model.cache import Ints
+
+if TYPE_CHECKING:
+    from k3.infer.steering import Steerer
 
 COLDEST = 1e-5
 """A lower temperature is greedy."""

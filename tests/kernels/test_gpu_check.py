@@ -21,7 +21,8 @@ def closure(names):
     more = {r.name for r in needs if not r.marker or r.marker.evaluate({"extra": ""})}
     return {n.lower().replace("_", "-") for n in (*names, *(closure(more) if more else ()))}
 
-have = closure({"torch", "triton", "numpy", "pydantic", "pyyaml", "safetensors"}) | {"k3"}
+listed = "torch triton numpy pydantic pyyaml safetensors tokenizers pillow charset-normalizer"
+have = closure(listed.split()) | {"k3"}
 for module, homes in packages_distributions().items():
     if have.isdisjoint(home.lower().replace("_", "-") for home in homes):
         sys.modules.setdefault(module, None)
@@ -54,7 +55,7 @@ def test_a_wrong_kernel_and_a_crash_fail_the_run_and_hide_no_other(tmp_path, mon
         every = parity.operations(checks.shape, checks.sizes.lengths, checks.compute)
         yield "crash", lambda: 1 / 0
         for name in ("situ_glu", "rms_norm"):
-            yield name, lambda name=name: checks.parity(every[name], "triton")
+            yield name, lambda name=name: checks.compare(every[name], "triton")
 
     monkeypatch.delenv("K3_KERNELS", raising=False)
     monkeypatch.setattr(dispatch, "_chosen", {})

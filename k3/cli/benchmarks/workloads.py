@@ -12,11 +12,11 @@ from k3.config.model import KDAConfig, ModelConfig
 from k3.config.optimizer import OptimizerConfig
 from k3.kernels.kda import DecayGate
 from k3.model import K3
+from k3.model.balance import QuantileBalancer
 from k3.model.device import autocast
 from k3.model.initialize import initialize
 from k3.records.batch import Example, offsets
 from k3.train import Learner
-from k3.train.balance import QuantileBalancer
 from k3.train.next_token import NextToken
 
 Work = Callable[[], object]
