@@ -13,7 +13,7 @@ from k3.config.compute import Compute
 from k3.infer.engine import Completion, Engine, Finish, Request, Sampling, require_idle
 from k3.infer.graphs import DecodeGraphs, capturable
 from k3.infer.sampler import Sampler, Written
-from k3.infer.scheduler import Chain, Limits, OpenRequest, Prompt, Scheduler
+from k3.infer.scheduler import Chain, OpenRequest, Prompt, PromptLimits, Scheduler
 from k3.infer.speculate import Pace, Speculator
 from k3.infer.target import Target
 from k3.model.cache import Ints
@@ -69,7 +69,7 @@ class BuiltinEngine(Engine):
         self._jobs: dict[int, OpenRequest] = {}
         self._tickets = count()
         self._frozen: ExitStack | None = None
-        self._limits = Limits.of(model)
+        self._limits = PromptLimits.of(model)
         self._target = Target(model, drafting=draft_tokens > 0, recording=bool(record))
         captures = compute.engine.cuda_graphs and capturable(model)
         self._graphs = DecodeGraphs(model, self._target.decode) if captures else None
@@ -204,7 +204,7 @@ class BuiltinEngine(Engine):
             bounds = np.append(bounds, len(rows) + np.cumsum([len(part) for part in parts]))
             rows = np.append(rows, [job.row for job in chunks])
             images = Images.pack(
-                [p for job, end in chunks.items() for p in job.prompt.pictures_in(job.read, end)]
+                [p for job, end in chunks.items() for p in job.prompt.images_in(job.read, end)]
             )
         batch = Batch(torch.from_numpy(tokens), torch.from_numpy(bounds), images)
         hidden = self._target.read(rows, batch)

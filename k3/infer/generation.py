@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from k3.chat import Renderer, load_renderer, messages_from_openai
-from k3.chat.pictures import patchify
+from k3.chat.images import patchify
 from k3.config.compute import Compute
 from k3.errors import UserError
 from k3.infer.builtin import BuiltinEngine

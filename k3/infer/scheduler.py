@@ -27,7 +27,7 @@ from k3.records.batch import Patches
 
 
 @dataclass(frozen=True)
-class Limits:
+class PromptLimits:
     """What a model takes as a prompt."""
 
     vocab_size: int
@@ -36,7 +36,7 @@ class Limits:
     """The token that stands for a part of an image, if the model has a vision tower."""
 
     @classmethod
-    def of(cls, model: CausalLM | ModelConfig) -> "Limits":
+    def of(cls, model: CausalLM | ModelConfig) -> "PromptLimits":
         config = model.config if isinstance(model, K3) else model
         if isinstance(config, ModelConfig):
             return cls(config.vocab_size, None, config.placeholder if config.vision else -1)
@@ -50,11 +50,11 @@ class Prompt:
     tokens: Ints
     max_tokens: int
     """The request's, or as many as the model's context still holds."""
-    pictures: dict[range, Patches]
+    images: dict[range, Patches]
     """By the placeholders that each one fills."""
 
     @classmethod
-    def of(cls, request: Request, limits: Limits, longest: int) -> "Prompt":
+    def of(cls, request: Request, limits: PromptLimits, longest: int) -> "Prompt":
         """Refuses here what would otherwise fail in a pass, and take other requests with it."""
         if request.max_tokens < 1 or not len(request.tokens):
             raise UserError("a request needs a prompt, and room for at least one token")
@@ -74,36 +74,36 @@ class Prompt:
             raise UserError(f"a prompt's token ids must lie between 0 and {limits.vocab_size - 1}")
         if limits.placeholder < 0:
             if request.pictures:
-                raise UserError("this model has no vision tower, so it cannot take a picture")
+                raise UserError("this model has no vision tower, so it cannot take an image")
             return cls(tokens, most, {})
         places = (tokens == limits.placeholder).nonzero()[0].tolist()
         counts = [rows * columns // 4 for _, (_, rows, columns) in request.pictures]
         if sum(counts) != len(places):
             raise UserError(
-                f"the pictures make {sum(counts)} tokens, "
+                f"the images make {sum(counts)} tokens, "
                 f"and the prompt has {len(places)} placeholders"
             )
-        pictures, used = {}, 0
-        for count, picture in zip(counts, request.pictures, strict=True):
-            pictures[range(places[used], places[used + count - 1] + 1)] = picture
+        images, used = {}, 0
+        for count, image in zip(counts, request.pictures, strict=True):
+            images[range(places[used], places[used + count - 1] + 1)] = image
             used += count
-        return cls(tokens, most, pictures)
+        return cls(tokens, most, images)
 
     def ids(self) -> bytes:
-        """The tokens, with a picture's digest in place of its placeholders."""
-        ids = self.tokens.copy() if self.pictures else self.tokens
-        for span, (pixels, grid) in self.pictures.items():
+        """The tokens, with an image's digest in place of its placeholders."""
+        ids = self.tokens.copy() if self.images else self.tokens
+        for span, (pixels, grid) in self.images.items():
             content = repr(grid).encode() + pixels.tobytes() + ids[span].tobytes()
             digest = np.frombuffer(hashlib.blake2b(content).digest(), np.int64)
             ids[span] = np.resize(digest | np.int64(-(2**63)), len(span))
         return ids.tobytes()
 
     def cut(self, position: int) -> int:
-        """The first place from `position` on where a pass may end: a picture is read whole."""
-        return next((span.stop for span in self.pictures if position in span[1:]), position)
+        """The first place from `position` on where a pass may end: an image is read whole."""
+        return next((span.stop for span in self.images if position in span[1:]), position)
 
-    def pictures_in(self, first: int, end: int) -> list[Patches]:
-        return [picture for span, picture in self.pictures.items() if first <= span.start < end]
+    def images_in(self, first: int, end: int) -> list[Patches]:
+        return [image for span, image in self.images.items() if first <= span.start < end]
 
 
 ID = 8

@@ -29,7 +29,7 @@ from k3.errors import UserError
 from k3.infer.builtin import copy_weights, score
 from k3.infer.engine import Completion, Engine, Finish, Request, Sampling, require_idle
 from k3.infer.sampler import COLDEST
-from k3.infer.scheduler import Limits, Prompt
+from k3.infer.scheduler import Prompt, PromptLimits
 from k3.model import K3, CausalLM
 from k3.records.batch import Example
 
@@ -244,16 +244,16 @@ class VLLMEngine(Engine):
         )
 
 
-def _describe(source: CausalLM | Path) -> tuple[ModelConfig | None, Limits]:
+def _describe(source: CausalLM | Path) -> tuple[ModelConfig | None, PromptLimits]:
     if isinstance(source, CausalLM):
-        return source.config if isinstance(source, K3) else None, Limits.of(source)
+        return source.config if isinstance(source, K3) else None, PromptLimits.of(source)
     if not hub.is_published(source):
         config = checkpoint.read_config(source)
-        return config, Limits.of(config)
+        return config, PromptLimits.of(config)
     from k3.checkpoint import published
 
     text = published.meta_module(source).config.get_text_config()
-    return None, Limits(text.vocab_size, getattr(text, "max_position_embeddings", None))
+    return None, PromptLimits(text.vocab_size, getattr(text, "max_position_embeddings", None))
 
 
 def _is_readable(source: CausalLM | Path) -> bool:
@@ -291,9 +291,9 @@ def _engine_input(prompt: Prompt) -> Any:
         PlaceholderRange,
     )
 
-    if not prompt.pictures:
+    if not prompt.images:
         return tokens_input(prompt.tokens.tolist())
-    pixels, grids = zip(*prompt.pictures.values(), strict=True)
+    pixels, grids = zip(*prompt.images.values(), strict=True)
     grid_thws = torch.tensor(grids)
     items = MultiModalKwargsItems.from_hf_inputs(
         {
@@ -305,11 +305,9 @@ def _engine_input(prompt: Prompt) -> Any:
             "grid_thws": MultiModalFieldConfig.batched("image", keep_on_cpu=True),
         },
     )
-    contents = (
-        repr(grid).encode() + patches.tobytes() for patches, grid in prompt.pictures.values()
-    )
+    contents = (repr(grid).encode() + patches.tobytes() for patches, grid in prompt.images.values())
     hashes = [hashlib.sha256(content).hexdigest() for content in contents]
-    places = [PlaceholderRange(offset=span.start, length=len(span)) for span in prompt.pictures]
+    places = [PlaceholderRange(offset=span.start, length=len(span)) for span in prompt.images]
     whole = mm_input(prompt.tokens.tolist(), items, {"image": hashes}, {"image": places})
     return whole | {"skip_mm_cache": True}
 

@@ -119,7 +119,7 @@ class K3(CausalLM):
     ) -> Tensor:
         """[batch, time] -> [batch, time, vocabulary].
 
-        One placeholder stands for a whole picture, and `time` grows as it is expanded.
+        One placeholder stands for a whole image, and `time` grows as it is expanded.
         Placeholders that are expanded already are taken as they are.
         """
         rows, images = input_ids.tolist(), None
@@ -135,7 +135,7 @@ class K3(CausalLM):
                     for row in rows
                 ]
             if len({len(row) for row in rows}) > 1:
-                raise UserError("the rows of input_ids differ in length once pictures are expanded")
+                raise UserError("the rows of input_ids differ in length once images are expanded")
         tokens = torch.tensor(rows)
         batch = Batch(tokens.flatten(), offsets([len(row) for row in rows]), images)
         logits: Tensor = self.lm_head(self(batch.to(self.device)).hidden)
@@ -146,14 +146,14 @@ class K3(CausalLM):
         if batch.images is None:
             return x
         if self.config.vision is None:
-            raise UserError("this model has no vision tower, so it cannot take a picture")
+            raise UserError("this model has no vision tower, so it cannot take an image")
         images = batch.images
         features = self.mm_projector(self.vision_tower(images.pixel_values, images.grid_thws))
         features = features[slice(*images.kept)]
         places = (batch.tokens == self.config.placeholder).nonzero()[:, 0]
         if len(places) != len(features):
             raise UserError(
-                f"the pictures make {len(features)} tokens, "
+                f"the images make {len(features)} tokens, "
                 f"and the input has {len(places)} placeholders"
             )
         return x.index_copy(0, places, features.to(x.dtype))

@@ -1,4 +1,4 @@
-"""MoonViT-V2: pictures and clips at their own resolution, turned into the text model's tokens."""
+"""MoonViT-V2: images and clips at their own resolution, turned into the text model's tokens."""
 
 import math
 from collections import defaultdict
@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from k3.chat.pictures import MAX_FRAMES, MERGE, PATCH
+from k3.chat.images import MAX_FRAMES, MERGE, PATCH
 from k3.config.model import VisionConfig
 from k3.errors import UserError
 from k3.records.batch import Grid
@@ -24,20 +24,20 @@ class VisionTower(nn.Module):
         self.encoder = Encoder(config)
 
     def forward(self, pixel_values: Tensor, grid_thws: Sequence[Grid]) -> Tensor:
-        """pixel_values: [patches, 3, 14, 14], picture after picture -> [tokens, 4 * width]."""
+        """pixel_values: [patches, 3, 14, 14], image after image -> [tokens, 4 * width]."""
         _check(pixel_values, grid_thws)
-        pictures = torch.split(pixel_values, [math.prod(grid) for grid in grid_thws])
+        images = torch.split(pixel_values, [math.prod(grid) for grid in grid_thws])
 
-        # Pictures of one size form a dense batch, which needs neither padding nor a mask.
+        # Images of one size form a dense batch, which needs neither padding nor a mask.
         alike: dict[Grid, list[int]] = defaultdict(list)
         for index, (frames, rows, cols) in enumerate(grid_thws):
             alike[frames, rows, cols].append(index)
 
         tokens: dict[int, Tensor] = {}
         for grid, indices in alike.items():
-            x = self.patch_embed(torch.stack([pictures[index] for index in indices]), grid)
+            x = self.patch_embed(torch.stack([images[index] for index in indices]), grid)
             tokens.update(zip(indices, _merge(self.encoder(x, grid), grid), strict=True))
-        return torch.cat([tokens[index] for index in range(len(pictures))])
+        return torch.cat([tokens[index] for index in range(len(images))])
 
 
 class Projector(nn.Module):
@@ -64,7 +64,7 @@ class PatchEmbedding(nn.Module):
         self.pos_emb = PositionTable(config)
 
     def forward(self, patches: Tensor, grid: Grid) -> Tensor:
-        """patches: [pictures, patches, 3, 14, 14] -> [pictures, patches, width]."""
+        """patches: [images, patches, 3, 14, 14] -> [images, patches, width]."""
         # A kernel as large as its input is a matrix product, which is faster than a convolution.
         weight = self.proj.weight.flatten(1)
         positions: Tensor = self.pos_emb(grid)
@@ -72,7 +72,7 @@ class PatchEmbedding(nn.Module):
 
 
 class PositionTable(nn.Module):
-    """A learned table, stretched to each picture; the frames of a clip add fixed sinusoids."""
+    """A learned table, stretched to each image; the frames of a clip add fixed sinusoids."""
 
     def __init__(self, config: VisionConfig) -> None:
         super().__init__()
@@ -98,7 +98,7 @@ class Encoder(nn.Module):
         self.final_layernorm = nn.RMSNorm(config.width, NORM_EPS)
 
     def forward(self, x: Tensor, grid: Grid) -> Tensor:
-        """x: [pictures, patches, width]."""
+        """x: [images, patches, width]."""
         turns = _turns(grid, self.head_dim, x.device)
         for block in self.blocks:
             x = block(x, turns)
@@ -122,7 +122,7 @@ class VisionBlock(nn.Module):
         )
 
     def forward(self, x: Tensor, turns: Tensor) -> Tensor:
-        """x: [pictures, patches, width]; turns: [patches, head_dim / 2], complex."""
+        """x: [images, patches, width]; turns: [patches, head_dim / 2], complex."""
         qkv = self.wqkv(self.norm0(x)).unflatten(-1, (3, self.heads, -1))
         q, k, v = qkv.permute(2, 0, 3, 1, 4)
         attended = F.scaled_dot_product_attention(_rotate(q, turns), _rotate(k, turns), v)
@@ -148,7 +148,7 @@ def _turns(grid: Grid, head_dim: int, device: torch.device) -> Tensor:
 
 
 def _rotate(x: Tensor, turns: Tensor) -> Tensor:
-    """x: [pictures, heads, patches, head_dim]."""
+    """x: [images, heads, patches, head_dim]."""
     pairs = torch.view_as_complex(torch.unflatten(x.float(), -1, (-1, 2)))
     return torch.view_as_real(pairs * turns).flatten(-2).to(x.dtype)
 
@@ -156,7 +156,7 @@ def _rotate(x: Tensor, turns: Tensor) -> Tensor:
 def _merge(x: Tensor, grid: Grid) -> Tensor:
     """Averages the frames and joins each 2 × 2 square.
 
-    x: [pictures, patches, width] -> [pictures, rows * cols / 4, 4 * width].
+    x: [images, patches, width] -> [images, rows * cols / 4, 4 * width].
     """
     frames, rows, cols = grid
     squares = x.reshape(len(x), frames, rows // MERGE, MERGE, cols // MERGE, MERGE, -1).mean(1)
@@ -167,7 +167,7 @@ def _check(pixel_values: Tensor, grid_thws: Sequence[Grid]) -> None:
     for index, (frames, rows, cols) in enumerate(grid_thws):
         if not 1 <= frames <= MAX_FRAMES or min(rows, cols) < 1 or rows % MERGE or cols % MERGE:
             raise UserError(
-                f"grid_thws[{index}] is {(frames, rows, cols)}: a picture has 1 to {MAX_FRAMES} "
+                f"grid_thws[{index}] is {(frames, rows, cols)}: an image has 1 to {MAX_FRAMES} "
                 "frames, and a positive, even number of rows and of columns"
             )
     expected = [sum(map(math.prod, grid_thws)), 3, PATCH, PATCH]

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, distributed
 from torch.nn import functional as F
 
-from k3.chat.pictures import MERGE
+from k3.chat.images import MERGE
 from k3.config.model import ModelConfig
 from k3.errors import UserError
 from k3.kernels.attention import attention
@@ -83,18 +83,18 @@ def fragment(batch: Batch, group: RankGroup, config: ModelConfig) -> Fragment:
     values |= {name: value[own] for name, value in values.items() if isinstance(value, Tensor)}
     values["cu_seqlens"] = batch.cu_seqlens
     if batch.images and config.vision:
-        values["images"] = _pictures(batch.images, batch.tokens == config.placeholder, own)
+        values["images"] = _images_in(batch.images, batch.tokens == config.placeholder, own)
     return Fragment(**values, group=group)
 
 
-def _pictures(images: Images, placeholders: Tensor, own: slice) -> Images | None:
-    """Those with a token in the fragment. A picture that is cut is encoded on both sides."""
+def _images_in(images: Images, placeholders: Tensor, own: slice) -> Images | None:
+    """Those with a token in the fragment. An image that is cut is encoded on both sides."""
     grids = np.array(images.grid_thws)
     patches = np.cumsum([0, *grids.prod(1)]).tolist()
     tokens = np.cumsum([0, *grids[:, 1:].prod(1) // MERGE**2]).tolist()
     if tokens[-1] != (places := int(placeholders.sum())):
         raise UserError(
-            f"the pictures make {tokens[-1]} tokens, and the input has {places} placeholders"
+            f"the images make {tokens[-1]} tokens, and the input has {places} placeholders"
         )
     start, stop = (int(placeholders[:end].sum()) for end in (own.start, own.stop))
     if start == stop:

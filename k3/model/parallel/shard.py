@@ -110,10 +110,6 @@ class Shard(K3):
         return min(map(self.stage_of, names))
 
 
-def mesh_of(model: CausalLM) -> Mesh:
-    return model.mesh
-
-
 def meta_model_of(model: M) -> M | K3:
     """The whole model, for its structure alone."""
     return model.meta_model if isinstance(model, Shard) else model

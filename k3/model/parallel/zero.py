@@ -28,7 +28,7 @@ warnings.filterwarnings("ignore", r".*all_gather_into_tensor` is deprecated", Fu
 
 class _Engine(DeepSpeedZeroOptimizer):  # type: ignore[misc]
     def create_gradient_handling_hooks(self) -> None:
-        """Its hooks fill buckets as gradients come, and a rank with no picture has fewer."""
+        """Its hooks fill buckets as gradients come, and a rank with no image has fewer."""
 
 
 class Zero:
