@@ -14,6 +14,7 @@ from k3.config.compute import Compute
 from k3.errors import UserError
 from k3.kernels.dispatch import select
 from k3.kernels.native import bf16_unit
+from k3.model.threads import yield_when_busy
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
 
@@ -32,6 +33,8 @@ def prepare(compute: Compute) -> torch.device:
         warnings.warn("this processor has no bf16 products, so k3 computes in fp32", stacklevel=1)
     if compute.threads:
         torch.set_num_threads(compute.threads)
+    if device.type == "cpu":
+        yield_when_busy()
     if device.type == "cpu" and platform.libc_ver()[0] == "glibc":
         _tune_allocator(frugal=compute.parallel.recompute)
     return device
