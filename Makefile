@@ -5,6 +5,7 @@ RUNTIME := .venv/.runtime
 DEVELOPMENT := .venv/.installed
 VLLM := $(shell sed -n 's/^VERSION = "\(.*\)"/\1/p' k3/config/compute.py)
 VLLM_SOURCE := .venv/vllm-$(VLLM).zip
+WEED := $(or $(shell command -v weed),$(abspath .venv/seaweedfs/bin/weed))
 PIP := $(BIN)/pip --disable-pip-version-check
 PYTEST := $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
 # The tests start hundreds of processes, and each would compile its modules again.
@@ -18,9 +19,9 @@ run: $(RUNTIME)
 test: lint $(VLLM_SOURCE)
 	K3_VLLM_SOURCE=$(abspath $(VLLM_SOURCE)) $(PYTEST) -m "not real"
 
-# These download published models from the Hugging Face Hub.
-test-real: $(DEVELOPMENT)
-	$(PYTEST) -m real
+# These download published models from the Hugging Face Hub, and start SeaweedFS and MLflow.
+test-real: $(DEVELOPMENT) $(WEED)
+	PATH="$$PATH:$(dir $(WEED))" $(PYTEST) -m real
 
 # It installs nothing, so that it tries the PyTorch that is there. `make test` runs its small form.
 gpu-check:
@@ -48,3 +49,7 @@ $(VLLM_SOURCE): | $(DEVELOPMENT)
 	$(PIP) download --no-deps --only-binary :all: \
 		--platform manylinux_2_28_x86_64 --dest .venv vllm==$(VLLM)
 	mv .venv/vllm-$(VLLM)-*.whl $@
+
+# An S3 store for the tests. Without micromamba, put SeaweedFS's `weed` on the path.
+$(WEED): | $(BIN)/pip
+	micromamba create --yes --quiet --prefix $(abspath .venv/seaweedfs) -c conda-forge seaweedfs=4.18

@@ -1,6 +1,7 @@
 """The exceptions that tell a user's mistake from a fault that may pass, and how they are shown."""
 
 import logging
+from collections.abc import Iterator
 
 
 class UserError(Exception):
@@ -13,6 +14,13 @@ class Diverged(UserError):
 
 class InfrastructureError(Exception):
     """A sandbox, a judge or a server failed. It is retried or masked, and is never a reward."""
+
+
+def causes(error: BaseException | None) -> Iterator[BaseException]:
+    """The error, and those that led to it. Libraries wrap each other's."""
+    while error:
+        yield error
+        error = error.__cause__ or (None if error.__suppress_context__ else error.__context__)
 
 
 def visible(text: str) -> str:

@@ -2,6 +2,7 @@
 
 import flytekit
 
+from k3.config.load import split_sets
 from k3.pipeline.experiments import design
 from k3.pipeline.experiments.conclusions import publish
 from k3.pipeline.experiments.design import Attempt, Study, StudyKind, TrialResult
@@ -13,7 +14,7 @@ for record in (Study, Attempt, Plan, TrialResult):
     travels_as_json(record)
 
 
-@task("data")
+@task("control")
 def design_sweep(
     recipe: str,
     over: list[str],
@@ -23,17 +24,19 @@ def design_sweep(
     seeds: int,
     seeds_from: str,
 ) -> Study:
+    site, sets = split_sets(site, sets)
     study = design.sweep(recipe, over, sets, site, until=until, seeds=seeds, seeds_from=seeds_from)
     return design.checked(study)
 
 
-@task("data")
+@task("control")
 def design_comparison(experiment: str, sets: list[str], site: str, ladder: bool) -> Study:
+    site, sets = split_sets(site, sets)
     kind: StudyKind = "scaling" if ladder else "ablate"
     return design.checked(design.comparison(kind, experiment, sets, site))
 
 
-@task("data")
+@task("control")
 def open_trial(study: Study, attempt: Attempt, plan: Plan) -> Run:
     return design.open_trial(study, attempt, plan)
 
@@ -58,17 +61,17 @@ def sampling(run: Run, stage: str) -> Run:
     return design.advance(run, stage)
 
 
-@task("data")
+@task("control")
 def close_trial(attempt: Attempt, run: Run) -> TrialResult:
     return design.close_trial(attempt, run)
 
 
-@task("data")
+@task("control")
 def gather(study: Study, results: list[TrialResult]) -> Study:
     return study.after(results)
 
 
-@task("data")
+@task("control")
 def conclude(study: Study) -> str:
     return publish(study)
 
@@ -76,7 +79,7 @@ def conclude(study: Study) -> str:
 TASKS = {"data": data, "training": training, "on_policy": on_policy, "sampling": sampling}
 
 
-@flytekit.dynamic(**options(SITE, "data"))  # type: ignore[untyped-decorator]
+@flytekit.dynamic(**options(SITE, "control"))  # type: ignore[untyped-decorator]
 def conduct(study: Study) -> Study:
     """A wave of trials side by side, and then the waves that follow from their results.
 

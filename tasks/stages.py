@@ -9,15 +9,7 @@ from k3.pipeline.runner import run_stage
 from k3.tasks.task import SITE, named, options, task
 
 
-@task("data")
-def adopt(run: Run) -> Run:
-    """Takes in the artifacts that a run starts from, and imports its checkpoints."""
-    for name in (*run.plan.given, *run.plan.imports):
-        run = run_stage(run, name)
-    return run
-
-
-@task("data")
+@task("control")
 def join(branches: list[Run]) -> Run:
     return _joined(branches)
 
@@ -62,9 +54,15 @@ def nodes(run: Run, start: Run, names: Iterable[str]) -> Run:
     return join(branches) if len(branches) > 1 else branches[0]
 
 
-@flytekit.dynamic(**options(SITE, "data"))  # type: ignore[untyped-decorator]
+@flytekit.dynamic(**options(SITE, "control"))  # type: ignore[untyped-decorator]
 def chapter(run: Run, title: str) -> Run:
     """The recipe is known only once a workflow runs, so its stages become nodes here."""
     steps = run.plan.steps().items()
     own = [n for n, step in steps if step.stage.spec.chapter == title and n not in run.outcomes]
     return nodes(run, run, own)
+
+
+@flytekit.dynamic(**options(SITE, "control"))  # type: ignore[untyped-decorator]
+def adopt(run: Run) -> Run:
+    """A node for each checkpoint that the run imports."""
+    return nodes(run, run, run.plan.imports)

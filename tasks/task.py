@@ -16,6 +16,7 @@ from pydantic import BaseModel
 from k3.config import load_site
 from k3.config.section import needs_extra
 from k3.config.site import ON_RANKS, Kind, Site
+from k3.lineage.sources import public
 from k3.local import ON_CLUSTER
 from k3.pipeline.job import Stopped, deferred
 from k3.pipeline.mistakes import exit_on_mistake, passing_fault
@@ -60,7 +61,7 @@ def options(site: Site, kind: Kind) -> dict[str, Any]:
             Secret(s.group, s.key, mount_requirement=Secret.MountType.ENV_VAR, env_var=s.variable)
             for s in flyte.secrets
         ],
-        "environment": flyte.environment | environment,
+        "environment": flyte.environment | environment | {"K3_IMAGE": wants.image},
         "pod_template_name": flyte.pod_template,
         "task_config": _elastic(site) if spans_nodes(site, kind) else None,
         "enable_deck": True,
@@ -71,17 +72,8 @@ def options(site: Site, kind: Kind) -> dict[str, Any]:
 def _elastic(site: Site) -> object:
     """A PyTorchJob with a pod for each node, in which torchrun's agent starts the ranks."""
     with needs_extra("cluster", "a site of several nodes"):
-        from flytekitplugins.kfpytorch import Elastic
-    parallel = site.compute.parallel
-    wait = int(parallel.timeout_seconds)
-    return Elastic(
-        nnodes=parallel.nodes,
-        nproc_per_node=parallel.ranks // parallel.nodes,
-        max_restarts=parallel.restarts,
-        # Pods start one by one, some on nodes that must first boot and pull the image.
-        rdzv_configs={"timeout": wait, "join_timeout": wait, "read_timeout": wait},
-        increase_shared_mem=False,
-    )
+        from k3.tasks.pytorch_job import PyTorchJob
+    return PyTorchJob.of(site.compute.parallel)
 
 
 # The page that Flyte's interface shows for a task: the run's report so far.
@@ -89,10 +81,15 @@ def _elastic(site: Site) -> object:
 
 def show_report(run: Run) -> None:
     store = Store(run.plan.site.store_url)
-    page = render(store, find_run(store, run.id))
+    entry, mlflow = find_run(store, run.id), public(run.plan.site.mlflow_uri).rstrip("/")
+    link = None
+    if entry.mlflow_run_id and mlflow.startswith("http"):
+        url = f"{mlflow}/#/runs/{entry.mlflow_run_id}"
+        link = tag("p", "In MLflow: ", tag("a", url, href=url, target="_blank"))
+    page = render(store, entry)
     # In a frame, the report's style and the deck's own leave each other alone.
     frame = tag("iframe", srcdoc=page, sandbox="", style="width:100%;height:88vh;border:0")
-    flytekit.Deck("report", frame)
+    flytekit.Deck("report", tag("div", link, frame))
 
 
 P = ParamSpec("P")
@@ -147,12 +144,18 @@ def _at_home(work: Callable[[], R]) -> R:
 
 
 def _in_container(kind: Kind, work: Callable[[], R]) -> R:
+    if not spans_nodes(SITE, kind):
+        return _reported(lambda: _stoppable(work))
+    from k3.tasks.pytorch_job import keeping_the_cause
+
+    # Every rank comes here. Flyte keeps the result of the first, and drops the others'.
+    with keeping_the_cause():
+        return cast(R, _reported(lambda: launched(SITE.compute, lambda: _stoppable(work))))
+
+
+def _reported(work: Callable[[], R]) -> R:
     try:
-        if spans_nodes(SITE, kind):
-            # Every rank comes here. Flyte keeps the result of the first, and drops the others'.
-            result = cast(R, launched(SITE.compute, lambda: _stoppable(work)))
-        else:
-            result = _stoppable(work)
+        result = work()
     except (Exception, Stopped) as error:
         # Flyte retries nothing else, and a retry resumes from the last checkpoint.
         if (fault := passing_fault(error)) or isinstance(error, OSError):

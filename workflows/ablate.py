@@ -10,7 +10,7 @@ def ablate(experiment: str, site: str = "", sets: list[str] = []) -> str:
     """Compare an experiment's arms at equal compute, each at its own best learning rate.
 
     Args:
-        experiment: A built-in experiment's name, its YAML, or a path that the tasks can read.
+        experiment: A built-in experiment's name, a URL, or YAML in braces.
         site: A site, given likewise. Empty takes the one that the tasks were registered with.
         sets: Overrides of the experiment's keys, such as seeds=5 or recipe.model.width=256.
     """

@@ -13,10 +13,10 @@ def distill(
     """Distill the specialists. Those that `teachers` leaves out are found or else trained.
 
     Args:
-        model: An SFT model: a stage of the latest run, an artifact's address, or a folder.
-        recipe: A built-in recipe's name, a recipe's YAML, or a path that the tasks can read.
+        model: An SFT model: a stage of the latest run, an address, a folder, a URL or a Hub name.
+        recipe: A built-in recipe's name, a URL, or YAML in braces: {extends: nano, seed: 1}.
         site: A site, given likewise. Empty takes the one that the tasks were registered with.
-        sets: Overrides of the recipe's keys, such as sft.optimizer.lr=3e-4.
+        sets: Overrides, such as sft.optimizer.lr=3e-4 or site.compute.engine.name=builtin.
         teachers: Models that stand for specialists, by stage, such as rl-coding-max.
     """
     run = launch.start_from(model, "fine-tune", "teach", "", teachers, recipe, site, sets)

@@ -10,7 +10,7 @@ def import_checkpoint(source: str, site: str = "") -> str:
     """Check a checkpoint and copy it into the store, shard by shard.
 
     Args:
-        source: The checkpoint's folder, where the tasks can read it.
-        site: A site's name or YAML. Empty takes the one that the tasks were registered with.
+        source: The checkpoint's URL or Hub name, or a folder that the tasks can read.
+        site: A site's name, URL or YAML in braces. Empty takes the registered one.
     """
     return launch.finish(stages.adopt(launch.start_import(source, site)))

@@ -14,13 +14,13 @@ def lifecycle(
     """Pretrain, specialise, distill and release the model that a recipe declares.
 
     Args:
-        recipe: A built-in recipe's name, a recipe's YAML, or a path that the tasks can read.
+        recipe: A built-in recipe's name, a URL, or YAML in braces: {extends: nano, seed: 1}.
         site: A site, given likewise. Empty takes the one that the tasks were registered with.
-        sets: Overrides of the recipe's keys, such as sft.optimizer.lr=3e-4.
+        sets: Overrides, such as sft.optimizer.lr=3e-4 or site.compute.engine.name=builtin.
         until: The last stage to run, such as pack, pretrain-4, sft, rl-agent-max or distill.
         reuse: Stages to keep, with their ancestors, in spite of edits to the code.
     """
-    run = stages.adopt(launch.start(recipe, site, sets, until, reuse))
+    run = launch.start(recipe, site, sets, until, reuse)
     return launch.finish(ship(teach(fine_tune(pretrain(run)))))
 
 

@@ -10,7 +10,7 @@ def scaling(experiment: str, site: str = "", sets: list[str] = []) -> str:
     """Train each arm at a ladder of sizes, fit a law, and test it on the largest.
 
     Args:
-        experiment: A built-in experiment's name, its YAML, or a path that the tasks can read.
+        experiment: A built-in experiment's name, a URL, or YAML in braces.
         site: A site, given likewise. Empty takes the one that the tasks were registered with.
         sets: Overrides of the experiment's keys, such as seeds=5 or recipe.data.text=books/.
     """

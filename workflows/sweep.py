@@ -18,7 +18,7 @@ def sweep(
     """Train and measure every combination of some values. Trials share the stages that agree.
 
     Args:
-        recipe: A built-in recipe's name, a recipe's YAML, or a path that the tasks can read.
+        recipe: A built-in recipe's name, a URL, or YAML in braces: {extends: nano, seed: 1}.
         over: Keys of the recipe with their values, such as sft.optimizer.lr=1e-3,3e-3.
         until: The stage whose model is measured, such as pretrain-4, sft or rl-agent-max.
         seeds: Trials of each combination.

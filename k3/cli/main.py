@@ -9,12 +9,13 @@ import sys
 from collections.abc import Sequence
 from importlib.metadata import version
 
+from k3.config.load import split_sets
 from k3.config.site import Site
 from k3.lineage.local import relocate
 from k3.pipeline.mistakes import exit_on_mistake
 
 COMMANDS = {
-    "run": ("run", "plan", "keys"),
+    "run": ("run", "plan", "doctor", "keys"),
     "runs": ("show", "report", "lineage", "diff", "gc", "ui"),
     "models": ("chat", "serve", "sample", "export"),
     "eval": ("eval",),
@@ -43,13 +44,15 @@ def main(argv: Sequence[str] | None = None) -> None:
             command.add_argument(
                 "--site",
                 default="",
-                help="a site's name or file (default: $K3_SITE, or else local)",
+                help="a site's name, file or URL (default: $K3_SITE, or else local)",
             )
             command.set_defaults(execute=getattr(module, f"execute_{name}"))
     args = parser.parse_args(argv)
     try:
         with exit_on_mistake():
             relocate(Site().mlflow_uri)
+            if "sets" in args:
+                args.site, args.sets = split_sets(args.site, args.sets)
             args.execute(args)
             sys.stdout.flush()
     except KeyboardInterrupt as interrupt:

@@ -21,7 +21,7 @@ RUN_HELP = "a run's id here or in MLflow, `latest` or `previous`"
 
 
 def add_recipe(parser: ArgumentParser) -> None:
-    parser.add_argument("recipe", metavar="RECIPE", help="a recipe's name or file")
+    parser.add_argument("recipe", metavar="RECIPE", help="a recipe's name, file or URL")
     add_sets(parser)
 
 
@@ -32,7 +32,7 @@ def add_sets(parser: ArgumentParser) -> None:
         action="append",
         default=[],
         metavar="KEY=VALUE",
-        help="override a key of the recipe, such as sft.optimizer.lr=3e-4; repeatable",
+        help="override a key, such as sft.optimizer.lr=3e-4 or site.compute.threads=1; repeatable",
     )
 
 

@@ -1,8 +1,10 @@
-"""The commands that take a recipe: `run`, `plan` and `keys`."""
+"""The commands that take a recipe: `run`, `plan` and `keys`; and `doctor`."""
 
+import sys
 from argparse import ArgumentParser, Namespace
+from contextlib import redirect_stdout
 
-from k3.cli.options import add_json, add_recipe, print_json
+from k3.cli.options import add_json, add_recipe, add_sets, print_json
 from k3.config import load_recipe, load_site
 from k3.config.reference import explain, reference
 
@@ -69,6 +71,31 @@ def execute_plan(args: Namespace) -> None:
         print_json(document)
     else:
         print_forecast(document)
+
+
+def configure_doctor(parser: ArgumentParser) -> None:
+    """Try what a run on the site will need, and name the remedy for what fails."""
+    add_sets(parser)
+    add_json(parser)
+
+
+def execute_doctor(args: Namespace) -> None:
+    from k3.pipeline import doctor
+    from k3.pipeline.ranks import launched
+
+    site = load_site(args.site, args.sets)
+    with redirect_stdout(sys.stderr):
+        findings = launched(site.compute, lambda: doctor.examine(site, doctor.at_hand(site)))
+    if findings is None:  # Under torchrun, the first rank speaks.
+        return
+    if args.json:
+        print_json(findings)
+    else:
+        print(*findings, sep="\n")
+    if site.flyte:
+        print("For the containers, launch the workflow `doctor` on the cluster.", file=sys.stderr)
+    if not all(finding.ok for finding in findings):
+        sys.exit(1)
 
 
 def configure_keys(parser: ArgumentParser) -> None:

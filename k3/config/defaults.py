@@ -143,7 +143,7 @@ def _name(root: Node) -> str:
     file = Path(root.origin.name)
     base = _children(root, "base")
     source = next((str(base[key].value) for key in ("name", "path") if key in base), "")
-    name = file.stem if file.is_file() else Path(source).name
+    name = file.stem if root.origin.url or file.is_file() else Path(source).name
     return re.sub(r"[^A-Za-z0-9._-]+", "-", name).strip("._-") or "recipe"
 
 

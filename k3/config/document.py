@@ -1,10 +1,12 @@
 """YAML as a tree in which every value remembers where it was written."""
 
+import posixpath
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import yaml
 from pydantic import JsonValue
@@ -34,6 +36,17 @@ class Origin:
     folder: Path
     layer: int
     line: int | None = None
+    url: str | None = None
+    """Takes the place of `folder` for a document that was read from a URL."""
+
+    def remote(self, written: str) -> str | None:
+        """The URL that a path written here stands for, unless it is a local one."""
+        if "://" in written:
+            return written
+        if self.url is None or written.startswith(("/", "~")):
+            return None
+        scheme, _, folder = self.url.partition("://")
+        return f"{scheme}://{posixpath.normpath(f'{folder}/{written}')}"
 
     def at(self, mark: "yaml.Mark | CMark | None") -> "Origin":
         return self if mark is None or self.line is None else replace(self, line=mark.line + 1)
@@ -89,17 +102,42 @@ class Node:
         self.origin = other.origin
 
 
-def read(path: Path, layer: int) -> Node:
-    origin = Origin(str(path), path.resolve().parent, layer)
-    try:
-        with path.open("rb") as file:
-            text = decode(file.read(4 * LARGEST + 8), str(path))
-    except OSError as error:
-        raise origin.error(f"cannot be read: {error.strerror}") from error
+def read(place: Path | str, layer: int) -> Node:
+    """A file, or a URL."""
+    if isinstance(place, str):
+        address = place.partition("?")[0]
+        # Messages show neither a password nor a signature.
+        name = re.sub(r"://[^/]*@", "://", address)
+        origin = Origin(name, Path(), layer, url=address.rpartition("/")[0])
+        with opened(place, origin) as (files, path), files.open(path, "rb") as file:
+            raw = file.read(4 * LARGEST + 8)
+    else:
+        origin = Origin(str(place), place.resolve().parent, layer)
+        try:
+            with place.open("rb") as file:
+                raw = file.read(4 * LARGEST + 8)
+        except OSError as error:
+            raise origin.error(f"cannot be read: {error.strerror}") from error
+    text = decode(raw, origin.name)
     if DAMAGE in text:
         line = text.count("\n", 0, text.index(DAMAGE)) + 1
         raise replace(origin, line=line).error("this is not UTF-8; save the file so")
     return parse(text, replace(origin, line=1))
+
+
+@contextmanager
+def opened(url: str, origin: Origin) -> Iterator[tuple[Any, str]]:
+    """A URL's file system and its path there. Each has exceptions of its own."""
+    import fsspec
+
+    import k3.local  # noqa: F401
+
+    try:
+        yield fsspec.url_to_fs(url, use_listings_cache=False)
+    except Exception as error:
+        missing = isinstance(error, FileNotFoundError)
+        cause = "there is no such file, or no access" if missing else str(error)
+        raise origin.error(f"cannot be read: {cause.replace(url, origin.name)}") from None
 
 
 def parse(text: str, origin: Origin) -> Node:

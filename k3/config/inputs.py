@@ -71,6 +71,9 @@ def anchor_files(root: Node, section: BaseModel, *, must_exist: bool = True) -> 
             continue
         if not value:
             raise node.origin.error(f"`{key}` is empty")
+        if url := node.origin.remote(value):
+            node.value = url
+            continue
         path = node.origin.path(value).resolve()
         if must_exist and not path.exists() and not glob.has_magic(value):
             raise node.origin.error(f"`{key}`: there is no file or folder {path}")

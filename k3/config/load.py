@@ -6,15 +6,16 @@ import pkgutil
 import re
 from collections.abc import Iterable, Sequence
 from difflib import get_close_matches
+from importlib.util import decode_source
 from pathlib import Path
 from types import NoneType, UnionType
 from typing import Any, TypeVar, Union, get_args, get_origin
 
-from pydantic import ValidationError
+from pydantic import JsonValue, ValidationError
 from pydantic_core import ErrorDetails
 
 from k3.config.defaults import complete, fill
-from k3.config.document import NESTING, Node, Origin, parse, read
+from k3.config.document import NESTING, Node, Origin, opened, parse, read
 from k3.config.inputs import Mark, anchor_files, marked
 from k3.config.modules import reference_to, unpack, use_folder
 from k3.config.recipe import Recipe
@@ -118,6 +119,7 @@ def _annotation(section: type[Section], location: KeyPath) -> Any:
 
 BUILT_IN = Path(__file__).parents[1] / "configs"
 DEFAULT_SITE = "local"
+SITE_KEY = "site."
 
 
 def load_recipe(
@@ -135,9 +137,25 @@ def recipe_of(root: Node, *, files_must_exist: bool = True) -> Recipe:
     anchor_files(root, recipe, must_exist=files_must_exist)
     for location, mark, reference in marked(recipe):
         if mark is Mark.PLUG_IN and (node := root.find(location)):
-            use_folder(node.origin.folder, [reference])
+            if url := node.origin.url:
+                fill(root, {"modules": _modules_beside(url, node.origin, reference)})
+            else:
+                use_folder(node.origin.folder, [reference])
+    recipe = validate(root, Recipe)
     unpack(recipe.modules)
-    return validate(root, Recipe)
+    return recipe
+
+
+def _modules_beside(url: str, origin: Origin, reference: str) -> JsonValue:
+    """If the module lies in the folder at this URL: it or its package, and its neighbours."""
+    if (top := re.split("[.:]", reference)[0]) == "k3":
+        return {}
+    with opened(url, origin) as (files, folder):
+        paths = [*files.glob(f"{folder}/*.py"), *files.glob(f"{folder}/{top}/**/*.py")]
+        names = [path.removeprefix(f"{folder}/") for path in paths]
+        if not any(name.startswith((f"{top}.", f"{top}/")) for name in names):
+            return {}
+        return {name: decode_source(files.cat_file(f"{folder}/{name}")) for name in names}
 
 
 def _carry_notebook(node: Node, modules: dict[str, str]) -> None:
@@ -152,13 +170,21 @@ def _carry_notebook(node: Node, modules: dict[str, str]) -> None:
             raise node.origin.error(f"cannot import {node.value}: {error}") from None
 
 
-def load_site(name_or_path: str | Path | None = None) -> Site:
+def load_site(name_or_path: str | Path | None = None, sets: Iterable[str] = ()) -> Site:
     """Without an argument, the site that `K3_SITE` names, or else `local`."""
-    root = layers(str(name_or_path or os.environ.get("K3_SITE") or DEFAULT_SITE), "site", ())
+    root = layers(str(name_or_path or os.environ.get("K3_SITE") or DEFAULT_SITE), "site", sets)
     store = root.find(("store",))
     if store and store.value and isinstance(store.value, str) and "://" not in store.value:
-        store.value = str(store.origin.path(store.value).resolve())
+        url = store.origin.remote(store.value)
+        store.value = url or str(store.origin.path(store.value).resolve())
     return validate(root, Site)
+
+
+def split_sets(site: str, sets: Sequence[str]) -> tuple[str, list[str]]:
+    """The site with the overrides that start with `site.`, and those that are left."""
+    if own := [line for line in sets if line.startswith(SITE_KEY)]:
+        site = load_site(site, own).model_dump_json(exclude_defaults=True)
+    return site, [line for line in sets if line not in own]
 
 
 def layers(name: str, kind: str, sets: Iterable[str]) -> Node:
@@ -167,17 +193,22 @@ def layers(name: str, kind: str, sets: Iterable[str]) -> Node:
     if "\n" in name or name.startswith("{"):
         root = extended(parse(name, Origin(f"<{kind}>", Path(), 0, line=1)), kind, ())
     else:
-        path = _locate(name, kind, origin)
-        root = extended(read(path, layer=0), kind, (path.resolve(),))
+        place = _locate(name, kind, origin)
+        root = extended(read(place, layer=0), kind, (_resolved(place),))
     for layer, assignment in enumerate(sets, start=1):
-        _assign(root, assignment, Origin(f"--set {assignment}", Path(), layer))
+        within = assignment.removeprefix(SITE_KEY) if kind == "site" else assignment
+        _assign(root, within, kind, Origin(f"--set {assignment}", Path(), layer))
     return root
 
 
-def _locate(name: str, kind: str, origin: Origin) -> Path:
+def _locate(name: str, kind: str, origin: Origin) -> Path | str:
     built_in = {path.stem: path.resolve() for path in (BUILT_IN / f"{kind}s").glob("*.yaml")}
     if name in built_in:
         return built_in[name]
+    if re.match(r"\w+: ", name):
+        raise origin.error("YAML on one line needs braces, as in {extends: a, seed: 1}")
+    if url := origin.remote(name):
+        return url if url == name or url.endswith((".yaml", ".yml")) else f"{url}.yaml"
     path = origin.path(name)
     for candidate in (path, origin.path(f"{name}.yaml")):
         if candidate.exists() and not candidate.is_dir():
@@ -189,7 +220,11 @@ def _locate(name: str, kind: str, origin: Origin) -> Path:
     )
 
 
-def extended(root: Node, kind: str, chain: tuple[Path, ...]) -> Node:
+def _resolved(place: Path | str) -> Path | str:
+    return place.resolve() if isinstance(place, Path) else place.partition("?")[0]
+
+
+def extended(root: Node, kind: str, chain: tuple[Path | str, ...]) -> Node:
     if not isinstance(root.value, dict):
         raise root.origin.error(f"a {kind} must be a mapping of keys to values")
     extends = root.value.pop("extends", None)
@@ -201,10 +236,10 @@ def extended(root: Node, kind: str, chain: tuple[Path, ...]) -> Node:
     if not isinstance(extends.value, str):
         raise extends.origin.error(f"`extends` should be the name or path of one {kind}")
     path = _locate(extends.value, kind, extends.origin)
-    longer = (*chain, path.resolve())
-    if path.resolve() in chain:
+    longer = (*chain, _resolved(path))
+    if longer[-1] in chain:
         raise extends.origin.error(
-            f"`extends` makes a cycle: {' -> '.join(p.name for p in longer)}"
+            f"`extends` makes a cycle: {' -> '.join(Path(p).name for p in longer)}"
         )
     if len(longer) > NESTING:
         raise extends.origin.error(f"`extends` makes a chain over the limit of {NESTING} files")
@@ -216,7 +251,7 @@ def extended(root: Node, kind: str, chain: tuple[Path, ...]) -> Node:
     return base
 
 
-def _assign(root: Node, assignment: str, origin: Origin) -> None:
+def _assign(root: Node, assignment: str, kind: str, origin: Origin) -> None:
     key, _, text = assignment.partition("=")
     steps = re.sub(r"\[(\d+)\]", r".\1", key.strip()).split(".")
     if not all(steps) or not text.strip():
@@ -234,7 +269,7 @@ def _assign(root: Node, assignment: str, origin: Origin) -> None:
                 node.value = {}
             if not isinstance(node.value, dict):
                 raise origin.error(
-                    f"the recipe has no `{step}` in `{parent}`; set `{parent}` whole"
+                    f"the {kind} has no `{step}` in `{parent}`; set `{parent}` whole"
                 )
             child = node.value[step] = Node(None, origin)
         node = child

@@ -53,7 +53,7 @@ class Hardware(Section):
 
 # What a site's tasks ask of a Flyte cluster. Flyte fixes it when they are registered.
 
-Kind = Literal["data", "training", "on_policy", "sampling"]
+Kind = Literal["control", "data", "training", "on_policy", "sampling"]
 
 ON_RANKS: tuple[Kind, ...] = ("training", "on_policy")
 
@@ -83,18 +83,22 @@ class Secret(Section):
 
 
 class FlyteConfig(Section):
+    control: Container | None = None
+    """The tasks that run no stage, such as start; null takes `data`'s image, a core and 4Gi."""
     data: Container
-    """The tasks that run no model: start, import, data, tokenizer, pack, release and finish."""
+    """The stages that run no model: base, data, tokenizer, pack, average and release."""
     training: Container
-    """One node of the tasks that train on given data: pretrain and the reward model."""
+    """One node of the tasks that train on given data: pretrain, dpo and the reward model."""
     on_policy: Container | None = None
     """One node of those that sample too: sft, RL, distill and draft; null takes `training`."""
     sampling: Container
     """The tasks that only run a model, without ranks: budgets, quantize and evaluate."""
     retries: NonNegativeInt = 3
     """Times that a task starts again, from its last checkpoint, after a fault that may pass."""
-    interruptible: bool = False
-    """Whether tasks may run on machines that can be taken away."""
+    interruptible: bool | None = None
+    """Whether tasks may run on machines that can be taken away; null leaves it to each launch."""
+    console: str | None = Field(None, pattern=r"^https?://[^\s()]+$")
+    """The address of Flyte's interface, ending in `/console`, for MLflow's runs to link to."""
     secrets: tuple[Secret, ...] = ()
     """Credentials of the store and of MLflow."""
     environment: dict[str, str] = {}
@@ -103,6 +107,8 @@ class FlyteConfig(Section):
     """A `PodTemplate` in the tasks' namespace, for volumes, tolerations and the like."""
 
     def container(self, kind: Kind) -> Container:
+        if kind == "control":
+            return self.control or Container(image=self.data.image, cpu=1, memory="4Gi")
         container: Container = getattr(self, kind) or self.training
         return container
 
@@ -137,7 +143,7 @@ class Site(Section):
     def gpus(self, kind: Kind) -> int:
         """Those that one node needs for this kind of task."""
         parallel, engine = self.compute.parallel, self.compute.engine
-        if self.compute.device == "cpu" or kind == "data":
+        if self.compute.device == "cpu" or kind in ("control", "data"):
             return 0
         if kind in ON_RANKS:
             return parallel.ranks // parallel.nodes

@@ -5,6 +5,7 @@ They lie beside the artifact and not in it: timings would give equal results dif
 
 import json
 import logging
+import os
 import time
 from collections.abc import Mapping, Sequence
 from types import TracebackType
@@ -12,8 +13,20 @@ from typing import Literal, NamedTuple, Self
 
 from pydantic import JsonValue, ValidationError
 
-from k3.lineage.outbox import SOURCES, Dataset, Outbox, Point, Release, Status, StoredModel, Update
+from k3.lineage.outbox import (
+    EXECUTION,
+    EXECUTION_URL,
+    SOURCES,
+    Dataset,
+    Outbox,
+    Point,
+    Release,
+    Status,
+    StoredModel,
+    Update,
+)
 from k3.lineage.sources import DataSource, environment
+from k3.local import ON_CLUSTER
 from k3.records.manifest import Manifest, Record
 from k3.records.storage import Storage, digest
 
@@ -65,8 +78,23 @@ class Log:
         if here.commit:
             git = {"commit": here.commit, "dirty": str(here.dirty).lower()}
             self._next.tags |= {f"mlflow.source.git.{name}": value for name, value in git.items()}
-        self._next.tags |= {"mlflow.source.name": "k3", "mlflow.source.type": "LOCAL"}
+        if here.image:
+            self.tag(image=here.image)
+        kind = "JOB" if ON_CLUSTER else "LOCAL"
+        self._next.tags |= {"mlflow.source.name": "k3", "mlflow.source.type": kind}
         self.attach("requirements.txt", here.requirements())
+
+    def note_execution(self, console: str | None) -> None:
+        """The Flyte execution that this process belongs to, and its page in the console."""
+        project, domain, name = (
+            os.environ.get(f"FLYTE_INTERNAL_EXECUTION_{part}")
+            for part in ("PROJECT", "DOMAIN", "ID")
+        )
+        if name:
+            self._next.tags[EXECUTION] = f"{project}/{domain}/{name}"
+        if name and console:
+            page = f"projects/{project}/domains/{domain}/executions/{name}"
+            self._next.tags[EXECUTION_URL] = f"{console.rstrip('/')}/{page}"
 
     def read_sources(self, sources: Sequence[DataSource]) -> None:
         """A dataset for each, and one table of all their files."""

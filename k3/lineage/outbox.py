@@ -22,6 +22,8 @@ REPORT, SOURCES = "report.html", "sources.json"
 """Files of an MLflow run that other pages link to."""
 POINTER = "artifact.json"
 """A logged model's `StoredModel`."""
+EXECUTION, EXECUTION_URL = "flyte.execution", "flyte.url"
+"""The tags of a run on a cluster."""
 
 Status = Literal["RUNNING", "FINISHED", "FAILED", "KILLED"]
 Point = tuple[str, float, int, int]
@@ -113,6 +115,10 @@ class Refused(Exception):
     """MLflow understood an update and will never take it."""
 
 
+class Misconfigured(UserError):
+    """MLflow takes no update until somebody changes its settings or ours."""
+
+
 class RunIds:
     """MLflow chooses its runs' and models' ids. The store remembers them for later tasks."""
 
@@ -152,8 +158,9 @@ _failed: dict[str, float] = {}
 
 
 class Outbox:
-    def __init__(self, volume: Storage, uri: str) -> None:
-        self._volume, self._uri = volume, uri
+    def __init__(self, volume: Storage, uri: str, *, strict: bool = False) -> None:
+        """Only a `strict` one raises `Misconfigured`: no training is lost over lineage."""
+        self._volume, self._uri, self._strict = volume, uri, strict
         self.ids = RunIds(volume)
 
     def send(self, update: Update) -> None:
@@ -207,15 +214,17 @@ class Outbox:
 
         try:
             deliver(self._uri, update, self.ids, late=late)
-        except UserError:
-            raise
         except Refused as error:
             self._set_aside(name, update.model_dump_json(), str(error))
         except Exception as error:
+            turned_away = isinstance(error, Misconfigured)
+            if isinstance(error, UserError) and (self._strict or not turned_away):
+                raise
             # MLflow's stores raise what their own clients do: requests, SQLAlchemy, botocore.
             if self._uri not in _failed:
                 _log.warning(
-                    "MLflow cannot be reached, so lineage waits in %s and catches up later: %s",
+                    "MLflow %s, so lineage waits in %s and catches up later: %s",
+                    "takes no updates" if turned_away else "cannot be reached",
                     self._volume.url(WAITING),
                     _first_line(error),
                 )
@@ -244,13 +253,19 @@ class Notes:
 
     def of_run(self, specialists: list[str]) -> str:
         """`specialists` are the MLflow runs that hold their curves."""
-        note = f"Open {self._link('the report', None, REPORT)}."
+        note = f"Open {self._link('the report', None, REPORT)}. {self.of_execution()}".strip()
         if not specialists:
             return note
         plot = {"runs": specialists, "metric": "reward", "experiments": [self._experiment]}
         plot["plot_metric_keys"] = ["reward"]
         query = urlencode({k: json.dumps(v, separators=(",", ":")) for k, v in plot.items()})
         return f"{note} Compare [the specialists' curves](#/metric?{query})."
+
+    def of_execution(self) -> str:
+        tags = self._update.tags
+        if EXECUTION_URL not in tags:
+            return ""
+        return f"Flyte runs it as [{_text(tags[EXECUTION])}]({tags[EXECUTION_URL]})."
 
     def of_stage(self, maker: str | None) -> str:
         """`maker` is the MLflow run that made an artifact which this one found in the store."""

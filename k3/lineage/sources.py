@@ -1,6 +1,7 @@
 """What a stage was made from: the user's files, the code and the libraries."""
 
 import json
+import os
 import platform
 import re
 import subprocess
@@ -88,12 +89,14 @@ RUNTIME = ("torch", "numpy", "safetensors", "tokenizers")
 class Environment(Record):
     k3: str
     commit: str | None
-    """None if k3 came from neither a checkout nor a git URL."""
+    """None if k3 came from no checkout, no git URL and no image that knows its commit."""
     dirty: bool
     """Whether the checkout's tracked files differed from the commit."""
     python: str
     platform: str
     packages: dict[str, str]
+    image: str | None = None
+    """The container's, on a cluster."""
 
     @property
     def code(self) -> str:
@@ -113,11 +116,12 @@ def environment() -> Environment:
     commit, dirty = _checkout() or (origin.get("vcs_info", {}).get("commit_id"), False)
     return Environment(
         k3=installed.version,
-        commit=commit,
+        commit=commit or os.environ.get("K3_COMMIT") or None,
         dirty=dirty,
         python=platform.python_version(),
         platform=f"{platform.system()} {platform.release()} {platform.machine()}",
         packages=_packages(),
+        image=os.environ.get("K3_IMAGE"),
     )
 
 

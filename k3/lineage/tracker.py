@@ -5,7 +5,9 @@ import logging
 import math
 import posixpath
 import re
+import tempfile
 from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache, cached_property
 from pathlib import Path
 
@@ -30,13 +32,21 @@ from mlflow.utils.validation import (
 )
 from pydantic import JsonValue
 
-from k3.errors import UserError
+from k3.errors import UserError, causes
 from k3.lineage import registry
 from k3.lineage.local import FILES, SQLITE, relocate
-from k3.lineage.outbox import REPORT, Notes, Refused, RunIds, Update
+from k3.lineage.outbox import REPORT, Misconfigured, Notes, Refused, RunIds, Update
+from k3.records.storage import s3_status
 
 LASTING = ("INVALID_PARAMETER_VALUE", "RESOURCE_DOES_NOT_EXIST", "INVALID_STATE")
 """The errors that waiting does not cure, such as that of a run which somebody deleted."""
+REMEDIES: dict[int | None, str] = {
+    401: "MLflow wants credentials; set MLFLOW_TRACKING_TOKEN, or MLFLOW_TRACKING_USERNAME and "
+    "MLFLOW_TRACKING_PASSWORD",
+    403: "MLflow forbids this client; add the host and port of the site's `mlflow` to the "
+    "server's --allowed-hosts, and check the account's permissions",
+    404: "no MLflow 3 answers at the site's `mlflow`; check the address and its path",
+}
 DIGEST_LENGTH = 16
 """MLflow has no room for a whole SHA-256, which is in the dataset's profile."""
 
@@ -59,11 +69,51 @@ def connect(uri: str) -> MlflowClient:
 def deliver(uri: str, update: Update, ids: RunIds, *, late: bool) -> None:
     """A `late` update may have been tried before, and have arrived without an answer."""
     try:
-        _Delivery(uri, update, ids, late).write()
+        with _diagnosed():
+            _Delivery(uri, update, ids, late).write()
     except MlflowException as error:
         if error.error_code in LASTING:
             raise Refused(error.message) from error
         raise
+
+
+def round_trip(uri: str, text: str) -> tuple[str, str]:
+    """Logs a file in a run that it then deletes. Returns what came back, and where it lay."""
+    client = connect(uri)
+    with _diagnosed(), tempfile.TemporaryDirectory() as folder:
+        run = client.create_run(_experiment(uri, "k3-doctor")).info
+        try:
+            client.log_text(run.run_id, text, "probe.txt")
+            copy = client.download_artifacts(run.run_id, "probe.txt", folder)
+        finally:
+            client.delete_run(run.run_id)
+        return Path(copy).read_text(), run.artifact_uri
+
+
+@contextmanager
+def _diagnosed() -> Iterator[None]:
+    """Tells what will not mend itself from an outage."""
+    try:
+        yield
+    except Exception as error:
+        if remedy := next(filter(None, map(_remedy, causes(error))), None):
+            answer = " ".join(str(error).split())[:300]
+            raise Misconfigured(f"{remedy} ({answer})") from error
+        raise
+
+
+def _remedy(error: BaseException) -> str | None:
+    if isinstance(error, ModuleNotFoundError):
+        return f"MLflow needs {error.name} for its artifacts; install it (k3[cluster] has boto3)"
+    if s3_status(error) in (401, 403, 404) or type(error).__name__ == "NoCredentialsError":
+        return (
+            "MLflow's artifact bucket is closed to this client; give it the AWS_* keys and "
+            "endpoint, or let the server pass artifacts on with --artifacts-destination"
+        )
+    status = getattr(getattr(error, "response", None), "status_code", None)
+    if isinstance(error, MlflowException) and error.error_code not in LASTING:
+        status = error.get_http_status_code()
+    return REMEDIES.get(status)
 
 
 class _Delivery:
@@ -142,7 +192,9 @@ class _Delivery:
     def _note(self) -> str | None:
         update = self.update
         if update.stage is None:
-            return self.notes.of_run(self._specialists()) if REPORT in update.files else None
+            if REPORT not in update.files:
+                return self.notes.of_execution()
+            return self.notes.of_run(self._specialists())
         if update.found:
             return self.notes.of_stage(self._maker(update.found))
         return self.notes.of_stage(None) if update.parents or update.datasets else None

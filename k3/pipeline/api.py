@@ -12,6 +12,7 @@ from typing import Any
 from pydantic import BaseModel
 
 from k3.config import load_recipe, load_site
+from k3.config.load import split_sets
 from k3.config.modules import reference_to, reload_edited
 from k3.config.recipe import Recipe
 from k3.errors import UserError
@@ -60,9 +61,9 @@ def run(
     name = recipe if isinstance(recipe, str | Path) else spelt(recipe)
     if isinstance(sets, Mapping):
         sets = [f"{key}={spelt(value)}" for key, value in sets.items()]
-    assignments = [sets] if isinstance(sets, str) else list(sets)
-    loaded = load_recipe(name, [*assignments, *[f"modules={spelt(modules)}"] * bool(modules)])
     site_name = spelt(site) if isinstance(site, Mapping) else str(site or "")
+    site_name, assignments = split_sets(site_name, [sets] if isinstance(sets, str) else list(sets))
+    loaded = load_recipe(name, [*assignments, *[f"modules={spelt(modules)}"] * bool(modules)])
     reload_edited(own_modules(loaded).values())
     with _trust_for_this_run_only():
         plan = planning.plan_lifecycle(loaded, load_site(site_name), until, reuse)

@@ -1,16 +1,18 @@
 """What is checked before any training, and the start and end of a run."""
 
 import importlib.util
+import logging
 import os
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from datetime import UTC, datetime
 from itertools import islice
 from pathlib import Path
 
 import psutil
 
-from k3.config import load_site
+from k3.config import load_recipe, load_site
 from k3.config.compute import objections
 from k3.config.inputs import require_plug_ins
 from k3.config.model import ModelConfig
@@ -20,12 +22,12 @@ from k3.config.site import Site
 from k3.config.supervised import SFTConfig
 from k3.envs.task import tasks_of
 from k3.errors import UserError
-from k3.lineage.outbox import REPORT
+from k3.lineage.outbox import REPORT, Misconfigured
 from k3.lineage.sources import environment
 from k3.local import ON_CLUSTER
 from k3.pipeline.graph import Stage, efforts, stages, workloads
 from k3.pipeline.keys import IMPORT, bundled
-from k3.pipeline.models import CONFIG, find_run
+from k3.pipeline.models import CONFIG, find_run, source_folder
 from k3.pipeline.planning import cached
 from k3.pipeline.report.page import render, report_path, save
 from k3.pipeline.report.summary import sources_of
@@ -69,20 +71,36 @@ def check_site(plan: Plan) -> None:
             )
 
 
+def adaptations(name: str, site: Site) -> list[str] | None:
+    """The overrides with which a recipe passes `check_site`; None if it is too large for the site.
+
+    Nothing is fetched, so a published model is taken to fit, and no site but a cluster is sized.
+    """
+    recipe, compute, sets = load_recipe(name, files_must_exist=False), site.compute, []
+    model, parallel = recipe.model, compute.parallel
+    if model and compute.engine.name == "vllm" and objections(model, compute.engine.vllm):
+        sets.append("site.compute.engine.name=builtin")
+    whole = parallel.data == parallel.ranks and not parallel.offload
+    if parallel.objection(model.layers, model.moe.experts) if model else not whole:
+        axes = "expert: 1, context: 1, pipeline: 1, virtual_stages: 1, offload: false"
+        sets.append(f"site.compute.parallel={{data: {parallel.ranks}, {axes}}}")
+    if model and site.flyte:
+        adapted = load_site(site.model_dump_json(), sets)
+        if StageEstimate(recipe, model, adapted, stages(recipe), None).misfit():
+            return None
+    return sets
+
+
 def starting_folder(plan: Plan) -> Path | None:
     """That of the model that a run starts from, perhaps without weights. None if it is unknown."""
     store, base = Store(plan.site.store_url), plan.recipe and plan.recipe.base
-    for folder in plan.imports.values():
-        return folder
+    for source in plan.imports.values():
+        return source_folder(source, weights=False)
     for manifest in map(store.get, reversed(plan.given.values())):
         if CONFIG in manifest.files:
             small = {n: d for n, d in manifest.files.items() if not n.endswith(".safetensors")}
             return store.volume.get(manifest.address, small)
-    if base and base.name and base.revision:
-        from k3.checkpoint.hub import HubModel
-
-        return HubModel(base.name, base.revision).folder(weights=False)
-    return Path(base.path) if base and base.path and "://" not in base.path else None
+    return source_folder(base, weights=False) if base and (base.path or base.revision) else None
 
 
 def shape(recipe: Recipe, folder: Path | None) -> ModelConfig | Path | None:
@@ -178,6 +196,11 @@ def _check_registration(site: Site) -> None:
             f"the site has {_layout(site)}, and the tasks were registered with "
             f"{_layout(registered)}; register them again with this site as K3_SITE"
         )
+    if site.flyte != registered.flyte.model_copy(update={"console": site.flyte.console}):
+        logging.getLogger(__name__).warning(
+            "the site's `flyte` section differs from the registered one, whose containers this "
+            "run gets; register the tasks again to change them"
+        )
 
 
 def _layout(site: Site) -> str:
@@ -215,7 +238,7 @@ def begin(plan: Plan, site_name: str) -> Run:
     config = recipe.model_dump(mode="json", exclude={"modules"}) if recipe else {}
     names = [n for n in (stages(recipe) if recipe else [IMPORT]) if n in plan.given | plan.wanted]
     names = list(plan.wanted) if plan.trial else names
-    log = run.log()
+    log = run.log(strict=True)
     compute = site.compute.model_dump(mode="json")
     log.describe(config | {"compute": compute})
     log.note_environment()
@@ -239,6 +262,11 @@ def begin(plan: Plan, site_name: str) -> Run:
                 chosen=plan.given | plan.kept,
             )
         )
+    except Misconfigured:
+        # Where only the artifacts were refused, MLflow has a run by now.
+        with suppress(Misconfigured):
+            log.flush("FAILED")
+        raise
     except (PermissionError, NotADirectoryError, FileExistsError) as error:
         raise UserError(f"cannot write to {error.filename}: {error.strerror}") from error
     except StoreFault as error:

@@ -48,10 +48,9 @@ class KeyedStage:
         return cls(stage, derive(recipe.seed, stage.name), precision, tuple(filter(None, own)))
 
     @classmethod
-    def importing(cls, source: BaseConfig | Path, name: str = IMPORT) -> Self:
+    def importing(cls, source: BaseConfig, name: str = IMPORT) -> Self:
         """An import copies tensors as they are, whatever the recipe and the site."""
-        settings = BaseConfig(path=str(source)) if isinstance(source, Path) else source
-        return cls(Stage(name, "base", {}, settings), 0, "fp32")
+        return cls(Stage(name, "base", {}, source), 0, "fp32")
 
     @property
     def module(self) -> str:

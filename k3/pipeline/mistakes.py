@@ -9,7 +9,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from k3.errors import InfrastructureError, UserError, visible
+from k3.errors import InfrastructureError, UserError, causes, visible
 from k3.pipeline.job import Stopped
 from k3.records.storage import StoreFault
 
@@ -35,8 +35,7 @@ def _cannot_write(error: BaseException) -> str | None:
     """Rust, Arrow, PyTorch and SQLite have exceptions of their own for it, or wrap one."""
     largest = resource.getrlimit(resource.RLIMIT_FSIZE)[0]
     limited = largest != resource.RLIM_INFINITY
-    cause: BaseException | None = error
-    while cause:
+    for cause in causes(error):
         text = str(cause)
         file = f" at {cause.filename}" if isinstance(cause, OSError) and cause.filename else ""
         if os.strerror(errno.EFBIG) in text or (limited and _SHORT_WRITE.search(text)):
@@ -44,7 +43,6 @@ def _cannot_write(error: BaseException) -> str | None:
             return f"a file{file} would pass the size limit of {limit}; raise the limit"
         if any(words in text for words in _FULL):
             return f"the disk is full{file}; make room for the store and K3_HOME"
-        cause = cause.__cause__ or (None if cause.__suppress_context__ else cause.__context__)
     return None
 
 

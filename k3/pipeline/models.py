@@ -2,15 +2,21 @@
 
 import json
 import re
+import shutil
+import tempfile
 from collections.abc import Collection
 from itertools import islice
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 from k3.checkpoint import hub
 from k3.config.load import suggest
+from k3.config.recipe import BaseConfig
+from k3.config.site import home
+from k3.data.read.files import list_files
 from k3.errors import UserError
 from k3.pipeline.run import Journal, RunRecord
 from k3.records.manifest import Manifest
+from k3.records.storage import digest
 from k3.records.store import MANIFEST, Store, WorkFolder, parse_manifest
 
 CONFIG = "config.json"
@@ -18,6 +24,7 @@ CHECKPOINTS = "checkpoints"
 """In an artifact, the folder of the models that `save_every` kept."""
 KEPT_STEP = "kept_step"
 """The metric that says after which step a stage had the weights that it handed on."""
+PICKLES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
 
 
 def checkpoint_folder(step: int) -> str:
@@ -108,12 +115,55 @@ def on_the_hub(store: Store, name: str) -> bool:
 def find_model(store: Store, name: str) -> Manifest | Path:
     if on_the_hub(store, name):
         return hub.locate(name)
+    if _in_a_bucket(store, name):
+        return download(name)
     found = find_checkpoint(store, name) or find_artifact(store, name)
     if isinstance(found, Manifest) and CONFIG not in found.files:
         raise UserError(f"the {found.stage} artifact holds no model")
     if isinstance(found, Path) and not (found / CONFIG).is_file():
         raise UserError(f"{found} holds no model: it has no {CONFIG}")
     return found
+
+
+def _in_a_bucket(store: Store, name: str) -> bool:
+    """A URL within the store is an artifact's address."""
+    return "://" in name and not name.startswith(store.volume.url(""))
+
+
+def find_source(store: Store, name: str) -> Manifest | BaseConfig:
+    """`find_model` for a run, whose other tasks may not see what this one downloads."""
+    if on_the_hub(store, name):
+        pinned = hub.pin(name)
+        return BaseConfig(name=pinned.name, revision=pinned.revision)
+    if _in_a_bucket(store, name):
+        return BaseConfig(path=name)
+    found = find_model(store, name)
+    return found if isinstance(found, Manifest) else BaseConfig(path=str(found))
+
+
+def source_folder(source: BaseConfig, *, weights: bool) -> Path:
+    """A Hub name must have been pinned."""
+    if source.path is None:
+        return hub.HubModel(source.source, source.revision or "main").folder(weights=weights)
+    return download(source.path, weights=weights) if "://" in source.path else Path(source.path)
+
+
+def download(url: str, *, weights: bool = True, into: Path | None = None) -> Path:
+    """A model's folder in a bucket, by default to the mirror. Pickles are never fetched."""
+    files = [file for file in list_files(url) if file.name.count("/") < 2]
+    if all(file.name != CONFIG for file in files):
+        raise UserError(f"{url} holds no model: it has no {CONFIG}")
+    folder = into or home() / "mirror" / digest([[f.url, f.digest()] for f in files])[:12]
+    skipped = PICKLES if weights else (*PICKLES, ".safetensors")
+    for file in files:
+        copy = folder / file.name
+        if PurePosixPath(file.name).suffix not in skipped and not copy.exists():
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
+                with file.open() as stream, Path(scratch, "part").open("wb") as part:
+                    shutil.copyfileobj(stream, part, 2**24)
+                Path(part.name).replace(copy)
+    return folder
 
 
 def model_folder(store: Store, model: Manifest | Path) -> Path:

@@ -8,7 +8,7 @@ from k3.chat import load_renderer
 from k3.config.evaluate import BenchmarkConfig
 from k3.config.inputs import Mark, marked
 from k3.config.load import suggest
-from k3.config.recipe import Recipe
+from k3.config.recipe import BaseConfig, Recipe
 from k3.config.site import Site
 from k3.config.tasks import TasksConfig
 from k3.envs.task import tasks_of
@@ -28,7 +28,7 @@ from k3.pipeline.graph import (
     stages,
 )
 from k3.pipeline.keys import IMPORT, KeyedStage
-from k3.pipeline.models import find_model, sees
+from k3.pipeline.models import find_model, find_source, sees, source_folder
 from k3.pipeline.run import Journal, Plan
 from k3.records.manifest import Manifest
 from k3.records.store import Store, key_of
@@ -138,8 +138,9 @@ def plan_from_model(
     if domain is not None:
         _require("--domain", [domain], dict.fromkeys(own.domain for own in recipe.specialists))
         goals = [own.name for own in recipe.specialists if own.domain == domain]
-    models = {name: find_model(store, m) for name, m in {stands_for: model, **teachers}.items()}
-    start = models[stands_for]
+    models = {name: find_source(store, m) for name, m in {stands_for: model, **teachers}.items()}
+    source = models[stands_for]
+    start = source if isinstance(source, Manifest) else source_folder(source, weights=False)
     to_run = {name: graph[name] for name in _upstream(graph, goals, start=models)}
     check_tasks(recipe, site, vision=sees(store, start), to_run=to_run.values())
     if isinstance(start, Path):
@@ -150,7 +151,7 @@ def plan_from_model(
     ancestors = store.ancestry([start])[:-1] if isinstance(start, Manifest) else ()
     given = {m.stage: m.address for m in ancestors if m.stage in earlier and m.stage not in models}
     given |= {name: m.address for name, m in models.items() if isinstance(m, Manifest)}
-    imports = {name: m for name, m in models.items() if isinstance(m, Path)}
+    imports = {name: m for name, m in models.items() if isinstance(m, BaseConfig)}
 
     wanted = {name: KeyedStage.importing(source).identity() for name, source in imports.items()}
     for name, stage in to_run.items():
@@ -165,9 +166,10 @@ def plan_from_model(
 
 def plan_import(site: Site, source: str) -> Plan:
     store = Store(site.store_url)
-    model = find_model(store, source)
+    model = find_source(store, source)
     if isinstance(model, Manifest):
         raise UserError(f"{source} is in the store already, as {model.address}")
+    source_folder(model, weights=False)
     wanted = {IMPORT: KeyedStage.importing(model).identity()}
     return Plan(recipe=None, site=site, wanted=wanted, imports={IMPORT: model})
 

@@ -23,7 +23,7 @@ from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from k3.config.compute import Compute
+from k3.config.compute import Compute, ParallelConfig
 from k3.errors import UserError
 from k3.pipeline.graph import SPECS
 from k3.pipeline.job import Job, Metrics, deferred
@@ -159,7 +159,8 @@ def _run(
     # Standard output belongs to `--json`, and libraries log to it.
     os.dup2(2, 1)
     try:
-        join(compute, rank, rank, store.as_uri())
+        if compute.parallel.ranks > 1:
+            join(compute, rank, rank, store.as_uri())
         outcome: tuple[object, str] = work(link), "result"
     except BaseException as error:
         outcome = _portable(error, rank), "error"
@@ -225,13 +226,16 @@ class _Order:
     module: str
     settings: object
     attach: Callable[[], Job]
+    alone: bool = False
+    """Whether the stage takes one device, whatever the site's ranks."""
 
     def lead(self, job: Job) -> Metrics:
         """As the first rank, whose job has the artifact's folder and the means to report."""
         from k3.model.parallel.mesh import Mesh, collect
 
         metrics: Metrics = importlib.import_module(self.module).run(job, self.settings)
-        collect(job.out, Mesh.of(job.compute.parallel).world)
+        if not self.alone:
+            collect(job.out, Mesh.of(job.compute.parallel).world)
         return metrics
 
     def follow(self, stopping: Callable[[], bool], scratch: str | None = None) -> Metrics:
@@ -241,7 +245,7 @@ class _Order:
 
     def serve(self, out: Path, scratch: str, link: Link) -> Metrics:
         """As a rank that `launch` started."""
-        if int(os.environ["LOCAL_RANK"]):
+        if not self.alone and int(os.environ["LOCAL_RANK"]):
             return self.follow(link.stopping.is_set, scratch)
 
         def relay(name: str, *arguments: object) -> None:
@@ -250,6 +254,49 @@ class _Order:
         calls: dict[str, Any] = {name: functools.partial(relay, name) for name in RELAYED}
         job = replace(self.attach(), out=out, stopping=link.stopping.is_set, **calls)
         return self.lead(job)
+
+
+@dataclass(frozen=True)
+class _Call:
+    """An order that is no stage."""
+
+    function: Callable[[], object]
+
+    def follow(self, stopping: Callable[[], bool]) -> None:
+        self.function()
+
+    def serve(self, link: Link) -> Any:
+        return self.function()
+
+
+def call_on_ranks(compute: Compute, function: Callable[[], T]) -> T:
+    """The first rank's result of a function that all ranks call."""
+    if _led:
+        _led[0].first(_Call(function))
+        return function()
+    _require_one_machine(compute.parallel, "k3")
+    result: T = launch(_Call(function).serve, compute)
+    return result
+
+
+def clean_device() -> None:
+    """Gives back what earlier stages of this process left on its GPU, for ranks or vLLM to take."""
+    if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
+        gc.collect()  # Models and engines hang in cycles.
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats()
+
+
+def run_on_device(job: Job, module: str, settings: object, attach: Callable[[], Job]) -> Metrics:
+    """A stage that needs one device. If this process starts ranks, it must leave them no trace.
+
+    Only the end of a process frees its CUDA context, so the stage then gets a process of its own.
+    """
+    parallel = job.compute.parallel
+    if parallel.ranks == 1 or parallel.nodes > 1 or _led:
+        metrics: Metrics = importlib.import_module(module).run(job, settings)
+        return metrics
+    return _supervise(job, _Order(module, settings, attach, alone=True))
 
 
 def run_on_ranks(job: Job, module: str, settings: object, attach: Callable[[], Job]) -> Metrics:
@@ -263,11 +310,7 @@ def run_on_ranks(job: Job, module: str, settings: object, attach: Callable[[], J
         return metrics
     if _led:
         return _led[0].first(order).lead(job)
-    if parallel.nodes > 1:
-        raise UserError(
-            f"compute.parallel.nodes is {parallel.nodes}, so {job.name} must be started on each "
-            "machine by torchrun, or on a cluster by Flyte's PyTorch plugin"
-        )
+    _require_one_machine(parallel, job.name)
     for _ in range(parallel.restarts):
         try:
             return _supervise(job, order)
@@ -282,13 +325,24 @@ def run_on_ranks(job: Job, module: str, settings: object, attach: Callable[[], J
     return _supervise(job, order)
 
 
+def _require_one_machine(parallel: ParallelConfig, what: str) -> None:
+    if parallel.nodes > 1:
+        raise UserError(
+            f"compute.parallel.nodes is {parallel.nodes}, so {what} must be started on each "
+            "machine by torchrun, or on a cluster by Flyte's PyTorch plugin"
+        )
+
+
 def _supervise(job: Job, order: _Order) -> Metrics:
     def hear(call: tuple[str, tuple[object, ...]]) -> None:
         getattr(job, call[0])(*call[1])
 
+    compute = job.compute
+    if order.alone:
+        compute = compute.model_copy(update={"parallel": ParallelConfig()})
     with tempfile.TemporaryDirectory(prefix="k3-out-") as scratch:
         work = functools.partial(order.serve, job.out, scratch)
-        return launch(work, job.compute, hear, job.stopping, preload=sorted(TRAINING))
+        return launch(work, compute, hear, job.stopping, preload=sorted(TRAINING))
 
 
 def launched(compute: Compute, lead: Callable[[], T]) -> T | None:
@@ -313,9 +367,10 @@ def launched(compute: Compute, lead: Callable[[], T]) -> T | None:
         join(compute, rank, int(os.environ["LOCAL_RANK"]), "env://")
     world = RankGroup(tuple(range(size)), rank, distributed.new_group(None, PATIENCE, "gloo"))
     if rank:
-        order: _Order | None = None
+        order: _Order | _Call | None = None
         with deferred() as stopping:
             while order := world.first(order):
+                clean_device()
                 order.follow(stopping)
         return None
     _led.append(world)

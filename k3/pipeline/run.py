@@ -2,13 +2,12 @@
 
 import time
 from collections.abc import Iterable, Iterator
-from pathlib import Path
 from typing import Literal, Self, TypeVar
 
 from pydantic import JsonValue, ValidationError
 
 from k3.config.experiment import Trial
-from k3.config.recipe import Recipe
+from k3.config.recipe import BaseConfig, Recipe
 from k3.config.site import Site
 from k3.errors import UserError
 from k3.lineage.log import Log
@@ -31,7 +30,7 @@ class Plan(Record):
     """The addresses that `--reuse` chose, by stage."""
     given: dict[str, str] = {}
     """The addresses that a run in the middle starts from, by the stage that they stand for."""
-    imports: dict[str, Path] = {}
+    imports: dict[str, BaseConfig] = {}
     """The checkpoints that it starts from, likewise."""
     trial: Trial | None = None
     """Set if the run is one of an experiment's."""
@@ -56,11 +55,13 @@ class Run(Record):
     """The site as the user named it; empty for the default."""
     outcomes: dict[str, Outcome] = {}
 
-    def log(self, stage: str | None = None) -> Log:
+    def log(self, stage: str | None = None, *, strict: bool = False) -> Log:
         """The lineage of the run, or of one of its stages."""
         site, recipe = self.plan.site, self.plan.recipe
-        outbox = Outbox(Storage(site.store_url), site.mlflow_uri)
-        return Log(outbox, recipe.name if recipe else IMPORT, self.id, stage)
+        outbox = Outbox(Storage(site.store_url), site.mlflow_uri, strict=strict)
+        log = Log(outbox, recipe.name if recipe else IMPORT, self.id, stage)
+        log.note_execution(site.flyte.console if site.flyte else None)
+        return log
 
     def after(self, outcomes: Iterable[Outcome]) -> Self:
         known = self.outcomes | {outcome.name: outcome for outcome in outcomes}

@@ -22,7 +22,7 @@ from k3.pipeline.graph import SPECS
 from k3.pipeline.job import Job, Metrics, Stopped, deferred
 from k3.pipeline.keys import KeyedStage, admit_code, users_files
 from k3.pipeline.progress import Progress, clock
-from k3.pipeline.ranks import run_on_ranks
+from k3.pipeline.ranks import clean_device, run_on_device, run_on_ranks
 from k3.pipeline.run import Journal, Run
 from k3.records.manifest import Identity, Manifest, Outcome
 from k3.records.store import Check, Store, WorkFolder, contents, key_of, lease
@@ -245,8 +245,11 @@ class _Attempt:
                 show=self.progress.show,
                 stopping=stopping,
             )
+            clean_device()
             if trains:
                 metrics = run_on_ranks(job, step.module, step.stage.settings, join)
+            elif step.stage.spec.container == "sampling":
+                metrics = run_on_device(job, step.module, step.stage.settings, join)
             else:
                 metrics = module.run(job, step.stage.settings)
         self.working_seconds = time.monotonic() - started

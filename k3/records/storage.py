@@ -17,7 +17,7 @@ from fsspec.implementations.local import LocalFileSystem
 
 import k3.local  # noqa: F401
 from k3.config.site import home
-from k3.errors import UserError
+from k3.errors import UserError, causes
 
 # SHA-256 of files and of values.
 
@@ -61,10 +61,19 @@ class Corrupt(Exception):
 PARTIAL = ".partial"
 TRANSFERS = 8
 """Files that are moved or hashed at once."""
+LOST_RACE = (409, 412)
+"""S3's answers to a conditional write that came second. s3fs knows only Amazon's wording of one."""
 
 
 class StoreFault(OSError):
     """The store failed for a reason that may pass, so trying again is worthwhile."""
+
+
+def s3_status(error: BaseException) -> int | None:
+    """The HTTP status behind an error that botocore began."""
+    responses = (getattr(cause, "response", None) for cause in causes(error))
+    found = (r.get("ResponseMetadata", {}) for r in responses if isinstance(r, dict))
+    return next((metadata.get("HTTPStatusCode") for metadata in found), None)
 
 
 class Storage:
@@ -120,10 +129,14 @@ class Storage:
 
     def create(self, name: str, content: str) -> bool:
         """Of several machines that create one name in a remote store, exactly one succeeds."""
-        with self._reaching(), suppress(FileExistsError):
-            self._fs.pipe_file(self._path(name), content.encode(), mode="create")
-            return True
-        return False
+        with self._reaching():
+            try:
+                self._fs.pipe_file(self._path(name), content.encode(), mode="create")
+            except OSError as error:
+                if isinstance(error, FileExistsError) or s3_status(error) in LOST_RACE:
+                    return False
+                raise
+        return True
 
     def scratch(self, name: str) -> Path:
         """An empty local folder, from which `put` can move files without copying them."""

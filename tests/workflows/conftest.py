@@ -12,7 +12,7 @@ import threading
 import time
 import uuid
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -114,11 +114,16 @@ def bench(tmp_path, monkeypatch, mlflow_uri, shape):
     return bench
 
 
+def free_ports(count):
+    with ExitStack() as held:
+        sockets = [held.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
+        return [free.getsockname()[1] for free in sockets]
+
+
 @contextmanager
 def serving(command, environment=None):
     """Runs a command that takes its port last."""
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
+    [port] = free_ports(1)
     environment = os.environ | (environment or {})
     with subprocess.Popen([*command, str(port)], env=environment, process_group=0) as process:
         try:
@@ -134,21 +139,29 @@ def serving(command, environment=None):
                 os.killpg(process.pid, signal.SIGKILL)
 
 
-@pytest.fixture(scope="session")
-def s3():
-    """The variables with which any client finds the server, and no other."""
-    with serving([sys.executable, "-c", S3_SERVER]) as server, pytest.MonkeyPatch.context() as env:
-        variables = {
-            "AWS_ENDPOINT_URL": server.url,
-            "AWS_ACCESS_KEY_ID": "k3-test-key",
-            "AWS_SECRET_ACCESS_KEY": "k3-test-secret",
-        }
-        unread = dict.fromkeys(("AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE"), os.devnull)
+KEY, SECRET = "k3-test-key", "k3-test-secret"
+
+
+@contextmanager
+def reaching(url):
+    """The variables with which any client finds this S3 server, and no other."""
+    variables = {"AWS_ENDPOINT_URL": url, "AWS_ACCESS_KEY_ID": KEY, "AWS_SECRET_ACCESS_KEY": SECRET}
+    unread = dict.fromkeys(("AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE"), os.devnull)
+    forget_clients = fsspec.get_filesystem_class("s3").clear_instance_cache
+    with pytest.MonkeyPatch.context() as env:
         for name in [name for name in os.environ if name.startswith("AWS_")]:
             env.delenv(name)
         for name, value in (variables | unread | {"AWS_EC2_METADATA_DISABLED": "true"}).items():
             env.setenv(name, value)
+        forget_clients()
         fsspec.filesystem("s3").mkdir("bucket")
+        yield variables
+        forget_clients()
+
+
+@pytest.fixture(scope="session")
+def s3():
+    with serving([sys.executable, "-c", S3_SERVER]) as server, reaching(server.url) as variables:
         yield variables
 
 
@@ -157,27 +170,62 @@ def s3_url(s3):
     return f"s3://bucket/{uuid.uuid4().hex}"
 
 
+@pytest.fixture(scope="module")
+def seaweedfs(tmp_path_factory):
+    """A store that is in real use, where moto imitates Amazon's. `make test-real` installs it."""
+    folder = tmp_path_factory.mktemp("seaweedfs")
+    user = {"name": "k3", "credentials": [{"accessKey": KEY, "secretKey": SECRET}]}
+    (folder / "s3.json").write_text(json.dumps({"identities": [user | {"actions": ["Admin"]}]}))
+    flags = [
+        f"{part}.port{kind}" for part in ("master", "volume", "filer") for kind in ("", ".grpc")
+    ]
+    ports = zip([*flags, "s3.port.grpc"], free_ports(7), strict=True)
+    command = ["weed", "server", f"-dir={folder}", "-ip=127.0.0.1", "-ip.bind=127.0.0.1"]
+    command += ["-master.telemetry=false", "-master.volumeSizeLimitMB=64", "-volume.max=64"]
+    command += ["-s3", f"-s3.config={folder}/s3.json", "-s3.port.iceberg=0"]
+    command += [*(f"-{flag}={port}" for flag, port in ports), "-s3.port"]
+    with serving(command) as server, reaching(server.url) as variables:
+        yield variables
+
+
 @pytest.fixture(scope="session")
-def mlflow_server(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("mlflow-server")
-    command = [sys.executable, "-m", "mlflow", "server", "--host", "127.0.0.1", "--workers", "1"]
-    command += ["--backend-store-uri", f"sqlite:///{folder}/mlflow.db"]
-    command += ["--artifacts-destination", str(folder), "--uvicorn-opts", "--log-level warning"]
-    with serving([*command, "--port"], {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}) as server:
+def start_mlflow(tmp_path_factory):
+    def start(*options):
+        folder = tmp_path_factory.mktemp("mlflow-server")
+        command = [sys.executable, "-m", "mlflow", "server", "--host", "127.0.0.1"]
+        command += ["--workers", "1", "--backend-store-uri", f"sqlite:///{folder}/mlflow.db"]
+        command += ["--artifacts-destination", str(folder), "--uvicorn-opts", "--log-level warning"]
+        quiet = {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
+        return serving([*command, *options, "--port"], quiet)
+
+    return start
+
+
+@pytest.fixture(scope="session")
+def mlflow_server(start_mlflow):
+    with start_mlflow() as server:
         yield server
+
+
+def literal(value):
+    if isinstance(value, list):
+        return Literal(collection=LiteralCollection(literals=map(literal, value)))
+    return Literal(scalar={"primitive": {"string_value": value}})
 
 
 class Backend:
     """Knows only what `pyflyte package` wrote, and runs each node by its container's command."""
 
+    PACKAGE = ("pyflyte", "--pkgs", "k3.workflows", "package", "--output", "k3.tgz")
+
     def __init__(self, site, folder):
         self.folder, self.attempts = folder, []
         self.watch = lambda node, process: None
-        command = [BIN / "pyflyte", "--pkgs", "k3.workflows", "package", "--output", "package.tgz"]
+        command = [BIN / self.PACKAGE[0], *self.PACKAGE[1:]]
         environment = os.environ | {"K3_SITE": site}
         done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
         assert done.returncode == 0, done.stdout + done.stderr
-        with tarfile.open(folder / "package.tgz") as package:
+        with tarfile.open(folder / self.PACKAGE[-1]) as package:
             files = {member.name: package.extractfile(member).read() for member in package}
 
         def read(number, kind):
@@ -190,11 +238,14 @@ class Backend:
     def launch(self, name, prefix, vault, **given):
         plan = self.launch_plans[name]
         inputs = {name: p.default for name, p in plan.default_inputs.parameters.items()}
-        for name, text in given.items():
-            inputs[name] = Literal(scalar={"primitive": {"string_value": text}})
+        inputs |= {name: literal(value) for name, value in given.items()}
         workflow = self.workflows[plan.workflow_id.name]
         [result] = self.run_graph(workflow, self.tasks, inputs, prefix, vault).values()
         return result.scalar.primitive.string_value
+
+    def run_alone(self, name, inputs, prefix, vault):
+        literals = {name: literal(value) for name, value in inputs.items()}
+        return self.run_task(self.tasks[name], LiteralMap(literals=literals), prefix, vault)
 
     def run_graph(self, graph, tasks, inputs, prefix, vault):
         """A workflow, or what a dynamic task laid out. Nodes that need not wait run together."""
@@ -243,15 +294,30 @@ class Backend:
             threading.Thread(target=self.watch, args=(node, process), daemon=True).start()
         assert process.returncode == 0
 
-    def run_pytorch_job(self, task, prefix, network):
-        """A pod for each replica, with the variables that Kubeflow's operator gives it."""
-        replicas, script = int(task.custom["workerReplicas"]["replicas"]), ""
-        for _ in range(replicas):
+    def run_pytorch_job(self, name, inputs, prefix, network, meanwhile=""):
+        """A pod for each replica, with the variables that Kubeflow's operator gives it.
+
+        The first pod holds the rendezvous. To the script `meanwhile`, its group is `$first`.
+        Returns the outputs or the error that Flyte would read. The pods print to `prefix/log`.
+        """
+        task, script = self.tasks[name], ""
+        literals = {name: literal(value) for name, value in inputs.items()}
+        (prefix / "inputs.pb").write_bytes(LiteralMap(literals=literals).SerializeToString())
+        replicas = int(task.custom["workerReplicas"]["replicas"])
+        for replica in range(replicas):
             command, pod, environment = self.pod(task, prefix, f"{prefix}/output", {})
             environment |= {"PET_NNODES": str(replicas), "PET_RDZV_ENDPOINT": "localhost:23456"}
             variables = [f"{name}={value}" for name, value in environment.items()]
-            script += shlex.join(["env", "-i", "-C", str(pod), *variables, *command]) + " &\n"
-        subprocess.run([*network, "sh", "-c", script + "wait"], check=True, timeout=600)
+            script += shlex.join(["setsid", "env", "-i", "-C", str(pod), *variables, *command])
+            script += " >>log 2>&1 &\n"
+            if not replica:
+                listens = f"grep -qs :{23456:X} /proc/net/tcp /proc/net/tcp6"
+                script += f"first=$!; until {listens}; do sleep 0.2; done\n"
+        command = [*network, "sh", "-c", f"{script}{meanwhile}\nwait"]
+        subprocess.run(command, cwd=prefix, check=True, timeout=900)
+        if (error := prefix / "output/error.pb").exists():
+            return ErrorDocument.FromString(error.read_bytes()).error
+        return LiteralMap.FromString((prefix / "output/outputs.pb").read_bytes())
 
     def pod(self, task, prefix, output, vault):
         """The container's command, an empty folder, and the container's variables."""
@@ -265,7 +331,9 @@ class Backend:
         command = [places.get(word, word) for word in task.container.args]
         pod = self.folder / f"pod-{uuid.uuid4().hex[:8]}"
         pod.mkdir()
-        environment = image_environment(pod) | {"FLYTE_INTERNAL_EXECUTION_ID": "test"}
+        environment = image_environment(pod)
+        for part, value in {"PROJECT": "k3", "DOMAIN": "development", "ID": "test"}.items():
+            environment[f"FLYTE_INTERNAL_EXECUTION_{part}"] = value
         environment |= {variable.key: variable.value for variable in task.container.env}
         environment |= {s.env_var: vault[s.group, s.key] for s in task.security_context.secrets}
         return command, pod, environment

@@ -7,7 +7,9 @@ import signal
 import socket
 import subprocess
 import sys
+import threading
 import time
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
@@ -194,6 +196,50 @@ def test_an_mlflow_that_falls_silent_in_mid_stage_misses_nothing(bench, mlflow_s
     run_id = bench.outcomes["tokenizer"].mlflow_run_id
     curve = connect(mlflow_server.url).get_metric_history(run_id, "reward")
     assert sorted((point.step, point.value) for point in curve) == [(s, s / 2) for s in range(1, 7)]
+
+
+@pytest.fixture
+def gate():
+    """A proxy before MLflow that lets nobody through. Its `status` says how."""
+
+    class Refusal(BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.rfile.read(int(self.headers.get("Content-Length", 0)))
+            self.send_error(server.status)
+
+        do_POST = do_GET
+
+        def log_message(self, *arguments):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Refusal) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+@pytest.mark.parametrize(
+    ("status", "remedy"),
+    [(401, "MLFLOW_TRACKING_TOKEN"), (403, "--allowed-hosts"), (404, "check the address")],
+)
+def test_an_mlflow_that_turns_the_client_away_stops_a_run_at_its_start(
+    bench, gate, capsys, status, remedy
+):
+    gate.status = status
+    bench.change_site(mlflow=f"http://127.0.0.1:{gate.server_port}")
+    with pytest.raises(SystemExit, match="2"):
+        bench.run(until="data")
+    [message] = capsys.readouterr().err.splitlines()
+    assert remedy in message and bench.store.volume.names("") == []
+
+
+def test_an_mlflow_that_turns_the_client_away_later_costs_no_stage(bench, gate, caplog):
+    gate.status = 503
+    bench.during["data"] = lambda job: (setattr(gate, "status", 401), outbox._failed.clear())
+    bench.change_site(mlflow=f"http://127.0.0.1:{gate.server_port}")
+    assert bench.run(until="tokenizer") == ["data", "tokenizer"]
+    assert "takes no updates" in caplog.text and "MLFLOW_TRACKING_TOKEN" in caplog.text
+    assert bench.store.volume.names(outbox.WAITING)
 
 
 def test_a_bucket_that_does_not_exist_is_one_message(bench, s3, capsys):

@@ -1,13 +1,17 @@
 """What can be held against the images without building them. images/lock.sh resolves their pins."""
 
+import ast
 import re
+import sys
 import tomllib
+from importlib.metadata import packages_distributions
 
 import pytest
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from k3.config.compute import VERSION
+from k3.lineage import sources
 
 NAMES = ("data", "training", "serving")
 
@@ -20,8 +24,9 @@ def pins(checkout, name):
 @pytest.mark.parametrize("name", NAMES)
 def test_an_image_s_pins_meet_the_project_s_requirements(checkout, name):
     project = tomllib.loads((checkout / "pyproject.toml").read_text())["project"]
-    [line] = re.findall(f"^lock {name} .*", (checkout / "images/lock.sh").read_text(), re.MULTILINE)
-    extras = ["cluster", *re.findall(r"--extra (\w+)", line)]
+    script = (checkout / "images/lock.sh").read_text()
+    lines = re.findall(f"^lock {name} .*|^ +--extra .*", script, re.MULTILINE)
+    extras = re.findall(r"--extra (\w+)", " ".join(lines))
     wanted = project["dependencies"] + [
         text for extra in extras for text in project["optional-dependencies"][extra]
     ]
@@ -33,6 +38,32 @@ def test_an_image_s_pins_meet_the_project_s_requirements(checkout, name):
         or version not in requirement.specifier
     ]
     assert unmet == ["torch"] * (name == "serving"), "run images/lock.sh"
+
+
+@pytest.fixture(scope="module")
+def imported(checkout):
+    """The distributions behind every import that a task can reach, the late ones too."""
+    files = [f for top in ("k3", "kernels", "tasks") for f in (checkout / top).rglob("*.py")]
+    modules = set()
+    for file in (file for file in files if not file.is_relative_to(checkout / "k3/cli")):
+        for node in ast.walk(ast.parse(file.read_bytes())):
+            if isinstance(node, ast.Import):
+                modules |= {alias.name for alias in node.names}
+            elif isinstance(node, ast.ImportFrom) and not node.level:
+                modules.add(node.module)
+    tops = {module.partition(".")[0] for module in modules} - {"k3", *sys.stdlib_module_names}
+    # fsspec and MLflow import these for S3.
+    tops, installed = tops | {"s3fs", "boto3"}, packages_distributions()
+    return {top: {*map(canonicalize_name, installed.get(top, [top]))} for top in tops}
+
+
+@pytest.mark.parametrize(
+    ("name", "unused"),
+    [("data", {"triton", "fla", "vllm"}), ("training", {"vllm"}), ("serving", set())],
+)
+def test_an_image_holds_all_that_its_stages_import(checkout, imported, name, unused):
+    pinned = pins(checkout, name).keys()
+    assert {module for module, names in imported.items() if not names & pinned} == unused
 
 
 def test_only_the_gpu_images_hold_cuda_and_only_serving_the_checked_vllm(checkout):
@@ -50,6 +81,13 @@ def test_each_image_installs_its_pins_on_a_pinned_base_and_drops_root(checkout):
     for name in NAMES:
         body = bodies[names.index(name)]
         assert f"source=images/{name}.txt" in body and body.split()[-2:] == ["USER", "1000"]
+        assert "ARG K3_COMMIT\nENV K3_COMMIT=$K3_COMMIT" in body
+
+
+def test_without_a_checkout_lineage_takes_the_commit_from_the_image(monkeypatch):
+    monkeypatch.setattr(sources, "_checkout", lambda: None)
+    monkeypatch.setenv("K3_COMMIT", "c0ffee")
+    assert sources.environment.__wrapped__().commit == "c0ffee"
 
 
 def test_the_checkout_s_pins_meet_the_project_s_requirements(checkout):

@@ -1,8 +1,12 @@
 import dataclasses
 import json
+import os
+import pkgutil
+import sys
 import time
 from pathlib import Path
 
+import fsspec
 import pytest
 import yaml
 from flytekit import FlyteContextManager
@@ -13,10 +17,11 @@ from flytekit.models.literals import Literal
 from k3.chat import train_tokenizer
 from k3.checkpoint.description import write_description
 from k3.config import load_recipe, load_site
+from k3.errors import UserError
 from k3.lineage.tracker import connect
 from k3.pipeline.graph import of_kind, stages
 from k3.pipeline.keys import KeyedStage
-from k3.pipeline.models import find_run
+from k3.pipeline.models import find_model, find_run
 from k3.pipeline.planning import plan_lifecycle
 from k3.pipeline.run import Plan, Run
 from k3.records.store import Store
@@ -267,3 +272,60 @@ def test_a_run_tells_its_stages_own_time_from_the_rest(bench):
     run = find_run(bench.store)
     assert 0.2 <= run.outcomes["tokenizer"].working_seconds < run.outcomes["tokenizer"].seconds
     assert 0 < run.startup_seconds < run.seconds - sum(o.seconds for o in run.outcomes.values())
+
+
+def test_a_set_overrides_a_key_of_the_site(bench, capsys):
+    bench.run(until="data", sets=["site.compute.micro_batch_tokens=77"])
+    assert bench.jobs["data"].compute.micro_batch_tokens == 77
+    with pytest.raises(SystemExit, match="2"):
+        bench.run(sets=["site.compute.thread=1"])
+    assert "--set site.compute.thread=1: unknown key `compute.thread`" in capsys.readouterr().err
+
+
+def test_a_model_in_a_bucket_is_fetched_by_the_stage_that_imports_it(
+    bench, checkpoint, s3_url, home, capsys
+):
+    for name in ("model.safetensors", "training_args.bin"):
+        Path(checkpoint, name).write_text(name)
+    fsspec.filesystem("s3").put(f"{checkpoint}/", f"{s3_url}/", recursive=True)
+    assert bench.run(deploy, model=s3_url) == ["import", *SHIPPING]
+    assert bench.store.get(bench.outcomes["distill"].address).config["path"] == s3_url
+    assert not list(home.rglob("*.safetensors"))
+    assert bench.run(import_checkpoint, source=s3_url) == []
+
+    copy = find_model(bench.store, s3_url)
+    left = [file.name for file in Path(checkpoint).iterdir() if not (copy / file.name).exists()]
+    assert left == ["training_args.bin"]
+    assert (copy / "model.safetensors").read_text() == "model.safetensors"
+    with pytest.raises(SystemExit, match="2"):
+        bench.run(import_checkpoint, source=f"{s3_url}/tokenizer.json")
+    assert "holds no model" in capsys.readouterr().err
+
+
+def test_a_recipe_at_a_url_finds_its_parent_files_and_modules_beside_it(s3_url, monkeypatch):
+    monkeypatch.setattr(sys, "path", [*sys.path])
+    monkeypatch.setenv("PYTHONPATH", os.environ.get("PYTHONPATH", ""))
+    files = {
+        "common.yaml": "{base: ./model, rl: {steps: 7}}",
+        "job/mine.yaml": "extends: ../common\ntasks:\n  a: {prompts: p.jsonl, rewards: ['far:f']}",
+        "job/far.py": "from far_neighbour import f",
+        "job/far_neighbour.py": "def f(prompts, completions): return 'found'",
+        "job/typo.yaml": "extends: smoke\nsed: 1",
+        "site.yaml": "{extends: gpu, store: runs}",
+    }
+    fsspec.filesystem("s3").pipe(
+        {f"{s3_url}/{name}": text.encode() for name, text in files.items()}
+    )
+    recipe = load_recipe(f"{s3_url}/job/mine.yaml")
+    assert (recipe.name, recipe.rl.steps, recipe.base.path) == ("mine", 7, f"{s3_url}/model")
+    assert recipe.tasks["a"].prompts == f"{s3_url}/job/p.jsonl"
+    assert pkgutil.resolve_name("far:f")([], []) == "found"
+    site = load_site(f"{s3_url}/site.yaml")
+    assert (site.compute.device, site.store) == ("cuda", f"{s3_url}/runs")
+    for name, message in {
+        f"{s3_url}/job/typo.yaml": "typo.yaml:2: unknown key `sed`",
+        f"{s3_url}/none.yaml": "none.yaml: cannot be read: there is no such file",
+        "extends: smoke seed: 1": "on one line needs braces",
+    }.items():
+        with pytest.raises(UserError, match=message):
+            load_recipe(name)
