@@ -57,7 +57,7 @@ class TransformersTokenizer:
         try:
             original: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=trusted)
         except Exception as error:  # The library has no narrower type.
-            raise UserError(f"{folder}: its tokenizer cannot be loaded: {error}") from None
+            raise UserError(f"{folder}: no tokenizer can be loaded from it: {error}") from None
         if not hasattr(original, "backend_tokenizer"):
             raise UserError(f"{folder}: {type(original).__name__} has no tokenizer.json form")
         if original.eos_token_id is None:

@@ -41,7 +41,6 @@ from k3.model.mx import pack_mxfp4, unpack_mxfp4
 from k3.model.parallel.mesh import RankGroup
 
 PACKED, DRAFT = "mxfp4", eagle.FOLDER
-MOST_LAYERS = 1024
 
 disable_progress_bar()
 
@@ -107,11 +106,6 @@ def _read_config(folder: Path) -> PreTrainedConfig:
         raise UserError(f"{path}: transformers_weights is not implemented")
     if (folder / "adapter_config.json").exists():
         raise UserError(f"{folder}: holds a PEFT adapter; merge it into its model first")
-    for part in (options, options.get("text_config")):
-        for key in ("num_hidden_layers", "n_layer", "n_layers", "num_layers"):
-            layers = part.get(key) if isinstance(part, dict) else None
-            if isinstance(layers, int) and layers > MOST_LAYERS:
-                raise UserError(f"{path}: {key} is {layers}, and k3 takes at most {MOST_LAYERS}")
     try:
         config: PreTrainedConfig
         if brings_code and hub.trusts_remote_code():

@@ -110,7 +110,9 @@ class Endpoint:
         config, key = self.config, self._key()
         client = _openai(self.url, key, config.retries, config.timeout_seconds)
         try:
-            response = client.chat.completions.with_raw_response.create(**request)
+            response = client.chat.completions.with_raw_response.create(
+                **request, extra_headers={} if key else {"Authorization": openai.omit}
+            )
         except openai.APIConnectionError as error:
             raise LanguageModelError(f"{self.url}: no answer: {error.message}") from None
         except openai.APIStatusError as error:

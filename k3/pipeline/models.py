@@ -171,7 +171,7 @@ def model_folder(store: Store, model: Manifest | Path) -> Path:
 
 
 def sees(store: Store, model: Manifest | Path) -> bool:
-    """Whether a model has a vision tower, without fetching its weights."""
+    """Whether a model is a K3 with a vision tower, without fetching its weights."""
     if isinstance(model, Path):
         place, raw = str(model / CONFIG), (model / CONFIG).read_bytes()
     else:
@@ -181,4 +181,7 @@ def sees(store: Store, model: Manifest | Path) -> bool:
         config = json.loads(raw)
     except ValueError as error:
         raise UserError(f"{place} is not valid JSON: {error}") from error
-    return isinstance(config, dict) and bool(config.get("vision_config"))
+    from k3.checkpoint.hub import K3_TYPES  # Workflows compile without torch.
+
+    is_k3 = isinstance(config, dict) and config.get("model_type") in K3_TYPES
+    return is_k3 and bool(config.get("vision_config"))

@@ -28,7 +28,7 @@ from k3.pipeline.graph import (
     stages,
 )
 from k3.pipeline.keys import IMPORT, KeyedStage
-from k3.pipeline.models import find_model, find_source, sees, source_folder
+from k3.pipeline.models import CONFIG, find_model, find_source, sees, source_folder
 from k3.pipeline.run import Journal, Plan
 from k3.records.manifest import Manifest
 from k3.records.store import Store, key_of
@@ -81,7 +81,7 @@ def plan_lifecycle(
     names = [name for name in names if name not in given]
     _require("--reuse", reuse, names)
     tasks = generated_in_place_of(unread, recipe.tasks)
-    vision = bool(recipe.model and recipe.model.vision)
+    vision = _will_see(recipe, site, given)
     to_run = [graph[name] for name in names]
     check_tasks(recipe.model_copy(update={"tasks": tasks}), site, vision=vision, to_run=to_run)
     _check_evaluation(recipe, site, names, unread)
@@ -95,6 +95,16 @@ def plan_lifecycle(
             line = {stage: wanted[stage].settings for stage in _upstream(graph, [name], given)}
             kept = _reusable(Store(site.store_url), name, line) | kept
     return Plan(recipe=recipe, site=site, wanted=wanted, kept=kept, given=given)
+
+
+def _will_see(recipe: Recipe, site: Site, given: Mapping[str, str]) -> bool:
+    """Whether the run's model takes images."""
+    store, base = Store(site.store_url), recipe.base
+    if BASE in given:
+        return sees(store, store.get(given[BASE]))
+    if base and base.path and Path(base.path, CONFIG).is_file():
+        return sees(store, Path(base.path))
+    return bool(recipe.model and recipe.model.vision)
 
 
 def with_base_found(

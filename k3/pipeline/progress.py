@@ -59,7 +59,7 @@ class Progress:
             self._say_status()
 
     def say(self, text: str) -> None:
-        self._console.print(f"{self._name:<18}{visible(text)}", soft_wrap=True)
+        self._console.print(f"{self._name:<17} {visible(text)}", soft_wrap=True)
 
     def show(self, sample: str) -> None:
         """On one line, and with nothing that a terminal would obey."""

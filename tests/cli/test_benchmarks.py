@@ -90,6 +90,7 @@ def test_both_sides_of_the_rl_race_do_the_same_work(published, monkeypatch):
     ("arguments", "cause"),
     [(["grpo", "--steps", "0"], "1 or more"), (["kernels", "release"], "takes no MODEL")],
 )
-def test_arguments_that_a_benchmark_cannot_use_are_refused(arguments, cause):
-    with pytest.raises(SystemExit, match=cause):
+def test_arguments_that_a_benchmark_cannot_use_are_refused(arguments, cause, capsys):
+    with pytest.raises(SystemExit, match="2"):
         main(["bench", *arguments])
+    assert cause in capsys.readouterr().err

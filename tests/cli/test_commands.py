@@ -71,7 +71,7 @@ def test_a_reply_cannot_steer_the_terminal(capsys):
     print_reply(Message("assistant", "[/bold]:smile: \x1b[2J\r", "[red]x", (call,)))
     assert capsys.readouterr().out.splitlines() == [
         "(thinking) [red]x",
-        r"[/bold]:smile: \x1b[2J\x0d",
+        r"[/bold]:smile: \x1b[2J\r",
         r'(calls) f\x07 {"a": "\x9b"}',
     ]
 

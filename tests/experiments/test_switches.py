@@ -166,6 +166,8 @@ def test_a_plug_ins_source_is_in_the_key(own_code, key, first):
 
     before = sources()
     own_code.write_text(own_code.read_text().replace("2 * nats", "3 * nats"))
+    assert sources() == before, "the plug-in does not reach that function"
+    own_code.write_text(own_code.read_text().replace("x.roll(1, 0)", "x.roll(2, 0)"))
     assert [a == b for a, b in zip(before, sources(), strict=True)] == [True, False]
 
 

@@ -185,7 +185,9 @@ def test_the_stage_adds_a_draft_and_leaves_the_target_as_it_is(published, tmp_pa
     assert metrics["validation_loss"] < whole.curve[0]["validation_loss"]
     before, after = checkpoint.load(parent), checkpoint.load(whole.out)
     assert (whole.out / "mxfp4").exists() == packed and after.precision == before.precision
-    torch.testing.assert_close(after.plain_state(), before.plain_state(), atol=0, rtol=0)
+    torch.testing.assert_close(
+        dict(after.plain_weights()), dict(before.plain_weights()), atol=0, rtol=0
+    )
     if packed:
         with pytest.raises(Killed):
             stage.run(broken.job(dies_at=3), settings)

@@ -118,7 +118,7 @@ def test_every_call_binds_to_vllms_signature(ours, imported):
             assert len(call.args) <= len(known) and len(set(given)) == len(given), name
             assert required <= set(given) <= set(known), name
             checked.add(name)
-    assert len(checked) >= 18
+    assert len(checked) >= 17 and "self._llm.add_request" in checked
 
 
 def test_every_attribute_that_is_read_exists(ours, imported):

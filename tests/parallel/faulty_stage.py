@@ -42,7 +42,8 @@ class Diary:
         (self.steps,) = {int(path.read_text()) for path in folder.glob("diary-*.txt")}
 
 
-def run(job, fault, marker):
+def run(job, settings):
+    fault, marker = settings["fault"], settings["marker"]
     learner = TRAINING.learner(job.parents["model"], job.compute)
     world = learner.mesh.world
 

@@ -153,7 +153,9 @@ def test_a_site_that_cannot_be_started_is_refused(stage, site, message):
 
 def test_exactly_the_stages_that_fit_a_model_run_on_the_ranks(checkout):
     files = (checkout / "k3/pipeline/stages").glob("*.py")
-    fitting = {f.stem for f in files if re.search(r"\b(fit|practise)\(\s*job,", f.read_text())}
+    fitting = {
+        f.stem for f in files if re.search(r"\b(fit|train_on_policy)\(\s*job,", f.read_text())
+    }
     assert {f"k3.pipeline.stages.{name}" for name in fitting - {"on_policy"}} == TRAINING
 
 
@@ -161,7 +163,7 @@ def test_one_rank_never_imports_deepspeed():
     program = (
         "import sys; sys.path[:] = sys.argv[1:]; import on_ranks as r\n"
         "import k3.pipeline.stages.training\n"
-        "site = r.compute(); model = r.opening.fresh(r.SHAPE, site, 0)\n"
+        "site = r.compute(); model = r.loading.fresh(r.SHAPE, site, 0)\n"
         "r.Training().step(r.Learner(model, r.OPTIMIZER, 1, site), 2)\n"
         "assert 'deepspeed' not in sys.modules"
     )

@@ -112,8 +112,14 @@ def test_two_domains_are_distilled_packed_drafted_and_set_beside_controls(
     first, second, mean = (weights(done[name]) for name in ("rl-sums", "rl-support", "average"))
     torch.testing.assert_close(mean, {name: (first[name] + second[name]) / 2 for name in first})
     scores = done["evaluate"].metrics
-    for stage in ("rl-sums", "more-sft-sums", "average", "distill"):
-        assert any(name.startswith(stage) and "sums" in name[len(stage) :] for name in scores)
+    success = {stage: scores[f"{stage}/sums_greedy_success"] for stage in ("rl", "more-sft-sums")}
+    assert (
+        scores["rl/sums_greedy_lead_over_more_sft_sums"] == success["rl"] - success["more-sft-sums"]
+    )
+    rewards = [scores[f"{stage}/support_greedy_reward"] for stage in ("distill", "average")]
+    assert scores["distill/support_greedy_lead_over_average"] == pytest.approx(
+        rewards[0] - rewards[1]
+    )
 
     def chat(*options):
         capsys.readouterr()

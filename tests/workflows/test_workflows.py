@@ -236,7 +236,7 @@ def test_a_run_in_the_middle_is_sized_by_its_model_and_not_by_its_recipe(
     bench, checkpoint, shape, capsys
 ):
     assert bench.run(deploy, ["model.width=65536"], model=checkpoint) == ["import", *SHIPPING]
-    wide = shape.model.model_copy(update={"width": 2**27})
+    wide = shape.model.model_copy(update={"width": 2**20, "layers": 1024})
     write_description(dataclasses.replace(shape, model=wide), Path(checkpoint))
     with pytest.raises(SystemExit, match="2"):
         bench.run(deploy, model=checkpoint)
