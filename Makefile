@@ -6,6 +6,8 @@ DEVELOPMENT := .venv/.installed
 VLLM := $(shell sed -n 's/^VERSION = "\(.*\)"/\1/p' k3/config/compute.py)
 VLLM_SOURCE := .venv/vllm-$(VLLM).zip
 WEED := $(or $(shell command -v weed),$(abspath .venv/seaweedfs/bin/weed))
+LLAMA := $(shell sed -n 's/^VERSION = "\(.*\)"/\1/p' k3/checkpoint/gguf.py)
+LLAMA_SOURCE := .venv/llama_cpp_python-$(LLAMA)
 PIP := $(BIN)/pip --disable-pip-version-check
 PYTEST := $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
 # The tests start hundreds of processes, and each would compile its modules again.
@@ -19,8 +21,8 @@ run: $(RUNTIME)
 test: lint $(VLLM_SOURCE)
 	K3_VLLM_SOURCE=$(abspath $(VLLM_SOURCE)) $(PYTEST) -m "not real"
 
-# These download published models from the Hugging Face Hub, and start SeaweedFS and MLflow.
-test-real: $(DEVELOPMENT) $(WEED)
+# These download published models from the Hugging Face Hub, and run SeaweedFS, MLflow and llama.cpp.
+test-real: $(DEVELOPMENT) $(WEED) $(LLAMA_SOURCE).installed
 	PATH="$$PATH:$(dir $(WEED))" $(PYTEST) -m real
 
 # It installs nothing, so that it tries the PyTorch that is there. `make test` runs its small form.
@@ -53,3 +55,14 @@ $(VLLM_SOURCE): | $(DEVELOPMENT)
 # An S3 store for the tests. Without micromamba, put SeaweedFS's `weed` on the path.
 $(WEED): | $(BIN)/pip
 	micromamba create --yes --quiet --prefix $(abspath .venv/seaweedfs) -c conda-forge seaweedfs=4.18
+
+# Only the library is built, and only its kernels are optimised: the tests need no more.
+$(LLAMA_SOURCE).installed: | $(DEVELOPMENT)
+	$(PIP) download --no-deps --no-binary llama-cpp-python --dest .venv llama-cpp-python==$(LLAMA)
+	tar -xf $(LLAMA_SOURCE).tar.gz -C .venv
+	sed -i.old 's/LLAMA_BUILD_COMMON ON/LLAMA_BUILD_COMMON OFF/' $(LLAMA_SOURCE)/CMakeLists.txt
+	echo 'target_compile_options(llama PRIVATE -O0)' >> $(LLAMA_SOURCE)/vendor/llama.cpp/src/CMakeLists.txt
+	CMAKE_ARGS="-DLLAVA_BUILD=OFF -DLLAMA_ALL_WARNINGS=OFF" \
+		$(PIP) install --no-compile --constraint constraints.txt $(LLAMA_SOURCE)
+	rm -r $(LLAMA_SOURCE) $(LLAMA_SOURCE).tar.gz
+	touch $@

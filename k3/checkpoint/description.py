@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ValidationError
 
-from k3.chat.pictures import MAX_FRAMES, MAX_PATCHES, MAX_PATCHES_A_SIDE, MERGE, PATCH
+from k3.chat.images import MAX_FRAMES, MAX_PATCHES, MAX_PATCHES_A_SIDE, MERGE, PATCH
 from k3.checkpoint import schema as documents
 from k3.checkpoint.schema import (
     KDAOptions,
@@ -81,7 +81,7 @@ def _auto_map(config: str, model: str) -> dict[str, Any]:
     return {"auto_map": {auto: f"{MODULE}.{name}" for auto, name in classes.items()}}
 
 
-# How `k3.chat.pictures` reads a picture, for vLLM, which refuses a vision model without it.
+# How `k3.chat.images` reads a picture, for vLLM, which refuses a vision model without it.
 
 PREPROCESSOR = "preprocessor_config.json"
 

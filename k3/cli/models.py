@@ -12,13 +12,14 @@ from ipaddress import ip_address
 from pathlib import Path
 from typing import TextIO
 
+from k3.checkpoint.gguf import TYPES
 from k3.cli.options import add_json, add_model, add_sets, print_json, recipe_judge
 from k3.config import load_recipe, load_site
 from k3.config.recipe import Recipe
 from k3.config.site import Site
 from k3.config.tasks import DOMAINS, EFFORTS
 from k3.errors import UserError
-from k3.pipeline.export import FORMATS, export_model
+from k3.pipeline.export import FORMATS, ExportOptions, export_model
 from k3.pipeline.models import find_model, model_folder, on_the_hub
 from k3.pipeline.progress import Progress
 from k3.pipeline.report.terminal import console, harmless, table
@@ -169,17 +170,29 @@ def configure_export(parser: ArgumentParser) -> None:
     """Write a model to a folder, for other tools to load."""
     add_model(parser)
     parser.add_argument("folder", type=Path, metavar="DIR", help="a new or empty folder")
-    parser.add_argument(
+    add = parser.add_argument
+    add(
         "--format",
         choices=FORMATS,
         default="hf",
-        help="hf, the default, is the whole model for `transformers`; peft is its LoRA adapters",
+        help="hf, the default, is the whole model for `transformers`; peft its LoRA adapters; "
+        "gguf is for llama.cpp and Ollama; awq and mxfp4 have 4 bits, for `compressed-tensors`",
     )
+    add("--type", choices=TYPES, help="of a GGUF's matrices (default: the model's own)")
+    add(
+        "--data",
+        metavar="FILE",
+        help="conversations to check the export and calibrate AWQ on (default: the recipe's)",
+    )
+    add("--no-proof", dest="proof", action="store_false", help="do not open the export again")
 
 
 def execute_export(args: Namespace) -> None:
-    store, folder = Store(load_site(args.site).store_url), args.folder.expanduser()
-    export_model(store, find_model(store, args.model), folder, args.format)
+    site, folder = load_site(args.site), args.folder.expanduser()
+    model = find_model(Store(site.store_url), args.model)
+    options = ExportOptions(args.format, args.type, args.data, args.proof)
+    if proof := export_model(site, model, folder, options):
+        print(proof.markdown(), file=sys.stderr)
     print(folder.resolve())
 
 

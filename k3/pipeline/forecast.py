@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from k3.checkpoint import gguf
 from k3.config.compute import Compute, objections
 from k3.config.model import ModelConfig
 from k3.config.recipe import Recipe
@@ -100,6 +101,8 @@ def forecast(recipe: Recipe, site: Site, until: str, *, online: bool = False) ->
             "`k3 run` would refuse" if engine.name == "vllm" else "only the built-in engine can"
         )
         warnings.append(f"vLLM cannot run this shape, so {effect}: {'; '.join(causes)}")
+    if isinstance(model, ModelConfig) and (causes := gguf.objections(model)):
+        warnings.append(f"llama.cpp cannot run this shape, so it has no GGUF: {'; '.join(causes)}")
     if hopeless := estimate.hopeless():
         warnings.append(f"no mesh helps {', '.join(hopeless)}: each device holds whole models")
     if room is None or peak is None:

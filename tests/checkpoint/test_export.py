@@ -1,8 +1,6 @@
 """`k3 export`, checked in the libraries that its folders are for."""
 
 import json
-import re
-import shlex
 import shutil
 import subprocess
 import sys
@@ -17,12 +15,19 @@ import k3
 from k3 import checkpoint
 from k3.chat import ChatFormat, load_renderer, train_tokenizer
 from k3.cli.main import main
+from k3.config import load_site
 from k3.config.model import LoRAConfig
+from k3.config.supervised import ConversationFiles
+from k3.data.chats import Chats
+from k3.data.clean.dedup import EvaluationSets
 from k3.errors import UserError
+from k3.lineage.tracker import connect
 from k3.model import Quantization
 from k3.model.lora import add_lora
-from k3.pipeline.export import FORMATS
+from k3.pipeline.export import FORMATS, ExportOptions, export_model
+from k3.pipeline.proof import Data
 from k3.records.message import Message
+from tests.manual import follow
 from tests.published import TEXT, VOCABULARY
 
 HELLO = [{"role": "user", "content": "Hello there"}]
@@ -135,7 +140,12 @@ def test_a_release_exports_its_card_and_the_adapters_of_all_its_stages(published
         card = (export(stage, tmp_path / stage) / "README.md").read_text()
         assert "license: apache-2.0" in card and "supervised fine-tuning" in card
         assert ("# polite" in card) == (stage == "release")
-    assert (export("base", tmp_path / "same") / "README.md").read_text().endswith("Theirs.\n")
+    same = (export("base", tmp_path / "same") / "README.md").read_text()
+    assert same.partition("\n## Proof")[0] == (base / "README.md").read_text()
+
+    runs = connect(load_site().mlflow_uri).search_runs(["1"], "run_name = 'export-release-peft'")
+    assert runs[0].data.metrics["same_replies"] == runs[0].data.metrics["conversations"] >= 4
+    assert runs[0].data.metrics["kl"] < 1e-8
 
 
 def test_what_has_no_adapters_for_peft_is_refused(build, published, tmp_path, capsys):
@@ -166,22 +176,74 @@ def test_a_failed_export_empties_only_a_folder_that_was_empty(published, tmp_pat
         assert [path.name for path in tmp_path.iterdir()] == names
 
 
-def test_the_manuals_page_runs_as_it_is_written(published, checkout, tmp_path, monkeypatch, capsys):
-    """But on a tiny base, and with less text to calibrate on."""
-    blocks = re.findall(r"(?s)```(\w+)\n(.*?)```", (checkout / "docs/ship.md").read_text())
+def _other_weights(folder, edit):
+    edit(folder / "model.safetensors", lambda state: state["model.norm.weight"].mul_(1.05))
+
+
+def _other_template(folder, edit):
+    (path := folder / "chat_template.jinja").write_text(path.read_text() + " ")
+
+
+def _no_stop(folder, edit):
+    edit(folder / "generation_config.json", lambda settings: settings.update(eos_token_id=0))
+
+
+@pytest.mark.parametrize(
+    ("damage", "cause"),
+    [
+        (_other_weights, "is unexplained"),
+        (_other_template, "from a prompt's token"),
+        (_no_stop, "would not end a reply at <|im_end|>"),
+    ],
+)
+def test_an_export_that_is_not_the_model_fails(
+    published, tmp_path, monkeypatch, edit, capsys, damage, cause
+):
+    def damaging(export):
+        (export.destination / "README.md").touch()
+        damage(export.destination, edit)
+
+    monkeypatch.setattr("k3.pipeline.export._write_card", damaging)
+    with pytest.raises(SystemExit, match="2"):
+        export(published(), tmp_path / "out")
+    assert cause in capsys.readouterr().err and not (tmp_path / "out").exists()
+    card = export(published(), tmp_path / "out", "--no-proof") / "README.md"
+    assert "Not checked: --no-proof" in card.read_text()
+
+
+def test_activations_that_are_not_rounded_are_a_stated_difference(published, tmp_path):
+    model = checkpoint.load(published())
+    model.quantize(Quantization(weights=True, activations=True))
+    checkpoint.save(model, tmp_path / "qat")
+    load_renderer(published()).save(tmp_path / "qat")
+    proof = export_model(load_site(), tmp_path / "qat", tmp_path / "out", ExportOptions())
+    assert proof.kl == pytest.approx(proof.metrics["activations_kl"], rel=0.01)
+    assert proof.kl > 1e-5 > 1000 * proof.unexplained_kl
+    assert "not rounding activations" in (tmp_path / "out/README.md").read_text()
+
+
+def test_the_proof_holds_out_what_sft_held_out(published, tmp_path):
+    rows = [{"prompt": f"Hello {n}", "completion": "Thank you"} for n in range(60)]
+    (path := tmp_path / "chats.jsonl").write_text("".join(json.dumps(r) + "\n" for r in rows))
+    config, chat = ConversationFiles(path=str(path), held_out=0.2), load_renderer(published())
+    theirs = Chats(config, chat, EvaluationSets(()), tmp_path / "sft", vision=False).held_out(60)
+    ours = [chat.render(own.messages, prompt=False).tokens for own in Data.of_file(config).held_out]
+    assert len(ours) > 3 and ours == [list(own.tokens) for own in theirs]
+
+
+def test_the_manuals_page_runs_as_it_is_written(
+    published, mlflow_uri, tmp_path, monkeypatch, capsys
+):
+    """On a tiny base, with less text to calibrate on, and without GGUF's download."""
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("K3_SITE", json.dumps({"mlflow": mlflow_uri}))
+    monkeypatch.setattr("k3.pipeline.proof.CALIBRATION_TOKENS", 256)
     answer = {"role": "assistant", "content": "Thank you"}
     chats = ({"messages": [{"role": "user", "content": f"Hello {n}"}, answer]} for n in range(40))
     Path("chats.jsonl").write_text("".join(json.dumps(chat) + "\n" for chat in chats))
     small = "{steps: 1, episodes: 8, validation_episodes: 4, replay: {passages: 8, context: 32}}"
-    for language, text in blocks:
-        if language == "yaml":
-            text = re.sub(r"base: .*", f"base: {published()}", text)
-            Path("ship.yaml").write_text(text.replace("quantize: true", f"quantize: {small}"))
-        elif language == "sh":
-            for line in text.splitlines():
-                main(shlex.split(line)[1:])
-        else:
-            capsys.readouterr()
-            exec(text, {})
-    assert capsys.readouterr().out == k3.load("release").generate("Hello", max_tokens=32) + "\n"
+    smaller = {r"base: \S+": f"base: {published()}", "quantize: true": f"quantize: {small}"}
+    follow("ship.md", smaller | {r"(?m)^k3 export .* --format gguf.*\n": ""})
+    printed = capsys.readouterr().out
+    assert printed.endswith("\n" + k3.load("release").generate("Hello", max_tokens=32) + "\n")
+    assert "KL of plain rounding" in Path("awq/README.md").read_text()

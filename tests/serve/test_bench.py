@@ -1,5 +1,6 @@
 """The serving benchmark works, and its verdicts can fail. Its speeds are not tested."""
 
+import sys
 from random import Random
 
 from k3.cli.benchmarks import serve
@@ -11,6 +12,7 @@ BRIEF |= {"STREAM_REQUESTS": 4, "SHORTS": 2, "LONGS": 2, "MIXED": 60, "WARM_UP":
 
 
 def test_it_runs_without_a_model(monkeypatch):
+    monkeypatch.setitem(sys.modules, "llama_cpp", None)  # The race is tested with GGUF.
     for name, value in BRIEF.items():
         monkeypatch.setattr(serve, name, value)
     for name in ("STEPS", "DRAFT_STEPS"):

@@ -22,7 +22,7 @@ from transformers import (
 )
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
-from k3.chat.pictures import MERGE
+from k3.chat.images import MERGE
 from k3.checkpoint import load, save
 from k3.checkpoint.huggingface.config import K3Config, K3TextConfig
 from k3.config.compute import ParallelConfig

@@ -1,6 +1,10 @@
-"""`k3 serve` over HTTP: against itself with the draft and the prefix cache off, and under load."""
+"""`k3 serve` over HTTP: against itself with the draft and the prefix cache off, and under load.
+
+It ends with the race against llama.cpp.
+"""
 
 import asyncio
+import importlib.util
 import json
 import re
 import sys
@@ -31,6 +35,7 @@ from k3.chat import (
     tool_to_openai,
     train_tokenizer,
 )
+from k3.checkpoint import hub
 from k3.cli.benchmarks.ratio import Ratio
 from k3.config import load_recipe
 from k3.config.compute import Compute, ParallelConfig
@@ -214,8 +219,16 @@ _T = TypeVar("_T")
 def measure(compute: Compute, folder: Path | None = None) -> Iterator[Ratio]:
     with tempfile.TemporaryDirectory(prefix="k3-bench-") as scratch:
         if folder is None:
-            train_stand_in(folder := Path(scratch), compute)
-        yield from asyncio.run(_measure(folder, compute))
+            train_stand_in(folder := Path(scratch, "model"), compute)
+        # The load's questions and documents are made for a K3.
+        if not hub.is_published(folder):
+            yield from asyncio.run(_measure(folder, compute))
+        if importlib.util.find_spec("llama_cpp"):
+            from k3.cli.benchmarks.llama import race
+
+            yield from race(folder, compute, Path(scratch))
+        else:
+            print("llama-cpp-python is not installed, so there is no race with llama.cpp")
 
 
 async def _measure(folder: Path, compute: Compute) -> list[Ratio]:
