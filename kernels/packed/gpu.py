@@ -60,9 +60,10 @@ def _product(
 def packed_linear(x: Tensor, codes: Tensor, scales: Tensor, offsets: Tensor) -> Tensor:
     x = x.to(activation_dtype(x)).contiguous()
     (rows, k), (groups, n, _) = x.shape, codes.shape
-    y, size = x.new_empty(rows, n), min(256 // x.dtype.itemsize, padded(2 * rows // groups))
+    y, depth = x.new_empty(rows, n), 256 // x.dtype.itemsize
+    size = min(depth, padded(2 * rows // groups))
     _product[most_tiles(rows, groups, size) * triton.cdiv(n, COLUMNS),](
         x, codes.contiguous(), scales.contiguous(), y, offsets.to(x.device), groups, n, k,
-        size, COLUMNS, 256 // x.dtype.itemsize, num_stages=2,
+        size, COLUMNS, depth, num_warps=8 if size == depth else 4, num_stages=2,
     )  # fmt: skip
     return y
