@@ -8,6 +8,7 @@ import sys
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections import Counter
 from collections.abc import Callable, Iterator
+from contextlib import redirect_stdout
 from ipaddress import ip_address
 from pathlib import Path
 from typing import TextIO
@@ -191,8 +192,9 @@ def execute_export(args: Namespace) -> None:
     site, folder = load_site(args.site), args.folder.expanduser()
     model = find_model(Store(site.store_url), args.model)
     options = ExportOptions(args.format, args.type, args.data, args.proof)
-    if proof := export_model(site, model, folder, options):
-        print(proof.markdown(), file=sys.stderr)
+    with redirect_stdout(sys.stderr):  # Some libraries print as they are imported.
+        if proof := export_model(site, model, folder, options):
+            print(proof.markdown())
     print(folder.resolve())
 
 

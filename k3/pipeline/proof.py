@@ -191,7 +191,8 @@ class Transformers:
 
     @torch.no_grad()
     def logits(self, prompt: Sequence[int], reply: Sequence[int]) -> Tensor:
-        logits: Tensor = self.model(torch.tensor([[*prompt, *reply[:-1]]])).logits
+        tokens = torch.tensor([[*prompt, *reply[:-1]]])
+        logits: Tensor = self.model(tokens, attention_mask=torch.ones_like(tokens)).logits
         return logits[0, len(prompt) - 1 :]
 
 

@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
+from statistics import fmean
 
 import torch
 
@@ -63,6 +64,9 @@ def race(folder: Path, compute: Compute, scratch: Path) -> Iterator[Ratio]:
             rates = [f"{name} {tokens / own:,.0f}" for name, own in seconds.items()]
             detail = f"tokens a CPU second: {', '.join(rates)}; KL from k3: "
             detail += ", ".join(f"{name} {kl:.2g}" for name, kl in kls.items())
+            asked_for = [prompt for batch in batches for prompt in batch]
+            detail += f"; a request reads {fmean(map(len, asked_for)):.0f} "
+            detail += f"and writes {tokens / len(asked_for):.0f}"
             ratio = min(seconds[name] for name in files) / seconds["k3"]
             yield Ratio(f"against llama.cpp: {title}", ratio, target, detail)
     finally:
