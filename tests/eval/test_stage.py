@@ -272,7 +272,7 @@ def test_a_published_model_s_whole_graph_is_sampled_once(measure, published, tmp
         checkpoint.save(model, folders[name], packed=True)
         chat.save(folders[name])
     draft = Eagle(EagleShape(32, VOCABULARY, VOCABULARY, (0, 1, 2), 2048))
-    draft.initialize(torch.arange(VOCABULARY), torch.randn(VOCABULARY, 32), 0)
+    draft.initialize(torch.arange(VOCABULARY), *torch.randn(2, VOCABULARY, 32), 0)
     draft.save(folders["draft"])
     tasks = {"a": "instructions", "b": "function_calls"}
     tasks = {name: {"envs": [{"name": env}], "max_tokens": 6} for name, env in tasks.items()}

@@ -79,7 +79,8 @@ def test_a_stage_on_four_ranks_equals_one_process(ranks, graph, folders, tmp_pat
     site = compute(TOKENS, **MESHES[name])
     ours, shared = ranks(run_stage, stage, parents, tmp_path / "four", site)[0]
 
-    assert all(point["grad_norm"] > 0 for point in curve)
+    assert any(name.startswith("validation") for name in curve[0])
+    assert curve[1:] and all(point["grad_norm"] > 0 for point in curve[1:])
     for actual, expected in zip(ours, curve, strict=True):
         assert actual == pytest.approx(expected, rel=1e-3, abs=1e-4)
     actual, expected = (checkpoint.load(folder).state_dict() for folder in (shared, alone))
