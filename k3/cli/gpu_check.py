@@ -76,7 +76,7 @@ SMALL = Sizes("pico", "local", (18, 1), 32, 2, 4)
 
 
 def _text_model(recipe: str) -> ModelConfig:
-    return load_recipe(recipe).model.model_copy(update={"mtp": False, "vision": None})
+    return load_recipe(recipe).shape.model_copy(update={"mtp": False, "vision": None})
 
 
 class Checks:

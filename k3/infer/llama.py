@@ -90,7 +90,7 @@ class LlamaCpp:
         text = formatter(messages=messages, tools=tools).prompt.encode()
         ids = (lib.llama_token * (2 * len(text) + 1))()
         count = lib.llama_tokenize(self._vocab, text, len(text), ids, len(ids), False, True)
-        return ids[:count]
+        return list(ids[:count])
 
     def stops_at(self, token: int) -> bool:
         return bool(lib.llama_vocab_is_eog(self._vocab, token))

@@ -112,7 +112,7 @@ def _remedy(error: BaseException) -> str | None:
         )
     status = getattr(getattr(error, "response", None), "status_code", None)
     if isinstance(error, MlflowException) and error.error_code not in LASTING:
-        status = error.get_http_status_code()
+        status = error.get_http_status_code()  # type: ignore[no-untyped-call]
     return REMEDIES.get(status)
 
 

@@ -48,7 +48,7 @@ class Grid:
         return cls(scale, (LOWEST - low / scale).round().clamp(LOWEST, HIGHEST))
 
     def round(self, weight: Tensor) -> Tensor:
-        steps = (weight.unflatten(1, (self.scale.shape[1], -1)) / self.scale).round_()
+        steps: Tensor = (weight.unflatten(1, (self.scale.shape[1], -1)) / self.scale).round_()
         return steps.clamp_(LOWEST - self.zero, HIGHEST - self.zero).mul_(self.scale).flatten(1)
 
 

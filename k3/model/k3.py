@@ -80,8 +80,8 @@ class K3(CausalLM):
             return self.finish(self.advance(self.start(batch), layers, batch, window))
         experts = None if batch.experts is None else shared.keep(batch.experts)
         owned = Batch(shared.keep(batch.tokens), shared.cu_owned, batch.images, experts=experts)
-        output = self.finish(self.advance(self.start(owned), layers, owned, shared))
-        return output.map(shared.expand)
+        depth, taps, signals = self.advance(self.start(owned), layers, owned, shared)
+        return self.finish(Passage(depth, taps, signals.expand(shared))).map(shared.expand)
 
     def start(self, batch: Batch) -> Passage:
         return Passage(Depth((), self._embed(batch)), (), Signals())

@@ -1,6 +1,6 @@
 """One layer, as a map from `Depth` to `Depth`, and the MTP layer."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor, nn
@@ -40,6 +40,14 @@ class Signals:
 
     def __or__(self, other: "Signals") -> "Signals":
         return Signals(self.routings | other.routings, self.largest_logits | other.largest_logits)
+
+    def expand(self, shared: SharedPrefixes) -> "Signals":
+        """With a shared token in the loads of every sequence, so that no batching changes them."""
+        routings = {}
+        for router, routing in self.routings.items():
+            loads = shared.expand(routing.experts).flatten().bincount(minlength=len(routing.loads))
+            routings[router] = replace(routing, loads=loads.to(routing.loads.dtype))
+        return Signals(routings, self.largest_logits)
 
 
 def mix_parameters(config: ModelConfig, used: bool) -> tuple[RMSNorm | None, Linear | None]:

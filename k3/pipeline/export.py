@@ -68,7 +68,8 @@ class Export:
 
     @cached_property
     def chat(self) -> "Renderer | None":
-        from k3.chat import RANKS_FILE, TOKENIZER_FILE, TRANSFORMERS_FILE, load_renderer
+        from k3.chat import load_renderer
+        from k3.chat.tokenizer import RANKS_FILE, TOKENIZER_FILE, TRANSFORMERS_FILE
 
         files = (self.source / name for name in (TOKENIZER_FILE, RANKS_FILE, TRANSFORMERS_FILE))
         return load_renderer(self.source) if any(map(Path.exists, files)) else None
@@ -440,7 +441,8 @@ def _peft(export: Export) -> "Proof | str":
 
     comparison = export.compare(published.load(export.source))
     module = PeftModel.from_pretrained(_reopen(export.store.fetch(start)), export.destination)
-    module.get_base_model().generation_config = GenerationConfig.from_pretrained(export.destination)
+    adapted: Any = module.get_base_model()
+    adapted.generation_config = GenerationConfig.from_pretrained(export.destination)
     return _in_transformers(export, comparison, module, comparison.source, [])
 
 

@@ -14,7 +14,8 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from k3.chat import Renderer, Reserved, TemplateRenderer, message_to_openai, tool_to_openai
+from k3.chat import Renderer, TemplateRenderer, message_to_openai, tool_to_openai
+from k3.chat.tokenizer import Reserved
 from k3.config.compute import Compute
 from k3.config.supervised import ConversationFiles
 from k3.config.tasks import TasksConfig
@@ -100,7 +101,7 @@ class Data:
                 files[path] = ConversationFiles(path=path, columns=config["columns"], held_out=0)
             domains |= settings.get("tasks") or {}
             domains |= {settings["domain"]: settings["task"]} if "task" in settings else {}
-        parts = []
+        parts: list[Data] = []
         try:
             parts += map(cls.of_file, files.values())
             for task in tasks_of(TasksConfig.model_validate(domains), compute.sandbox):

@@ -79,8 +79,8 @@ def run_passes(
 ) -> StepTotals:
     """All ranks call this with the same examples. Under `no_grad` there is no backward pass.
 
-    With `share_prefixes` K3 computes a micro-batch's common prompts once, and so its routers count
-    them once; but not across a pipeline or a context. A `transformers` model always does.
+    With `share_prefixes` K3 computes a micro-batch's common prompts once, but not across a pipeline
+    or a context. A `transformers` model always does.
     """
     mesh, totals = model.mesh, StepTotals()
     share = share_prefixes or not isinstance(model, K3)

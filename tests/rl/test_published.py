@@ -80,14 +80,14 @@ def divergence(folder, teacher, rounded=False):
 
 @pytest.mark.parametrize("lora", [None, {"rank": 8}])
 def test_rl_raises_rewards_of_any_value_and_logs_each_function(run, domain, lora):
-    rl = {"steps": 12, "problems": 4, "lora": lora, "optimizer": {"lr": 3e-2 if lora else 1e-2}}
+    rl = {"steps": 24, "problems": 4, "lora": lora, "optimizer": {"lr": 3e-2 if lora else 1e-2}}
     bench = run("rl-talk", {"tasks": {"talk": domain("vowels", "on_even")}, "rl": rl})
     first, last = bench.curve[1], bench.metrics
     assert last["validation_reward"] > bench.curve[0]["validation_reward"] + 100
     assert last["rewards/vowels"] > first["rewards/vowels"] + 100 and first["rewards/on_even"] == 1
     assert first["log_prob_gap"] < 1e-3 and "over_budget" not in last
     assert bench.shown[-1].startswith("[reward ") and "Hello" in bench.shown[-1]
-    shown = bench.attached["transcripts/step-00012.txt"]
+    shown = bench.attached["transcripts/step-00024.txt"]
     assert "\nuser:\n    Hello" in shown and "\nassistant:" in shown and "effort" not in shown
 
 
