@@ -16,6 +16,6 @@ lock() {
 
 lock data --extra transformers --excludes images/data-excludes.in "$@"
 lock training --extra gpu "$@"
-lock serving --extra gpu images/serving.in --overrides images/serving-overrides.in "$@"
+lock serving --extra gpu images/serving.in "$@"
 uv pip compile pyproject.toml --output-file constraints.txt --quiet --no-annotate --universal \
-    --python-version 3.11 --custom-compile-command images/lock.sh --extra dev "$@"
+    --python-version 3.11 --custom-compile-command images/lock.sh --extra dev --extra llama "$@"

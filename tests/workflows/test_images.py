@@ -14,6 +14,8 @@ from k3.config.compute import VERSION
 from k3.lineage import sources
 
 NAMES = ("data", "training", "serving")
+EXPORTERS = {"compressed_tensors", "llama_cpp", "peft"}
+"""`k3 export` imports these, and no stage does."""
 
 
 def pins(checkout, name):
@@ -37,7 +39,7 @@ def test_an_image_s_pins_meet_the_project_s_requirements(checkout, name):
         if not (version := pinned.get(canonicalize_name(requirement.name)))
         or version not in requirement.specifier
     ]
-    assert unmet == ["torch"] * (name == "serving"), "run images/lock.sh"
+    assert not unmet, "run images/lock.sh"
 
 
 @pytest.fixture(scope="module")
@@ -53,7 +55,7 @@ def imported(checkout):
                 modules.add(node.module)
     tops = {module.partition(".")[0] for module in modules} - {"k3", *sys.stdlib_module_names}
     # fsspec and MLflow import these for S3.
-    tops, installed = tops | {"s3fs", "boto3"}, packages_distributions()
+    tops, installed = tops - EXPORTERS | {"s3fs", "boto3"}, packages_distributions()
     return {top: {*map(canonicalize_name, installed.get(top, [top]))} for top in tops}
 
 
