@@ -124,15 +124,15 @@ class OnPolicy:
         return [replace(e, reference_log_probs=s) for e, s in zip(examples, scores, strict=True)]
 
     def _drift(self) -> float:
-        """KL(starting model ‖ policy), in nats a token, as half the mean squared log-ratio."""
+        """KL(starting model ‖ policy), in nats a token."""
         if not self._probes:
             return 0.0
         now = np.concatenate(log_probs_under(self.engine, self._probes, self.policy.temperature))
         start = np.concatenate([np.asarray(probe.log_probs) for probe in self._probes])
         used = np.flatnonzero(np.concatenate([np.asarray(probe.weights) for probe in self._probes]))
-        # Not the loss's estimate: that is exponential in a rare token's gain, and these few
-        # responses were trained on.
-        return float(np.square(now[used] - start[used]).mean() / 2)
+        # These few responses were trained on, and one rare token's gain would swamp the rest.
+        log_ratio = np.minimum(now[used] - start[used], 1)
+        return float((np.expm1(log_ratio) - log_ratio).mean())
 
     def _require_episodes(self, stats: Sequence[GroupStats], masked: float) -> None:
         failure = next(filter(None, (own.failure for own in stats)), None)
