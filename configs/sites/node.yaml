@@ -7,5 +7,7 @@ extends: gpu
 
 compute:
   parallel: {expert: 8, recompute: true}
+  # With the default, an eighth of the GPU, `one-node`'s evaluation would not fit.
+  engine: {prefix_cache_mb: 4096}
 
 hardware: {memory: 79Gi, tflops: 989, link_gb_per_second: 360}

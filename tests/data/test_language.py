@@ -55,7 +55,7 @@ def test_an_endpoint_gets_no_key_that_was_not_named_for_it(endpoint, monkeypatch
     endpoint.answer = lambda _: None
     with pytest.raises(LanguageModelError, match="no chat completion"):
         open_language_model(at(endpoint))(ASKED)
-    assert endpoint.requests[0]["key"] == "Bearer none"
+    assert endpoint.requests[0]["key"] is None
 
 
 @pytest.mark.parametrize(

@@ -91,7 +91,7 @@ def test_a_run_leaves_one_page_in_k3_home_in_mlflow_and_as_the_deck(whole, cli, 
 
     plan = Plan(recipe=None, site=load_site(whole.site), wanted={})
     show_report(Run(id=whole.first.id, plan=plan, site_name=""))
-    [(tag, attributes)] = Page(flytekit.current_context().decks.pop().html).tags
+    [_, (tag, attributes)] = Page(flytekit.current_context().decks.pop().html).tags
     assert (tag, attributes["srcdoc"]) == ("iframe", page)
 
 

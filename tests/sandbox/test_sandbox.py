@@ -131,9 +131,12 @@ def test_a_kept_guest_carries_nothing_from_one_command_to_the_next(config):
         return open_sandbox(config, nano=True).run(["python", "-S", "-c", source]).report()
 
     look = "import os; print(os.listdir(), os.listdir(os.environ['TMPDIR']), hasattr(os, 'mark'))"
+    # If Python is installed under /tmp, the way to it shows there.
+    fresh = run(look)
+    assert fresh.startswith("[] ") and fresh.endswith(" False") and "'a'" not in fresh
     for leave in ("open('a', 'w')", "open(os.environ['TMPDIR'] + '/a', 'w')", "os.mark = 1"):
         assert run(f"import os; {leave}") == ""
-        assert run(look) == "[] [] False"
+        assert run(look) == fresh
     with ThreadPoolExecutor(3) as pool:
         assert list(pool.map(run, [f"print({n})" for n in range(30)])) == list(map(str, range(30)))
 
