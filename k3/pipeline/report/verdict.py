@@ -209,7 +209,7 @@ def _advice(summary: RunSummary, results: Results) -> Iterator[str]:
         if gain.name == "repeats":
             yield "More replies repeat the request: read some, and give such a reply no reward."
         elif gain.name == "text loss" and gain.difference.value > 0.05:
-            yield "It got worse at ordinary text: lower the learning rate, or add `replay`."
+            yield "It got worse at ordinary text: lower the learning rate, or use more `replay`."
     trained = (g for g in results.gains if g.stage.startswith("rl-") and not g.control)
     unclear = [
         g.stage for g in trained if not (g.direction or _is_detail(summary, results, g.stage))
