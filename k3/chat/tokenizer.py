@@ -290,3 +290,7 @@ def _read_ordinary_tokens(path: Path) -> tokenizers.Tokenizer:
             stored[stage] = stored[stage] if steps else None
     stored.update(added_tokens=[], post_processor=None, truncation=None, padding=None)
     return tokenizers.Tokenizer.from_str(json.dumps(stored))
+
+
+def has_tokenizer(folder: Path) -> bool:
+    return any((folder / name).exists() for name in (TOKENIZER_FILE, RANKS_FILE, TRANSFORMERS_FILE))

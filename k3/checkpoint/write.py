@@ -10,7 +10,12 @@ from pathlib import Path
 from torch import Tensor
 
 from k3.chat import load_renderer
-from k3.chat.tokenizer import RANKS_FILE, RESERVED_IDS, TOKENIZER_FILE, TRANSFORMERS_FILE, Reserved
+from k3.chat.tokenizer import (
+    RESERVED_IDS,
+    TRANSFORMERS_FILE,
+    Reserved,
+    has_tokenizer,
+)
 from k3.checkpoint import hub, schema, shards
 from k3.checkpoint.description import (
     CONFIG,
@@ -84,9 +89,7 @@ def export(source: str | Path, destination: str | Path) -> None:
 
 def complete_chat(folder: Path) -> None:
     """Adds a chat template and generation settings, to a folder that lacks them."""
-    if not any(
-        (folder / name).exists() for name in (TOKENIZER_FILE, RANKS_FILE, TRANSFORMERS_FILE)
-    ):
+    if not has_tokenizer(folder):
         logging.getLogger(__name__).warning("the model has no tokenizer, and so no chat template")
         return
     path = folder / TRANSFORMERS_FILE

@@ -244,3 +244,12 @@ def _scalar(node: yaml.ScalarNode) -> str | int | float | bool | None:
     if node.tag == f"{_TAG}bool":
         return text.lower() in ("true", "yes", "on")
     return None if node.tag == f"{_TAG}null" else text
+
+
+def leaves(value: JsonValue, path: tuple[str, ...] = ()) -> Iterator[tuple[str, JsonValue]]:
+    """Named as `--set` names them."""
+    if isinstance(value, dict | list):
+        for key, child in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from leaves(child, (*path, str(key)))
+    else:
+        yield ".".join(path), value

@@ -30,8 +30,8 @@ from mlflow.utils.validation import (
     MAX_PARAM_VAL_LENGTH,
     MAX_TAG_VAL_LENGTH,
 )
-from pydantic import JsonValue
 
+from k3.config.document import leaves
 from k3.errors import UserError, causes
 from k3.lineage import registry
 from k3.lineage.local import FILES, SQLITE, relocate
@@ -156,7 +156,10 @@ class _Delivery:
         client.log_batch(
             self.run_id,
             metrics,
-            list(_params(update.params)),
+            [
+                Param(_name(key), str(value)[:MAX_PARAM_VAL_LENGTH])
+                for key, value in leaves(update.params)
+            ],
             [RunTag(n if n.startswith("mlflow.") else f"k3.{n}", v) for n, v in tags.items()],
         )
         if update.status:
@@ -265,15 +268,6 @@ def _experiment(uri: str, name: str) -> str:
     if experiment.lifecycle_stage == "deleted":
         client.restore_experiment(experiment.experiment_id)
     return str(experiment.experiment_id)
-
-
-def _params(value: JsonValue, path: tuple[str, ...] = ()) -> Iterator[Param]:
-    """Named as `--set` names them."""
-    if isinstance(value, dict | list):
-        for key, child in value.items() if isinstance(value, dict) else enumerate(value):
-            yield from _params(child, (*path, str(key)))
-    else:
-        yield Param(_name(".".join(path)), str(value)[:MAX_PARAM_VAL_LENGTH])
 
 
 @cache

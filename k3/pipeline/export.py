@@ -61,7 +61,7 @@ class Export:
     """An empty folder."""
     options: ExportOptions
 
-    @property
+    @cached_property
     def ancestry(self) -> tuple[Manifest, ...]:
         """Parents first, and the model last. A folder outside the store has none."""
         return self.store.ancestry([self.model]) if isinstance(self.model, Manifest) else ()
@@ -69,10 +69,9 @@ class Export:
     @cached_property
     def chat(self) -> "Renderer | None":
         from k3.chat import load_renderer
-        from k3.chat.tokenizer import RANKS_FILE, TOKENIZER_FILE, TRANSFORMERS_FILE
+        from k3.chat.tokenizer import has_tokenizer
 
-        files = (self.source / name for name in (TOKENIZER_FILE, RANKS_FILE, TRANSFORMERS_FILE))
-        return load_renderer(self.source) if any(map(Path.exists, files)) else None
+        return load_renderer(self.source) if has_tokenizer(self.source) else None
 
     @cached_property
     def data(self) -> "Data":

@@ -181,7 +181,5 @@ def sees(store: Store, model: Manifest | Path) -> bool:
         config = json.loads(raw)
     except ValueError as error:
         raise UserError(f"{place} is not valid JSON: {error}") from error
-    from k3.checkpoint.hub import K3_TYPES  # Workflows compile without torch.
-
-    is_k3 = isinstance(config, dict) and config.get("model_type") in K3_TYPES
+    is_k3 = isinstance(config, dict) and config.get("model_type") in hub.K3_TYPES
     return is_k3 and bool(config.get("vision_config"))

@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+import torch
 
 from k3.chat import Renderer
 from k3.config.rl import RolloutsConfig
@@ -23,6 +24,7 @@ from k3.rl.distillation import Replay
 from k3.rl.episode import RolloutScheduler, score_rewards
 from k3.rl.groups import PromptSampler
 from k3.rl.hosts import Hosts
+from k3.rl.loss import kl_estimate
 from k3.rl.partial import RolloutGroup, Rollouts
 from k3.train import Learner
 
@@ -131,8 +133,8 @@ class OnPolicy:
         start = np.concatenate([np.asarray(probe.log_probs) for probe in self._probes])
         used = np.flatnonzero(np.concatenate([np.asarray(probe.weights) for probe in self._probes]))
         # These few responses were trained on, and one rare token's gain would swamp the rest.
-        log_ratio = np.minimum(now[used] - start[used], 1)
-        return float((np.expm1(log_ratio) - log_ratio).mean())
+        before, after = torch.from_numpy(start[used]), torch.from_numpy(now[used])
+        return float(kl_estimate(before, after.minimum(before + 1)).mean())
 
     def _require_episodes(self, stats: Sequence[GroupStats], masked: float) -> None:
         failure = next(filter(None, (own.failure for own in stats)), None)

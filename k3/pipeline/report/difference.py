@@ -7,6 +7,7 @@ from typing import Self
 
 from pydantic import JsonValue
 
+from k3.config.document import leaves
 from k3.pipeline.report.summary import results_of, sources_of
 from k3.pipeline.run import RunRecord
 from k3.records.results import Finding, Results
@@ -68,18 +69,9 @@ class Difference:
 
 
 def _changes(a: Mapping[str, JsonValue], b: Mapping[str, JsonValue]) -> list[Change]:
-    ours, theirs = dict(_leaves(dict(a))), dict(_leaves(dict(b)))
+    ours, theirs = dict(leaves(dict(a))), dict(leaves(dict(b)))
     pairs = (Change(name, ours.get(name), theirs.get(name)) for name in ours | theirs)
     return [pair for pair in pairs if not _same(pair.a, pair.b)]
-
-
-def _leaves(value: JsonValue, path: tuple[str, ...] = ()) -> Iterator[tuple[str, JsonValue]]:
-    """Named as `--set` names them."""
-    if isinstance(value, dict | list):
-        for key, child in value.items() if isinstance(value, dict) else enumerate(value):
-            yield from _leaves(child, (*path, str(key)))
-    else:
-        yield ".".join(path), value
 
 
 def _same(a: object, b: object) -> bool:
