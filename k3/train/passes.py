@@ -3,9 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import chain, groupby, pairwise
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -16,13 +14,9 @@ from k3.model.device import autocast
 from k3.model.layer import Signals
 from k3.model.parallel.mesh import RankGroup
 from k3.model.parallel.pipeline import Pipeline
-from k3.model.parallel.shard import MicroBatch, Shard, rank_micro_batches
-from k3.records.batch import Batch, Example, joined_runs, positions
-
-CPU_ACTIVATIONS = 2**31
-"""Bytes that a published model's micro-batch may take on a CPU, where a larger one is no faster."""
-ACTIVATION_BYTES = 96
-"""What a layer keeps for the backward pass, for each number of its input: about 24 in fp32."""
+from k3.model.parallel.shard import Shard
+from k3.records.batch import Batch, Example
+from k3.train.batching import own_micro_batches
 
 
 @dataclass(frozen=True)
@@ -85,7 +79,7 @@ def run_passes(
     mesh, totals = model.mesh, StepTotals()
     share = share_prefixes or not isinstance(model, K3)
     share &= mesh.pipeline.size == mesh.context.size == 1
-    own = _micro_batches(model, examples, compute.micro_batch_tokens, share)
+    own = own_micro_batches(model, examples, compute.micro_batch_tokens, share)
 
     def observe(index: int, signals: Signals) -> None:
         totals.observe(signals, own[index].counts)
@@ -112,45 +106,3 @@ def run_passes(
     if mesh.world.size > 1:
         totals.merge(mesh.world, mesh.replicas)
     return totals
-
-
-def _micro_batches(
-    model: CausalLM, examples: Sequence[Example], tokens: int, share: bool
-) -> list[MicroBatch]:
-    if not isinstance(model, K3) and model.device.type == "cpu":
-        token_bytes = ACTIVATION_BYTES * len(model.layers) * model.hidden_size
-        tokens = min(tokens, max(512, CPU_ACTIVATIONS // token_bytes))
-    if getattr(model, "packs", False) and model.mesh.world.size == 1:
-        return [MicroBatch(Batch.pack(own)) for own in pack_by_prompt(examples, tokens)]
-    return rank_micro_batches(model, examples, tokens, by_prompt=share)
-
-
-def pack_by_prompt(examples: Sequence[Example], tokens: int) -> list[list[Example]]:
-    """In order, counting a shared prefix once. Only a group that fits in no batch is divided."""
-    batches: list[list[Example]] = [[]]
-    size = 0
-
-    def added(more: Sequence[Example]) -> int:
-        neighbours = pairwise([*batches[-1][-1:], *more])
-        return positions(more) - sum(_shared(before, own) for before, own in neighbours)
-
-    for _, grouped in groupby(joined_runs(examples), lambda run: _prompt(run[0])):
-        runs = list(grouped)
-        for index, run in enumerate(runs):
-            if batches[-1] and size + added(run if index else list(chain(*runs))) > tokens:
-                batches.append([])
-                size = 0
-            size += added(run)
-            batches[-1] += run
-    return [batch for batch in batches if batch]
-
-
-def _prompt(example: Example) -> list[int]:
-    length = 0 if example.weights is None else int((example.weights != 0).argmax())
-    return list(example.tokens[: length + 1])
-
-
-def _shared(before: Example, own: Example) -> int:
-    """As `SharedPrefixes` counts: a sequence always computes its last position."""
-    most = max(0, min(len(before.tokens) - 1, len(own.tokens) - 2))
-    return int(np.equal(before.tokens[:most], own.tokens[:most]).cumprod().sum())

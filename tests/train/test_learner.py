@@ -14,8 +14,9 @@ from k3.model.prefixes import SharedPrefixes
 from k3.records.batch import Batch, Example
 from k3.train import Auxiliary, Learner
 from k3.train.acceptance import Acceptance
+from k3.train.batching import pack_by_prompt
 from k3.train.next_token import NextToken
-from k3.train.passes import pack_by_prompt, run_passes
+from k3.train.passes import run_passes
 
 
 def examples(lengths=(40, 3, 25, 2, 31)):

@@ -1,15 +1,11 @@
-"""One rank's shard of a model: its micro-batches, activation checkpointing, replicas."""
+"""One rank's shard of a model: its layers and experts, activation checkpointing, replicas."""
 
 import copy
 import functools
-import heapq
-import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass
 from typing import Any, TypeVar
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
@@ -25,10 +21,10 @@ from k3.model.initialize import allocate
 from k3.model.k3 import is_routed
 from k3.model.layer import Depth, Layer, Signals
 from k3.model.moe import LatentMoE, Quantization
-from k3.model.parallel.context import SplitKDA, SplitMLA, fragment
+from k3.model.parallel.context import SplitKDA, SplitMLA
 from k3.model.parallel.experts import SpreadExperts
 from k3.model.parallel.mesh import Mesh, RankGroup
-from k3.records.batch import Batch, Example, joined_runs, micro_batches, positions
+from k3.records.batch import Batch
 
 M = TypeVar("M", bound=CausalLM)
 
@@ -161,87 +157,6 @@ class WholeModel:
             mesh.pipeline.broadcast(whole, holder)
         self.model.quantize(shard.precision)
         return self.model
-
-
-@dataclass(frozen=True)
-class MicroBatch:
-    batch: Batch
-    counts: bool = True
-    """False where it is another rank's work too, done only to keep in step with the others."""
-
-
-def rank_micro_batches(
-    model: CausalLM, examples: Sequence[Example], tokens: int, *, by_prompt: bool = False
-) -> list[MicroBatch]:
-    """This rank's micro-batches, out of examples that all ranks have. Each rank gets as many.
-
-    With `by_prompt`, neighbours with one prompt stay together where that leaves no rank idle.
-    """
-    mesh = model.mesh
-    if mesh.world.size == 1:
-        return [MicroBatch(batch) for batch in micro_batches(examples, tokens)]
-    _require_same(model, examples)
-    if not examples:
-        return []
-    ranks, runs = mesh.config.data * mesh.config.expert, joined_runs(examples)
-    if by_prompt:
-        runs = _by_prompt(runs, min(tokens, positions(examples) // ranks))
-    runs.sort(key=positions, reverse=True)
-    # A pipeline needs a batch for each of its ranks to be busy.
-    count = max(mesh.pipeline.size, -(-positions(examples) // (ranks * tokens)))
-    count = min(count, -(-len(runs) // ranks))
-    while (groups := _level(runs, count * ranks, tokens)) is None:
-        count += 1
-
-    own = []
-    for group in groups[mesh.data_rank :: ranks]:
-        batch, counts = Batch.pack(group or runs[-1]), bool(group)
-        if len(batch.tokens) < mesh.context.size:
-            counts &= mesh.context.rank == 0
-        elif mesh.context.size > 1 and isinstance(model, Shard):
-            batch = fragment(batch, mesh.context, model.config)
-        own.append(MicroBatch(batch, counts))
-    return own
-
-
-def _by_prompt(runs: list[list[Example]], tokens: int) -> list[list[Example]]:
-    """Merges neighbours that start alike, up to their first weighted token."""
-
-    def prompt(example: Example) -> list[int]:
-        length = 0 if example.weights is None else int((example.weights != 0).argmax())
-        return list(example.tokens[:length])
-
-    merged = [runs[0]]
-    for run in runs[1:]:
-        last, own = merged[-1], prompt(run[0])
-        if own and own == prompt(last[-1]) and positions(last) + positions(run) <= tokens:
-            last += run
-        else:
-            merged.append(run)
-    return merged
-
-
-def _level(runs: list[list[Example]], count: int, tokens: int) -> list[list[Example]] | None:
-    """Puts each run, the longest first, in the smallest group. None if one would overflow."""
-    groups: list[list[Example]] = [[] for _ in range(count)]
-    sizes = [(0, index) for index in range(count)]
-    for run in runs:
-        (size, index), length = sizes[0], positions(run)
-        if size and size + length > tokens:
-            return None
-        groups[index] += run
-        heapq.heapreplace(sizes, (size + length, index))
-    return groups
-
-
-def _require_same(model: CausalLM, examples: Sequence[Example]) -> None:
-    """Ranks that disagree would train on the wrong examples, or wait for each other for ever."""
-    digest = len(examples)
-    for example in examples:
-        digest = zlib.crc32(np.asarray(example.tokens, np.int64).tobytes(), digest)
-    extremes = model.mesh.world.max(torch.tensor([digest, -digest], device=model.device))
-    if extremes.sum():
-        raise RuntimeError("the ranks were given different examples for one step")
 
 
 def save_memory(model: K3, config: ParallelConfig) -> None:
