@@ -1,4 +1,4 @@
-"""A stage's traffic and time on a site's devices. Nothing is taken to overlap."""
+"""A step's traffic and time on a site's devices."""
 
 from contextlib import suppress
 from dataclasses import dataclass
@@ -9,9 +9,10 @@ import psutil
 from k3.config.compute import Compute
 from k3.config.site import ON_RANKS, Hardware, Kind, Site, in_bytes
 from k3.pipeline.sizing.memory import FP32
-from k3.pipeline.sizing.workload import Shape, TokenSplit, Workload
+from k3.pipeline.sizing.workload import Holding, Shape, TokenSplit, Workload
 
-# A stage's traffic and time. Nothing is taken to overlap, so a step is their sum.
+OVERLAP = {"expert": 0.0, "context": 0.0, "pipeline": 0.0, "zero 3": 0.0}
+"""The share of each kind of traffic that may count as hidden behind computation."""
 
 
 @dataclass(frozen=True)
@@ -28,34 +29,64 @@ class Traffic:
         return sum(vars(self).values())
 
 
+@dataclass(frozen=True)
+class StepTime:
+    """An optimiser step's seconds."""
+
+    computing: float
+    """With the pipeline's bubble."""
+    exposed: float = 0.0
+    """Waiting for traffic."""
+    hidden: float = 0.0
+    """Traffic while the device computes, which adds nothing to the step."""
+
+    @property
+    def total(self) -> float:
+        return self.computing + self.exposed
+
+
+def zero_traffic(held: float, trained: float, load: Workload, compute: Compute) -> float:
+    """A device's bytes in a step. The counts of parameters leave out its own shard."""
+    zero, batches = compute.parallel.zero, TokenSplit.of(load, compute).batches
+    if zero < 3:
+        # Gradients are summed once, or under ZeRO-2 after each micro-batch; then weights go round.
+        return FP32 * trained * ((batches if zero == 2 else 1) + 1)
+    # Recomputation uses the weights that were gathered for the backward pass.
+    gathers = 1 + (load.trains != "draft") + (load.teachers > 0)
+    return batches * (gathers * held * _wire(compute) + FP32 * trained)
+
+
 def traffic(shape: Shape, load: Workload, compute: Compute) -> Traffic:
     p, c = compute.parallel, shape.config
     if load.trains is None or p.ranks == 1:
         return Traffic()
-    held = max(shape.holdings(p), key=lambda held: held.count.total)
-    split, inner = TokenSplit.of(load, compute), 2 if compute.precision == "bf16" else FP32
+    held = _fullest(shape, compute)
+    split, wire = TokenSplit.of(load, compute), _wire(compute)
     tokens, forwards = split.batches * split.tokens, 1 + p.recompute
-    layers = [*held.layers, *[c.layers] * (load.mtp_passes if held.has_head else 0)]
+    sparse_layers, mla_layers, kda_layers = _layers(shape, load, held)
 
+    dense, experts = (
+        _others(p.data * p.context * p.expert),
+        _others(p.data * p.context) / p.expert,
+    )
     trained = {"all": held.count, "draft": shape.mtp}.get(load.trains)
-    shared = 0.0
-    if trained:
-        shared = trained.dense * _others(p.data * p.context * p.expert)
-        shared += trained.experts / p.expert * _others(p.data * p.context)
-    # Gradients are summed once, or under ZeRO-2 after each micro-batch; then weights go round.
-    data = FP32 * shared * ((split.batches if p.zero == 2 else 1) + 1)
+    data = zero_traffic(
+        held.count.dense * dense + held.count.experts * experts,
+        trained.dense * dense + trained.experts * experts if trained else 0,
+        load,
+        compute,
+    )
 
     latent = c.moe.latent or c.width
-    pairs = 2 * (forwards + 1) * tokens * c.moe.chosen * latent * inner
+    pairs = 2 * tokens * c.moe.chosen * latent
     # Under balanced loads, MoonEP borrows about one expert, and returns its gradient.
-    borrowed = (forwards + 1) * split.batches * 3 * latent * c.moe.hidden * FP32
-    expert = sum(i >= c.dense_layers for i in layers) * (pairs + borrowed) * _others(p.expert)
+    borrowed = split.batches * 3 * latent * c.moe.hidden
+    expert = sparse_layers * (forwards + 1) * (pairs + borrowed) * wire * _others(p.expert)
 
-    mla_layers = sum(i == c.layers or c.uses_mla(i) for i in layers)
-    keys = tokens * c.mla.heads * (c.mla.key_dim + c.mla.shared_key_dim + c.mla.value_dim) * inner
+    keys = tokens * c.mla.heads * (c.mla.key_dim + c.mla.shared_key_dim + c.mla.value_dim) * wire
     states = split.batches * 2 * c.kda.heads * c.kda.head_dim**2 * FP32
     ring, gathered = (forwards + 2) * keys, (forwards + 1) * states
-    context = (p.context - 1) * (mla_layers * ring + (len(layers) - mla_layers) * gathered)
+    context = (p.context - 1) * (mla_layers * ring + kda_layers * gathered)
 
     # The running sum at each of a rank's boundaries, and each block once; then their gradients.
     blocks = -(-c.layers // c.block_size) if c.block_size else 0
@@ -63,43 +94,81 @@ def traffic(shape: Shape, load: Workload, compute: Compute) -> Traffic:
     return Traffic(int(data), int(expert), context, pipeline)
 
 
-def seconds(
+def step_seconds(
     shape: Shape, load: Workload, compute: Compute, hardware: Hardware, peak: float
-) -> float:
-    """`peak` is one device's rate in FLOP/s."""
-    p, size = compute.parallel, shape.size
-    forward = size.flops_per_token(load.longest) / 3
-    samplers = min(p.ranks if load.trains else 1, max(1, load.sequences))
-    sampling = load.sampled * forward / (samplers * peak * hardware.sampling_share)
-    if load.trains is None:
-        return sampling
+) -> StepTime:
+    """For a stage that trains. `peak` is one device's rate in FLOP/s.
 
-    split, layer = TokenSplit.of(load, compute), forward / shape.config.layers
-    head = 2 * shape.head.total
-    passes = {"all": 3 + p.recompute, "adapters": 2 + p.recompute, "draft": 1}[load.trains]
-    passes += load.teachers > 0
+    An exchange hides only behind the computation that the code puts beside it, and no second of
+    computation hides two, since they share the device's link.
+    """
+    assert load.trains
+    p, c, split = compute.parallel, shape.config, TokenSplit.of(load, compute)
+    forward = shape.size.flops_per_token(load.longest) / 3
+    head, layer = 2 * shape.head.total, forward / c.layers
+    backward = {"all": 2, "adapters": 1, "draft": 0}[load.trains]
+    forwards = 1 + p.recompute * (load.trains != "draft")
+    passes = forwards + backward + (load.teachers > 0)
     # The busiest rank of the pipeline sets the pace, and the others fill it and drain it.
     busiest = max(
-        passes * (len(held.layers) * (forward - head) / shape.config.layers + held.has_head * head)
+        passes * (len(held.layers) * (forward - head) / c.layers + held.has_head * head)
         + 3 * held.has_head * load.mtp_passes * (layer + head)
         for held in shape.holdings(p)
     )
-    slots = split.batches + (p.pipeline - 1) / p.virtual_stages
-    computing = slots * split.tokens * busiest / (peak * hardware.training_share)
-    return sampling + load.steps * (computing + _sending(shape, load, compute, hardware))
+    bubble = 1 + (p.pipeline - 1) / p.virtual_stages / split.batches
+    per_flop = bubble * split.batches * split.tokens / (peak * hardware.training_share)
+    computing = per_flop * busiest
+
+    # Ranks lie in the order expert, context, data, pipeline, so the first axes stay in a node.
+    sent, node = traffic(shape, load, compute), p.ranks // p.nodes
+    near, far = 1e9 * hardware.link_gb_per_second, 1e9 * hardware.network_gb_per_second
+    # An all-to-all reaches the neighbours directly. A ring is as slow as its slowest link.
+    abroad = max(0, p.expert - node) / max(1, p.expert - 1)
+    expert = bubble * sent.expert * (abroad / far + (1 - abroad) / near)
+    context = bubble * sent.context / (far if p.expert * p.context > node else near)
+    pipeline = bubble * sent.pipeline / (far if p.nodes > 1 else near)
+    data = sent.data / (far if p.expert * p.context * p.data > node else near)
+
+    sparse_layers, mla_layers, _ = _layers(shape, load, _fullest(shape, compute))
+    # Two of the shared experts' three products stand beside the tokens' exchanges.
+    beside = 3 * c.moe.chosen * (c.moe.latent or c.width) + 2 * c.moe.shared * c.width
+    experts = per_flop * sparse_layers * 2 * beside * c.moe.hidden
+    each = OVERLAP["expert"] * expert / (2 + p.recompute)
+    hidden = forwards * min(each, experts) + min(each, backward * experts)
+    keys = c.mla.heads * (c.mla.key_dim + c.mla.shared_key_dim + c.mla.value_dim) * load.longest
+    attention = per_flop * mla_layers * (forwards + backward) * keys
+    hidden += min(OVERLAP["context"] * context, attention)
+    hidden += OVERLAP["pipeline"] * pipeline + OVERLAP["zero 3"] * data * (p.zero == 3)
+    hidden = min(hidden, computing)
+    return StepTime(computing, expert + context + pipeline + data - hidden, hidden)
 
 
-def _sending(shape: Shape, load: Workload, compute: Compute, hardware: Hardware) -> float:
-    """Ranks lie in the order expert, context, data, pipeline, so the first axes stay in a node."""
-    p, sent = compute.parallel, traffic(shape, load, compute)
-    spans = (
-        (sent.expert, p.expert),
-        (sent.context, p.expert * p.context),
-        (sent.data, p.expert * p.context * p.data),
-        (sent.pipeline, p.ranks),
-    )
-    near, far = hardware.link_gb_per_second, hardware.network_gb_per_second
-    return sum(size / 1e9 / (far if span > p.ranks // p.nodes else near) for size, span in spans)
+def seconds(
+    shape: Shape, load: Workload, compute: Compute, hardware: Hardware, peak: float
+) -> float:
+    """A whole stage's."""
+    forward = shape.size.flops_per_token(load.longest) / 3
+    samplers = min(compute.parallel.ranks if load.trains else 1, max(1, load.sequences))
+    sampling = load.sampled * forward / (samplers * peak * hardware.sampling_share)
+    if load.trains is None:
+        return sampling
+    return sampling + load.steps * step_seconds(shape, load, compute, hardware, peak).total
+
+
+def _fullest(shape: Shape, compute: Compute) -> Holding:
+    return max(shape.holdings(compute.parallel), key=lambda held: held.count.total)
+
+
+def _layers(shape: Shape, load: Workload, held: Holding) -> tuple[int, int, int]:
+    """How many with experts, with MLA and with KDA a token passes on a rank."""
+    c, mtp = shape.config, load.mtp_passes * held.has_head
+    mla = sum(map(c.uses_mla, held.layers))
+    return sum(i >= c.dense_layers for i in held.layers) + mtp, mla + mtp, len(held.layers) - mla
+
+
+def _wire(compute: Compute) -> int:
+    """The bytes of an activation or a weight on its way."""
+    return 2 if compute.precision == "bf16" else FP32
 
 
 def _others(ranks: int) -> float:
