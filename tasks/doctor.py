@@ -3,8 +3,8 @@
 from k3.config import load_site
 from k3.config.site import Kind
 from k3.errors import UserError
-from k3.pipeline.doctor import IN_CONTAINER, Finding, examine
-from k3.tasks.task import task, travels_as_json
+from k3.pipeline.doctor import IN_CONTAINER, Finding, examine, examine_entry
+from k3.tasks.task import SITE, for_entry, task, travels_as_json
 
 travels_as_json(Finding)
 
@@ -37,6 +37,14 @@ def on_policy(found: list[Finding], site: str, sets: list[str]) -> list[Finding]
 @task("sampling")
 def sampling(found: list[Finding], site: str, sets: list[str]) -> list[Finding]:
     return found + _examine("sampling", site, sets)
+
+
+@task("on_policy")
+def entry(found: list[Finding], site: str, sets: list[str], name: str) -> list[Finding]:
+    return found + examine_entry(load_site(site, sets), name)
+
+
+ENTRIES = {name: for_entry(entry, "on_policy", name) for name in SITE.stages}
 
 
 @task("control")

@@ -8,7 +8,7 @@ from k3.pipeline.experiments.conclusions import publish
 from k3.pipeline.experiments.design import Attempt, Study, StudyKind, TrialResult
 from k3.pipeline.mistakes import exit_on_mistake
 from k3.pipeline.run import Plan, Run
-from k3.tasks.task import SITE, options, task, travels_as_json
+from k3.tasks.task import SITE, StageTasks, options, task, travels_as_json
 
 for record in (Study, Attempt, Plan, TrialResult):
     travels_as_json(record)
@@ -76,7 +76,9 @@ def conclude(study: Study) -> str:
     return publish(study)
 
 
-TASKS = {"data": data, "training": training, "on_policy": on_policy, "sampling": sampling}
+TASKS = StageTasks(
+    {"data": data, "training": training, "on_policy": on_policy, "sampling": sampling}
+)
 
 
 @flytekit.dynamic(**options(SITE, "control"))  # type: ignore[untyped-decorator]
@@ -91,6 +93,6 @@ def conduct(study: Study) -> Study:
     for attempt, plan in wave:
         run = open_trial(study, attempt, plan)
         for name, step in plan.steps().items():
-            run = TASKS[step.stage.spec.container](run, name)
+            run = TASKS.of(step.stage)(run, name)
         results.append(close_trial(attempt, run))
     return conduct(gather(study, results)) if results else study

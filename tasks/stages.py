@@ -6,7 +6,7 @@ import flytekit
 
 from k3.pipeline.run import Run
 from k3.pipeline.runner import run_stage
-from k3.tasks.task import SITE, named, options, task
+from k3.tasks.task import SITE, StageTasks, named, options, task
 
 
 @task("control")
@@ -38,7 +38,9 @@ def _joined(branches: list[Run]) -> Run:
     return branches[0].after(outcome for run in branches for outcome in run.outcomes.values())
 
 
-TASKS = {"data": data, "training": training, "on_policy": on_policy, "sampling": sampling}
+TASKS = StageTasks(
+    {"data": data, "training": training, "on_policy": on_policy, "sampling": sampling}
+)
 
 
 def nodes(run: Run, start: Run, names: Iterable[str]) -> Run:
@@ -47,7 +49,8 @@ def nodes(run: Run, start: Run, names: Iterable[str]) -> Run:
     for name in names:
         stage = steps[name].stage
         parents = [parent for parent in dict.fromkeys(stage.parents.values()) if parent in made]
-        node = TASKS[stage.spec.container]([made[parent] for parent in parents] or [start], name)
+        branches = [made[parent] for parent in parents] or [start]
+        node = TASKS.of(stage)(branches, name)
         ends = {other: end for other, end in ends.items() if other not in parents}
         made[name] = ends[name] = named(name, node)
     branches = list(ends.values()) or [start]

@@ -1,7 +1,8 @@
 """What all tasks have in common: the site's container, a type for runs, and how they fail."""
 
 import functools
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Mapping
 from datetime import timedelta
 from typing import Any, ParamSpec, TypeVar, cast
 
@@ -18,6 +19,7 @@ from k3.config.section import needs_extra
 from k3.config.site import ON_RANKS, Kind, Site
 from k3.lineage.sources import public
 from k3.local import ON_CLUSTER
+from k3.pipeline.graph import Stage, containers
 from k3.pipeline.job import Stopped, deferred
 from k3.pipeline.mistakes import exit_on_mistake, passing_fault
 from k3.pipeline.models import find_run
@@ -34,12 +36,12 @@ def spans_nodes(site: Site, kind: Kind) -> bool:
     return site.flyte is not None and kind in ON_RANKS and site.compute.parallel.nodes > 1
 
 
-def options(site: Site, kind: Kind) -> dict[str, Any]:
+def options(site: Site, kind: Kind, entry: str = "") -> dict[str, Any]:
     # A container cannot see the site's file, so it gets the content.
     environment = {"K3_SITE": site.model_dump_json(exclude_defaults=True)}
     if (flyte := site.flyte) is None:
         return {"environment": environment}
-    wants = flyte.container(kind)
+    site, wants = site.at(entry), flyte.container(kind)
     gpus = site.gpus(kind) if wants.gpu is None else wants.gpu
     resources = Resources(
         cpu=str(wants.cpu),
@@ -116,20 +118,48 @@ def travels_as_json(record: type[BaseModel]) -> None:
 travels_as_json(Run)
 
 
-def task(kind: Kind) -> Callable[[Callable[P, R]], Callable[P, R]]:
-    """Flyte's own cache stays off: it keys folders by path, and the store does the job."""
+def task(kind: Kind, entry: str = "") -> Callable[[Callable[P, R]], Callable[P, R]]:
+    """With an `entry` of the site's `stages`, the task has that one's pods and GPUs.
+
+    Flyte's own cache stays off: it keys folders by path, and the store does the job.
+    """
 
     def declare(function: Callable[P, R]) -> Callable[P, R]:
         @functools.wraps(function)
         def call(*args: P.args, **kwargs: P.kwargs) -> R:
             work = functools.partial(function, *args, **kwargs)
-            return _in_container(kind, work) if ON_CLUSTER else _at_home(work)
+            return _in_container(SITE.at(entry), kind, work) if ON_CLUSTER else _at_home(work)
 
+        if entry:
+            call.__name__ = call.__qualname__ = f"{function.__name__}__{entry}"
         with exit_on_mistake():
-            declared: Callable[P, R] = flytekit.task(call, **options(SITE, kind))
+            declared: Callable[P, R] = flytekit.task(call, **options(SITE, kind, entry))
         return declared
 
     return declare
+
+
+def for_entry(declared: Any, kind: Kind, entry: str) -> Any:
+    """Flyte fixes a task's pods, so an entry of the site's `stages` takes a copy of the task."""
+    function = declared.task_function.__wrapped__
+    copy: Any = task(kind, entry)(function)
+    # A container finds its task by name, in the function's module.
+    setattr(sys.modules[function.__module__], copy.task_function.__name__, copy)
+    return copy
+
+
+class StageTasks:
+    """The tasks that run stages: one for each container, and their copies for other meshes."""
+
+    def __init__(self, tasks: Mapping[Kind, Any]) -> None:
+        self._tasks = {(kind, ""): declared for kind, declared in tasks.items()}
+        for entry in SITE.stages:
+            for kind in containers(entry):
+                self._tasks[kind, entry] = for_entry(tasks[kind], kind, entry)
+
+    def of(self, stage: Stage) -> Any:
+        kind, entry = stage.spec.container, max(SITE.entries(stage.name), key=len, default="")
+        return self._tasks[kind, entry]
 
 
 def named(name: str, run: Run) -> Run:
@@ -143,14 +173,14 @@ def _at_home(work: Callable[[], R]) -> R:
         return _stoppable(work)
 
 
-def _in_container(kind: Kind, work: Callable[[], R]) -> R:
-    if not spans_nodes(SITE, kind):
+def _in_container(site: Site, kind: Kind, work: Callable[[], R]) -> R:
+    if not spans_nodes(site, kind):
         return _reported(lambda: _stoppable(work))
     from k3.tasks.pytorch_job import keeping_the_cause
 
     # Every rank comes here. Flyte keeps the result of the first, and drops the others'.
     with keeping_the_cause():
-        return cast(R, _reported(lambda: launched(SITE.compute, lambda: _stoppable(work))))
+        return cast(R, _reported(lambda: launched(site.compute, lambda: _stoppable(work))))
 
 
 def _reported(work: Callable[[], R]) -> R:

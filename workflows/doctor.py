@@ -17,4 +17,6 @@ def doctor(site: str = "", sets: list[str] = []) -> str:
     # One after another, since two of them may each want every GPU.
     for container in (checks.data, checks.training, checks.on_policy, checks.sampling):
         found = container(found, site, sets)
+    for name, entry in checks.ENTRIES.items():
+        found = entry(found, site, sets, name)
     return checks.conclude(found)

@@ -85,7 +85,7 @@ def execute_doctor(args: Namespace) -> None:
 
     site = load_site(args.site, args.sets)
     with redirect_stdout(sys.stderr):
-        findings = launched(site.compute, lambda: doctor.examine(site, doctor.at_hand(site)))
+        findings = launched(site.compute, lambda: doctor.examine_here(site))
     if findings is None:  # Under torchrun, the first rank speaks.
         return
     if args.json:

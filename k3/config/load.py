@@ -5,6 +5,7 @@ import os
 import pkgutil
 import re
 from collections.abc import Iterable, Sequence
+from copy import deepcopy
 from difflib import get_close_matches
 from importlib.util import decode_source
 from pathlib import Path
@@ -177,7 +178,23 @@ def load_site(name_or_path: str | Path | None = None, sets: Iterable[str] = ()) 
     if store and store.value and isinstance(store.value, str) and "://" not in store.value:
         url = store.origin.remote(store.value)
         store.value = url or str(store.origin.path(store.value).resolve())
-    return validate(root, Site)
+    site = validate(root, Site)
+    for entry in site.stages:
+        _validate_overrides(root, site.entries(entry))
+    return site
+
+
+def _validate_overrides(root: Node, entries: Sequence[str]) -> None:
+    """As a site with these entries of `stages` in its `compute`, so a mistake names its line."""
+    own = deepcopy(root)
+    for entry in entries:
+        overrides = own.find(("stages", entry))
+        assert overrides
+        own.override(Node({"compute": deepcopy(overrides)}, overrides.origin))
+    try:
+        validate(own, Site)
+    except UserError as error:
+        raise UserError(f"{error} (with `stages.{entries[-1]}` applied)") from error
 
 
 def split_sets(site: str, sets: Sequence[str]) -> tuple[str, list[str]]:

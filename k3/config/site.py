@@ -1,13 +1,15 @@
 """A site: where stages run and where artifacts live."""
 
+import json
 import os
 import re
 from pathlib import Path
-from typing import Annotated, Literal, Self, get_args
+from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import (
     AfterValidator,
     Field,
+    JsonValue,
     NonNegativeFloat,
     NonNegativeInt,
     PositiveFloat,
@@ -16,7 +18,7 @@ from pydantic import (
 )
 
 from k3.config.compute import Compute
-from k3.config.section import Section
+from k3.config.section import Section, suggest
 
 # What `k3 plan` must know of a site's devices.
 
@@ -113,6 +115,38 @@ class FlyteConfig(Section):
         return container
 
 
+# Another mesh for some of the stages.
+
+STAGE_KINDS = (
+    *("pretrain", "sft", "dpo", "reward-model", "budgets", "rl", "distill", "more-sft"),
+    *("quantize", "draft", "evaluate", "score"),
+)
+"""How the names of the stages that run a model begin."""
+SAME_IN_ALL_STAGES = ("device", "precision", "sandbox")
+
+
+def covers(entry: str, stage: str) -> bool:
+    """Whether this key of a site's `stages` is the stage's name, or its first words."""
+    return f"{stage}-".startswith(f"{entry}-")
+
+
+def _of_known_kinds(stages: dict[str, dict[str, JsonValue]]) -> dict[str, dict[str, JsonValue]]:
+    for entry, own in stages.items():
+        if not any(covers(kind, entry) for kind in STAGE_KINDS):
+            raise ValueError(
+                f"`{entry}` is no stage that runs a model; {suggest(entry, STAGE_KINDS)}"
+            )
+        if key := next((key for key in SAME_IN_ALL_STAGES if key in own), None):
+            raise ValueError(f"{entry}.{key} cannot differ between stages; set it in `compute`")
+    return stages
+
+
+def _merged(base: Any, override: Any) -> Any:
+    if not (isinstance(base, dict) and isinstance(override, dict)):
+        return override
+    return base | {key: _merged(base.get(key), value) for key, value in override.items()}
+
+
 def home() -> Path:
     """The folder of the default store, MLflow's SQLite file and the reports."""
     return Path(os.environ.get("K3_HOME") or "k3-home").expanduser().resolve()
@@ -121,6 +155,8 @@ def home() -> Path:
 class Site(Section):
     compute: Compute = Compute()
     """What a stage computes on."""
+    stages: Annotated[dict[str, dict[str, JsonValue]], AfterValidator(_of_known_kinds)] = {}
+    """Overrides of `compute`, by a stage's name or its first words: `rl`, then `rl-agent-max`."""
     hardware: Hardware = Hardware()
     """The size and the speed of its devices."""
     store: str | None = Field(None, min_length=1)
@@ -139,6 +175,20 @@ class Site(Section):
     @property
     def mlflow_uri(self) -> str:
         return self.mlflow or f"sqlite:///{home() / 'mlflow.db'}"
+
+    def entries(self, stage: str) -> list[str]:
+        """The keys of `stages` that hold for this one, in the order in which they apply."""
+        return sorted((entry for entry in self.stages if covers(entry, stage)), key=len)
+
+    def at(self, stage: str) -> Self:
+        """The site as this stage sees it."""
+        compute = self.compute
+        if entries := self.entries(stage):
+            settings = compute.model_dump(mode="json")
+            for entry in entries:
+                settings = _merged(settings, self.stages[entry])
+            compute = Compute.model_validate_json(json.dumps(settings))
+        return self.model_copy(update={"compute": compute, "stages": {}})
 
     def gpus(self, kind: Kind) -> int:
         """Those that one node needs for this kind of task."""

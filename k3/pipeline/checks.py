@@ -28,7 +28,7 @@ from k3.local import ON_CLUSTER
 from k3.pipeline.graph import Stage, efforts, stages, workloads
 from k3.pipeline.keys import IMPORT, bundled
 from k3.pipeline.models import CONFIG, find_run, source_folder
-from k3.pipeline.planning import cached
+from k3.pipeline.planning import cached, check_entries
 from k3.pipeline.report.page import render, report_path, save
 from k3.pipeline.report.summary import sources_of
 from k3.pipeline.run import Journal, Plan, Run, RunRecord
@@ -50,6 +50,9 @@ def check_site(plan: Plan) -> None:
     require_plug_ins(plan.recipe)
     if not ON_CLUSTER:
         _check_machine(plan.site)
+        for name in filter(plan.site.entries, plan.wanted):
+            _check_ranks(plan.site, name)
+            _check_machine(plan.site.at(name), f"stages.{plan.site.entries(name)[-1]}")
     loads, done = workloads(plan.recipe), {*plan.imports, *cached(plan)}
     to_run = [step.stage for name, step in plan.steps().items() if name in loads.keys() - done]
     if not to_run:
@@ -61,7 +64,8 @@ def check_site(plan: Plan) -> None:
     if folder:
         check_model(plan.recipe, plan.site, folder, to_run)
     if model := shape(plan.recipe, folder):
-        _check_engine(model, plan.site, any(loads[stage.name].sampled for stage in to_run))
+        for stage in to_run:
+            _check_engine(model, plan.site.at(stage.name), bool(loads[stage.name].sampled))
         estimate = StageEstimate(plan.recipe, model, plan.site, [s.name for s in to_run], None)
         if misfit := estimate.misfit():
             raise UserError(
@@ -78,6 +82,10 @@ def adaptations(name: str, site: Site) -> list[str] | None:
     """
     recipe, compute, sets = load_recipe(name, files_must_exist=False), site.compute, []
     model, parallel = recipe.model, compute.parallel
+    try:
+        check_entries(site, stages(recipe))
+    except UserError:  # The site was written for another recipe.
+        return None
     if model and compute.engine.name == "vllm" and objections(model, compute.engine.vllm):
         sets.append("site.compute.engine.name=builtin")
     whole = parallel.data == parallel.ranks and not parallel.offload
@@ -127,7 +135,8 @@ def check_model(recipe: Recipe, site: Site, folder: Path, to_run: Sequence[Stage
     rounds = bool(asked) or any(stage.name == "quantize" for stage in to_run)
     rounding = Quantization(weights=rounds, activations=any(qat.activations for qat in asked))
     loras = [lora for config in configs if (lora := getattr(config, "lora", None))]
-    published.check(folder, site.compute.parallel, rounding, loras)
+    for parallel in dict.fromkeys(site.at(stage.name).compute.parallel for stage in to_run):
+        published.check(folder, parallel, rounding, loras)
     if recipe.sft and recipe.sft.balance:
         raise UserError("sft.balance: Quantile Balancing needs K3's routers")
     if any(stage.kind == "draft" for stage in to_run):
@@ -191,11 +200,13 @@ def _check_registration(site: Site) -> None:
             "on a cluster, a run's site and the one that the tasks were registered with, K3_SITE, "
             "both need a `flyte` section"
         )
-    if _layout(site) != _layout(registered):
-        raise UserError(
-            f"the site has {_layout(site)}, and the tasks were registered with "
-            f"{_layout(registered)}; register them again with this site as K3_SITE"
-        )
+    for entry in ("", *site.stages, *registered.stages):
+        asked, given = _layout(site.at(entry)), _layout(registered.at(entry))
+        if asked != given:
+            raise UserError(
+                f"the site has {asked}{entry and f' for {entry}'}, and the tasks were registered "
+                f"with {given}; register them again with this site as K3_SITE"
+            )
     if site.flyte != registered.flyte.model_copy(update={"console": site.flyte.console}):
         logging.getLogger(__name__).warning(
             "the site's `flyte` section differs from the registered one, whose containers this "
@@ -208,14 +219,26 @@ def _layout(site: Site) -> str:
     return f"{compute.parallel.ranks} {compute.device} ranks on {compute.parallel.nodes} nodes"
 
 
-def _check_machine(site: Site) -> None:
+def _check_ranks(site: Site, stage: str) -> None:
+    """torchrun starts its processes once, for the whole run."""
+    own, started = site.at(stage).compute.parallel, site.compute.parallel
+    under_torchrun = "LOCAL_RANK" in os.environ and int(os.environ.get("WORLD_SIZE", 1)) > 1
+    if under_torchrun and own.ranks > 1 and _layout(site.at(stage)) != _layout(site):
+        raise UserError(
+            f"the site's `stages` give {stage} {own.ranks} ranks on {own.nodes} nodes, and "
+            f"torchrun started {started.ranks} on {started.nodes}; stop before it with --until, "
+            "and start again with its mesh as the site's compute.parallel"
+        )
+
+
+def _check_machine(site: Site, section: str = "compute") -> None:
     compute = site.compute
     if compute.parallel.nodes > 1 and (site.flyte or "WORLD_SIZE" not in os.environ):
         how = "launch it on its Flyte cluster" if site.flyte else "start k3 on each with torchrun"
-        raise UserError(f"the site's compute.parallel.nodes is {compute.parallel.nodes}; {how}")
+        raise UserError(f"the site's {section}.parallel.nodes is {compute.parallel.nodes}; {how}")
     if compute.parallel.ranks > 1 and not importlib.util.find_spec("deepspeed"):
         raise UserError(
-            f"the site's compute.parallel makes {compute.parallel.ranks} ranks, which needs "
+            f"the site's {section}.parallel makes {compute.parallel.ranks} ranks, which needs "
             "deepspeed; install k3's `cluster` extra: pip install '.[cluster]'"
         )
     if compute.device != "cpu":

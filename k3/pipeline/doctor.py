@@ -65,9 +65,18 @@ def examine(site: Site, checks: Iterable[str]) -> list[Finding]:
     return findings
 
 
-def at_hand(site: Site) -> Iterable[str]:
+def examine_entry(site: Site, entry: str) -> list[Finding]:
+    """The checks that read what this entry of the site's `stages` overrides."""
+    checks = [check for key, check in OVERRIDDEN.items() if key in site.stages.get(entry, ())]
+    findings = examine(site.at(entry), checks)
+    return [found.model_copy(update={"check": f"{entry}: {found.check}"}) for found in findings]
+
+
+def examine_here(site: Site) -> list[Finding]:
     """Of a cluster, this machine can try only what it shares with the containers."""
-    return SHARED if site.flyte else CHECKS
+    if site.flyte:
+        return examine(site, SHARED)
+    return examine(site, CHECKS) + [f for entry in site.stages for f in examine_entry(site, entry)]
 
 
 @contextmanager
@@ -147,6 +156,8 @@ def _collectives(site: Site) -> str:
     parallel = site.compute.parallel
     if parallel.ranks == 1:
         return "one rank needs none"
+    if parallel.ranks != int(os.environ.get("WORLD_SIZE", parallel.ranks)):
+        raise UserError(f"torchrun started another number of ranks than these {parallel.ranks}")
     hasty = parallel.model_copy(update={"timeout_seconds": PATIENCE_SECONDS})
     compute = site.compute.model_copy(update={"parallel": hasty})
     return call_on_ranks(compute, partial(_exchange, compute))
@@ -267,6 +278,7 @@ CHECKS: dict[str, tuple[Callable[[Site], str], str]] = {
 """Each with the remedy for a failure that names none."""
 
 SHARED = ("store", "conditional writes", "mlflow")
+OVERRIDDEN = {"parallel": "collectives", "kernels": "kernels", "engine": "engine"}
 IN_CONTAINER: dict[Kind, tuple[str, ...]] = {
     "control": (*SHARED, "sandbox"),
     "data": ("store", "mlflow"),

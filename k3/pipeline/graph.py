@@ -30,7 +30,7 @@ from k3.config.rl import (
     RLSettings,
 )
 from k3.config.section import Section
-from k3.config.site import ON_RANKS, Kind
+from k3.config.site import ON_RANKS, Kind, covers
 from k3.config.supervised import Phase, PretrainSettings, SFTConfig
 from k3.config.tasks import EFFORTS, DomainConfig, Effort, TasksConfig
 from k3.errors import UserError
@@ -103,6 +103,13 @@ def workloads(recipe: Recipe) -> dict[str, Workload]:
         for name, stage in stages(recipe).items()
         if stage.spec.workload
     }
+
+
+def containers(entry: str) -> list[Kind]:
+    """Those in which the stages can run that this key of a site's `stages` covers."""
+    named = {"specialist": "rl", "qat": "quantize", "score-text": "score", "score-tasks": "score"}
+    kinds = (spec.container for kind, spec in SPECS.items() if covers(named.get(kind, kind), entry))
+    return list(dict.fromkeys(kinds))
 
 
 def latest(graph: Graph, *chapters: Chapter) -> str:

@@ -9,7 +9,7 @@ from k3.config.evaluate import BenchmarkConfig
 from k3.config.inputs import Mark, marked
 from k3.config.load import suggest
 from k3.config.recipe import BaseConfig, Recipe
-from k3.config.site import Site
+from k3.config.site import STAGE_KINDS, Site, covers
 from k3.config.tasks import TasksConfig
 from k3.envs.task import tasks_of
 from k3.envs.trial import try_task
@@ -76,6 +76,7 @@ def plan_lifecycle(
     """With anything left `unread`, the plan is only fit to be shown."""
     recipe, given = with_base_found(recipe, site, unread)
     graph = stages(recipe)
+    check_entries(site, graph)
     _require("--until", [until], {*graph, LAST} if until == LAST else graph)
     names = list(graph) if until == LAST else _upstream(graph, [until])
     names = [name for name in names if name not in given]
@@ -141,6 +142,7 @@ def plan_from_model(
     `model` takes the place of the stage that ends `after`, and `teachers` those of specialists.
     """
     graph, store = stages(recipe), Store(site.store_url)
+    check_entries(site, graph)
     _require("--teachers", teachers, of_kind(graph, "specialist"))
     stands_for = latest(graph, *_through(after))
     goals = [latest(graph, *_through(until))]
@@ -219,6 +221,17 @@ def _check_evaluation(
         check_gates(stages(recipe)["evaluate"].settings, texts, text=has_corpus)
         benchmarks = recipe.evaluate.active_benchmarks.items()
         check_benchmarks({n: b for n, b in benchmarks if readable(b, unread)}, site.compute.sandbox)
+
+
+def check_entries(site: Site, names: Collection[str]) -> None:
+    """A site serves many recipes, so it may name a kind of stage that this one lacks."""
+    for entry in site.stages:
+        kind = next(kind for kind in STAGE_KINDS if covers(kind, entry))
+        alike = [name for name in names if covers(kind, name)]
+        if alike and not any(covers(entry, name) for name in alike):
+            raise UserError(
+                f"the site's `stages.{entry}` names no stage of the recipe; {suggest(entry, alike)}"
+            )
 
 
 def _require(option: str, names: Iterable[str], known: Collection[str]) -> None:

@@ -179,7 +179,7 @@ class _Attempt:
                     config=step.config,
                     seed=step.seed,
                     precision=step.precision,
-                    kernels=_kernels(step, self.plan.site.compute),
+                    kernels=_kernels(step, self.plan.site.at(self.name).compute),
                     metrics={name: float(value) for name, value in metrics.items()},
                     warnings=self.warnings,
                     seconds=work.seconds,
@@ -223,7 +223,7 @@ class _Attempt:
         check: Check,
         inputs: "_Inputs",
     ) -> Metrics:
-        site, curves = self.plan.site, Recorder(self.store.volume, key)
+        site, curves = self.plan.site.at(self.name), Recorder(self.store.volume, key)
 
         def report(done: int, total: int, metrics: Metrics) -> None:
             check()

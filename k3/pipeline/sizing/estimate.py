@@ -148,8 +148,11 @@ class StageEstimate:
         self.site, self._peak = site, peak
         self._loads = {name: load for name, load in workloads(recipe).items() if name in stages}
         self._training = capacity(site, "training")
-        self.objection = self.model.objection(site.compute.parallel)
-        self.needs = {} if self.objection else self.on(site.compute)
+        own = {name: site.at(name) for name in self._loads}
+        objections = (self.model.objection(at.compute.parallel) for at in own.values())
+        self.objection = next(filter(None, objections), None)
+        loads = {} if self.objection else self._loads
+        self.needs = {name: self._need(load, own[name].compute) for name, load in loads.items()}
 
     def on(self, compute: Compute) -> dict[str, Need]:
         return {name: self._need(load, compute) for name, load in self._loads.items()}
@@ -199,15 +202,16 @@ class StageEstimate:
             parts.append(f"{others} on {devices} with `{as_yaml(proposal)}`")
         return "; ".join(parts) or "no mesh was found that fits"
 
-    def _capacity(self, load: Workload) -> int | None:
-        return self._training if load.trains else capacity(self.site, "sampling")
+    def _capacity(self, load: Workload, compute: Compute | None = None) -> int | None:
+        site = self.site.model_copy(update={"compute": compute or self.site.compute})
+        return capacity(site, "training" if load.trains else "sampling")
 
     def _need(self, load: Workload, compute: Compute) -> Need:
         model, peak = self.model, self._peak
         return Need(
             devices=compute.parallel.ranks if load.trains else 1,
-            memory=model.memory(load, compute, self._capacity(load) or 0),
-            capacity=self._capacity(load),
+            memory=model.memory(load, compute, self._capacity(load, compute) or 0),
+            capacity=self._capacity(load, compute),
             traffic=model.traffic(load, compute),
             seconds=model.seconds(load, compute, self.site.hardware, peak) if peak else None,
         )
