@@ -208,6 +208,9 @@ class RayConfig(Section):
     """Workers of the data pipeline; null takes one for each core, or no Ray for up to 32 MiB."""
     rollout_workers: PositiveInt | None = None
     """Actors that play RL's environments; null plays them in the trainer's process."""
+    samplers: PositiveInt | None = None
+    """Actors that sample for RL and distillation on devices of their own; null samples on the
+    trainer's."""
 
 
 class Compute(Section):
@@ -223,6 +226,8 @@ class Compute(Section):
     """Most tokens in one forward pass; a step accumulates as many as it needs."""
     max_sequences: PositiveInt = 256
     """Sequences that the engine decodes at once."""
+    env_threads: PositiveInt | None = None
+    """Calls of RL's environments that a process runs at once; null is one a core, or 4 an actor."""
     checkpoint_seconds: PositiveFloat | None = None
     """Time between a training stage's checkpoints; null takes 30 to 900, by the model's size."""
     parallel: ParallelConfig = ParallelConfig()
@@ -233,6 +238,17 @@ class Compute(Section):
     """What runs a model's programs."""
     ray: RayConfig = RayConfig()
     """Where the data pipeline and the actors run."""
+
+    @property
+    def sampler_devices(self) -> int:
+        """Those of each of `ray.samplers`."""
+        return self.engine.vllm.tensor_parallel if self.engine.name == "vllm" else 1
+
+    @model_validator(mode="after")
+    def _ranks_reach_the_samplers(self) -> Self:
+        if self.ray.samplers and self.parallel.nodes > 1 and not self.ray.address:
+            raise ValueError("ranks on several nodes need a ray.address to reach ray.samplers")
+        return self
 
     @property
     def samples_from_a_copy(self) -> bool:

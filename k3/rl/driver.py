@@ -2,8 +2,10 @@
 
 import logging
 import time
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from collections import ChainMap
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import chain, zip_longest
 from pathlib import Path
 
 import numpy as np
@@ -27,6 +29,7 @@ from k3.rl.hosts import Hosts
 from k3.rl.loss import kl_estimate
 from k3.rl.partial import RolloutGroup, Rollouts
 from k3.train import Learner
+from k3.train.batching import Outline, Scattered, outlines
 
 LOST_STEPS = 3
 """Steps in a row with every episode masked, after which the stage stops."""
@@ -35,8 +38,20 @@ PROBES, PROBE_EVERY = 4, 5
 STATE = "on-policy.json"
 
 
+@dataclass(frozen=True)
+class _Report:
+    """What all ranks are told of a group."""
+
+    number: int
+    outlines: Sequence[Outline]
+    """Of the examples that it gives to train on."""
+    stats: GroupStats
+    read: list[int]
+    """The length of each context that the engine read."""
+
+
 class OnPolicy:
-    """Each rank samples its share of the problems, and all learn from all of them."""
+    """Each rank grades its share of the problems. An example goes only to those who train on it."""
 
     def __init__(
         self,
@@ -75,40 +90,55 @@ class OnPolicy:
         score_rewards((episode for group in groups for episode in group.episodes), state)
         stale = any(group.first_step < index for group in groups)
         moved = BuiltinEngine(model, self.learner.compute) if stale else None
+        scored = list(zip(groups, self.sampler.grade(groups, moved), strict=True))
+        examples = {group.number: self._with_reference(s.examples) for group, s in scored}
         own = [
-            (group.number, self._with_reference(s.examples), group_stats(group, index, s.measured))
-            for group, s in zip(groups, self.sampler.grade(groups, moved), strict=True)
+            _Report(
+                group.number,
+                outlines(examples[group.number]),
+                group_stats(group, index, s.measured),
+                [len(segment.tokens) for e in group.episodes for segment in e.trajectory.segments],
+            )
+            for group, s in scored
         ]
 
         world = self.learner.mesh.world
         shares, paused = zip(*world.gather((own, self.rollouts.unfinished)), strict=True)
-        read = [len(s.tokens) for g in groups for e in g.episodes for s in e.trajectory.segments]
-        self.learner.meter.count([length for part in world.gather(read) for length in part])
-        graded = sorted((entry for share in shares for entry in share), key=lambda entry: entry[0])
-        stats = [entry[2] for entry in graded]
-        useful = [examples for _, examples, _ in graded if examples]
-        trained = float(sum(example.weights.sum() for group in useful for example in group))
+        reports = sorted(chain(*shares), key=lambda report: report.number)
+        self.learner.meter.count([length for report in reports for length in report.read])
+        stats, useful = [r.stats for r in reports], [r for r in reports if r.outlines]
+        trained = float(sum(outline.weight for report in useful for outline in report.outlines))
         metrics = means(stats) | drift
         metrics |= {"paused": sum(paused), "trained_tokens": trained}
         self._require_episodes(stats, metrics["masked"])
         self.monitor.add_step(metrics, stats)
-        # Until a step has something to train on, the weights are the starting model's.
-        self._probes = self._probes or [group[0] for group in useful[:PROBES]]
+        if not self._probes:
+            # Until a step has something to train on, the weights are the starting model's.
+            firsts = {
+                r.number: examples[r.number][0] for r in useful[:PROBES] if r.number in examples
+            }
+            self._probes = [probe for _, probe in sorted(ChainMap(*world.gather(firsts)).items())]
 
         ready = time.perf_counter()
-        metrics |= self._update(useful)
+        metrics |= self._update(useful, examples)
         metrics["sampling_seconds"], metrics["grading_seconds"] = sampled - started, ready - sampled
         return metrics | {"training_seconds": time.perf_counter() - ready}
 
     def warnings(self, final: bool) -> Iterator[tuple[str, str]]:
         return self.monitor.warnings(final)
 
-    def _update(self, groups: Sequence[Sequence[Example]]) -> dict[str, float]:
+    def _update(
+        self, groups: Sequence[_Report], own: Mapping[int, Sequence[Example]]
+    ) -> dict[str, float]:
         """The metrics are the last update's, but the gap is the first's."""
         metrics: dict[str, float] = {}
         gaps, updates = [], self.policy.updates
         for update in range(updates):
-            examples = [example for group in groups[update::updates] for example in group]
+            examples = Scattered.of(
+                pair
+                for group in groups[update::updates]
+                for pair in zip_longest(group.outlines, own.get(group.number, ()))
+            )
             learned = self.learner.step(
                 self.sampler.objective(examples),
                 examples,

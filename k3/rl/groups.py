@@ -27,6 +27,7 @@ from k3.rl.loss import PolicyLoss
 from k3.rl.partial import PromptSource, RolloutGroup
 from k3.seeds import derive
 from k3.train import Objective
+from k3.train.batching import Examples
 
 
 @dataclass(frozen=True)
@@ -47,7 +48,7 @@ class PromptSampler(Protocol):
     def grade(self, groups: Sequence[RolloutGroup], moved: Engine | None) -> list[ScoredGroup]:
         """`moved` is the policy, if some of the tokens come from earlier weights."""
 
-    def objective(self, examples: Sequence[Example]) -> Objective:
+    def objective(self, examples: Examples) -> Objective:
         """For one update."""
 
 
@@ -74,7 +75,7 @@ class Rewards:
         self._credit([group for group in groups if any(e.work for e in group.episodes)])
         return [self._score(group) for group in groups]
 
-    def objective(self, examples: Sequence[Example]) -> Objective:
+    def objective(self, examples: Examples) -> Objective:
         return PolicyLoss.over(examples, self.policy, self.task.config.max_tokens)
 
     def _score(self, group: RolloutGroup) -> ScoredGroup:
@@ -162,7 +163,7 @@ class Teachers:
                 scored[number] = ScoredGroup(examples, measured)
         return [scored.get(group.number) or ScoredGroup([]) for group in groups]
 
-    def objective(self, examples: Sequence[Example]) -> Objective:
+    def objective(self, examples: Examples) -> Objective:
         if self.config.top_k:
             return SoftTargets(temperature=self.policy.temperature)
         return PolicyLoss.over(examples, self.policy, self.max_tokens)

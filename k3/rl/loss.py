@@ -1,10 +1,9 @@
 """The policy loss: K3's, and GRPO, Dr. GRPO, DAPO, GSPO, CISPO and RLOO from the same parts."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Self
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -13,8 +12,9 @@ from k3.config.rl import Algorithm, PolicyConfig
 from k3.errors import UserError
 from k3.kernels.head import log_probs
 from k3.model.causal import CausalLM
-from k3.records.batch import Batch, Example
+from k3.records.batch import Batch
 from k3.train import Loss
+from k3.train.batching import Examples, outlines
 
 LARGEST_LOG_RATIO = 30
 """A ratio far outside any range must not overflow: ∞ · 0 would spoil the masked gradient."""
@@ -73,11 +73,11 @@ class PolicyLoss:
     max_tokens: int = 1
 
     @classmethod
-    def over(cls, examples: Sequence[Example], config: PolicyConfig, max_tokens: int) -> Self:
+    def over(cls, examples: Examples, config: PolicyConfig, max_tokens: int) -> Self:
         """For one update. An example's weight says how many responses it stands for."""
-        weights = [np.asarray(example.weights) for example in examples]
-        responses = sum(float(own.max()) for own in weights)
-        return cls(config, sum(float(own.sum()) for own in weights) / (responses or 1), max_tokens)
+        every = outlines(examples)
+        responses = sum(own.responses for own in every)
+        return cls(config, sum(own.weight for own in every) / (responses or 1), max_tokens)
 
     def __call__(self, model: CausalLM, batch: Batch) -> Loss:
         config, algorithm = self.config, self.config.resolved

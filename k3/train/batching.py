@@ -1,16 +1,24 @@
-"""Which rank trains on which of a step's examples, and in which micro-batch."""
+"""Which rank trains on which of a step's examples, and in which micro-batch.
+
+Every rank deals the micro-batches alike, from an outline of each example. So the examples may be
+scattered: each then travels once, from the rank that has it to those that train on it.
+"""
 
 import heapq
+import pickle
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain, groupby, pairwise
+from typing import NamedTuple, Self
 
 import numpy as np
 import torch
+from torch import distributed
 
 from k3.model import K3, CausalLM
 from k3.model.parallel.context import fragment
+from k3.model.parallel.mesh import Mesh, RankGroup
 from k3.model.parallel.shard import Shard
 from k3.records.batch import Batch, Example, joined_runs, micro_batches, positions
 
@@ -20,6 +28,53 @@ ACTIVATION_BYTES = 96
 """What a layer keeps for the backward pass, for each number of its input: about 24 in fp32."""
 
 
+class Outline(NamedTuple):
+    """What all ranks know of an example."""
+
+    positions: int
+    joined: bool
+    prompt: int
+    """A digest of the tokens before its first weighted position; 0 if there are none."""
+    weight: float
+    """The sum of its tokens' weights."""
+    responses: float
+    """The largest of them: in RL, how many responses it stands for."""
+
+    @classmethod
+    def of(cls, example: Example) -> Self:
+        length, weights = len(example.tokens) - 1, example.weights
+        if weights is None or not length:
+            return cls(length, example.joined, 0, length, 1)
+        prompt = np.asarray(example.tokens[: (weights != 0).argmax()], np.int64)
+        digest = zlib.crc32(prompt.tobytes())
+        return cls(length, example.joined, digest, float(weights.sum()), float(weights.max()))
+
+
+@dataclass(frozen=True)
+class Scattered:
+    """A step's examples, each of which only one rank has."""
+
+    outlines: Sequence[Outline]
+    """Of all of them, in the step's order."""
+    own: Mapping[int, Example]
+    """This rank's, by their places in that order."""
+
+    @classmethod
+    def of(cls, examples: Iterable[tuple[Outline, Example | None]]) -> Self:
+        """None stands for another rank's example."""
+        listed = list(examples)
+        own = {place: example for place, (_, example) in enumerate(listed) if example}
+        return cls([outline for outline, _ in listed], own)
+
+
+Examples = Sequence[Example] | Scattered
+"""A sequence must be the same on every rank."""
+
+
+def outlines(examples: Examples) -> Sequence[Outline]:
+    return examples.outlines if isinstance(examples, Scattered) else list(map(Outline.of, examples))
+
+
 @dataclass(frozen=True)
 class MicroBatch:
     batch: Batch
@@ -27,32 +82,33 @@ class MicroBatch:
     """False where it is another rank's work too, done only to keep in step with the others."""
 
 
-def rank_micro_batches(
-    model: CausalLM, examples: Sequence[Example], tokens: int, *, by_prompt: bool = False
+def own_micro_batches(
+    model: CausalLM, examples: Examples, tokens: int, by_prompt: bool
 ) -> list[MicroBatch]:
-    """This rank's micro-batches, out of examples that all ranks have. Each rank gets as many.
+    """All ranks call this together, and each gets as many.
 
     With `by_prompt`, neighbours with one prompt stay together where that leaves no rank idle.
     """
     mesh = model.mesh
+    if not isinstance(model, K3) and model.device.type == "cpu":
+        token_bytes = ACTIVATION_BYTES * len(model.layers) * model.hidden_size
+        tokens = min(tokens, max(512, CPU_ACTIVATIONS // token_bytes))
     if mesh.world.size == 1:
-        return [MicroBatch(batch) for batch in micro_batches(examples, tokens)]
-    _require_same(model, examples)
-    if not examples:
-        return []
-    ranks, runs = mesh.config.data * mesh.config.expert, joined_runs(examples)
-    if by_prompt:
-        runs = _by_prompt(runs, min(tokens, positions(examples) // ranks))
-    runs.sort(key=positions, reverse=True)
-    # A pipeline needs a batch for each of its ranks to be busy.
-    count = max(mesh.pipeline.size, -(-positions(examples) // (ranks * tokens)))
-    count = min(count, -(-len(runs) // ranks))
-    while (groups := _level(runs, count * ranks, tokens)) is None:
-        count += 1
+        every = list(examples.own.values()) if isinstance(examples, Scattered) else examples
+        if getattr(model, "packs", False):
+            return [MicroBatch(Batch.pack(own)) for own in pack_by_prompt(every, tokens)]
+        return [MicroBatch(batch) for batch in micro_batches(every, tokens)]
 
+    dealt = _deal(outlines(examples), mesh, tokens, by_prompt)
+    held: Mapping[int, Example]
+    if isinstance(examples, Scattered):
+        held = _deliver(examples.own, dealt, mesh)
+    else:
+        _require_same(model, examples)
+        held = dict(enumerate(examples))
     own = []
-    for group in groups[mesh.data_rank :: ranks]:
-        batch, counts = Batch.pack(group or runs[-1]), bool(group)
+    for places, counts in dealt[mesh.data_rank]:
+        batch = Batch.pack([held[place] for place in places])
         if len(batch.tokens) < mesh.context.size:
             counts &= mesh.context.rank == 0
         elif mesh.context.size > 1 and isinstance(model, Shard):
@@ -61,34 +117,87 @@ def rank_micro_batches(
     return own
 
 
-def _by_prompt(runs: list[list[Example]], tokens: int) -> list[list[Example]]:
-    """Merges neighbours that start alike, up to their first weighted token."""
+@dataclass
+class _Run:
+    """Examples that share a micro-batch, by their places."""
 
-    def prompt(example: Example) -> list[int]:
-        length = 0 if example.weights is None else int((example.weights != 0).argmax())
-        return list(example.tokens[:length])
+    places: list[int]
+    positions: int = 0
 
-    merged = [runs[0]]
+    def extend(self, other: "_Run") -> None:
+        self.places += other.places
+        self.positions += other.positions
+
+
+_Dealt = list[list[tuple[list[int], bool]]]
+"""For each data rank, its micro-batches: the places of their examples, and whether they count."""
+
+
+def _deal(examples: Sequence[Outline], mesh: Mesh, tokens: int, by_prompt: bool) -> _Dealt:
+    ranks, total = mesh.config.data * mesh.config.expert, sum(e.positions for e in examples)
+    runs: list[_Run] = []
+    for place, example in enumerate(examples):
+        if not (runs and example.joined):
+            runs.append(_Run([]))
+        runs[-1].extend(_Run([place], example.positions))
+    if by_prompt:
+        runs = _by_prompt(runs, examples, min(tokens, total // ranks))
+    runs.sort(key=lambda run: run.positions, reverse=True)
+    # A pipeline needs a batch for each of its ranks to be busy.
+    count = max(mesh.pipeline.size, -(-total // (ranks * tokens)))
+    count = min(count, -(-len(runs) // ranks))
+    while (groups := _level(runs, count * ranks, tokens)) is None:
+        count += 1
+    return [
+        [(group or runs[-1].places, bool(group)) for group in groups[rank::ranks]]
+        for rank in range(ranks)
+    ]
+
+
+def _by_prompt(runs: list[_Run], examples: Sequence[Outline], tokens: int) -> list[_Run]:
+    """Merges neighbours that start alike."""
+    merged = runs[:1]
     for run in runs[1:]:
-        last, own = merged[-1], prompt(run[0])
-        if own and own == prompt(last[-1]) and positions(last) + positions(run) <= tokens:
-            last += run
+        last, own = merged[-1], examples[run.places[0]].prompt
+        alike = own and own == examples[last.places[-1]].prompt
+        if alike and last.positions + run.positions <= tokens:
+            last.extend(run)
         else:
             merged.append(run)
     return merged
 
 
-def _level(runs: list[list[Example]], count: int, tokens: int) -> list[list[Example]] | None:
+def _level(runs: list[_Run], count: int, tokens: int) -> list[list[int]] | None:
     """Puts each run, the longest first, in the smallest group. None if one would overflow."""
-    groups: list[list[Example]] = [[] for _ in range(count)]
+    groups: list[list[int]] = [[] for _ in range(count)]
     sizes = [(0, index) for index in range(count)]
     for run in runs:
-        (size, index), length = sizes[0], positions(run)
-        if size and size + length > tokens:
+        size, index = sizes[0]
+        if size and size + run.positions > tokens:
             return None
-        groups[index] += run
-        heapq.heapreplace(sizes, (size + length, index))
+        groups[index] += run.places
+        heapq.heapreplace(sizes, (size + run.positions, index))
     return groups
+
+
+def _deliver(own: Mapping[int, Example], dealt: _Dealt, mesh: Mesh) -> dict[int, Example]:
+    """The ranks of a pipeline or a context work on the same examples, so each gets those."""
+    parcels = [
+        pickle.dumps({p: own[p] for places, _ in batches for p in places if p in own})
+        for batches in dealt
+    ]
+    received = _all_to_all(mesh.world, [parcels[to] for to in mesh.world.gather(mesh.data_rank)])
+    return {place: e for parcel in received for place, e in pickle.loads(parcel).items()}
+
+
+def _all_to_all(world: RankGroup, parcels: Sequence[bytes]) -> list[bytes]:
+    """Sends a parcel to each rank, and returns one from each."""
+    sent = torch.tensor([len(parcel) for parcel in parcels])
+    distributed.all_to_all_single(sizes := torch.empty_like(sent), sent, group=world.handle)
+    outgoing = torch.frombuffer(bytearray().join(parcels), dtype=torch.uint8)
+    incoming = outgoing.new_empty(int(sizes.sum()))
+    distributed.all_to_all_single(incoming, outgoing, sizes.tolist(), sent.tolist(), world.handle)
+    return [part.numpy().tobytes() for part in incoming.split(sizes.tolist())]
 
 
 def _require_same(model: CausalLM, examples: Sequence[Example]) -> None:
@@ -99,17 +208,6 @@ def _require_same(model: CausalLM, examples: Sequence[Example]) -> None:
     extremes = model.mesh.world.max(torch.tensor([digest, -digest], device=model.device))
     if extremes.sum():
         raise RuntimeError("the ranks were given different examples for one step")
-
-
-def own_micro_batches(
-    model: CausalLM, examples: Sequence[Example], tokens: int, share: bool
-) -> list[MicroBatch]:
-    if not isinstance(model, K3) and model.device.type == "cpu":
-        token_bytes = ACTIVATION_BYTES * len(model.layers) * model.hidden_size
-        tokens = min(tokens, max(512, CPU_ACTIVATIONS // token_bytes))
-    if getattr(model, "packs", False) and model.mesh.world.size == 1:
-        return [MicroBatch(Batch.pack(own)) for own in pack_by_prompt(examples, tokens)]
-    return rank_micro_batches(model, examples, tokens, by_prompt=share)
 
 
 def pack_by_prompt(examples: Sequence[Example], tokens: int) -> list[list[Example]]:

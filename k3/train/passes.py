@@ -1,7 +1,7 @@
 """An objective's forward and backward passes over a step's examples, on any number of ranks."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -15,8 +15,8 @@ from k3.model.layer import Signals
 from k3.model.parallel.mesh import RankGroup
 from k3.model.parallel.pipeline import Pipeline
 from k3.model.parallel.shard import Shard
-from k3.records.batch import Batch, Example
-from k3.train.batching import own_micro_batches
+from k3.records.batch import Batch
+from k3.train.batching import Examples, own_micro_batches
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,7 @@ def _reduce(tensors: list[Tensor], reduction: Callable[[Tensor], Tensor]) -> Non
 def run_passes(
     model: CausalLM,
     objective: Objective,
-    examples: Sequence[Example],
+    examples: Examples,
     compute: Compute,
     after_backward: Callable[[int], None] = lambda stage: None,
     *,
