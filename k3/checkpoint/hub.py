@@ -126,7 +126,7 @@ def is_published(folder: Path) -> bool:
 
 
 def require_data_parallel(parallel: ParallelConfig) -> None:
-    """A `transformers` model is whole on every rank."""
+    """Only ZeRO spreads a `transformers` model."""
     for key in ("expert", "context", "pipeline"):
         if getattr(parallel, key) > 1:
             raise UserError(

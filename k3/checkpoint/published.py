@@ -9,13 +9,17 @@ import logging
 import math
 import shutil
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import torch
 from huggingface_hub.errors import StrictDataclassError
+from safetensors import safe_open
 from torch import Tensor
+from torch.nn import Parameter
+from torch.nn.modules.module import register_module_parameter_registration_hook
 from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
     AutoConfig,
@@ -28,7 +32,7 @@ from transformers.initialization import no_init_weights
 from transformers.models.auto.configuration_auto import CONFIG_MAPPING
 from transformers.utils.logging import disable_progress_bar
 
-from k3.checkpoint import adapters, hub, schema, shards
+from k3.checkpoint import adapters, hub, published_shards, schema, shards
 from k3.checkpoint.hub import CONFIG, GENERATION
 from k3.checkpoint.schema import Settings
 from k3.config.compute import ParallelConfig
@@ -36,9 +40,11 @@ from k3.config.model import LoRAConfig
 from k3.errors import UserError
 from k3.kernels.mx import round_mxfp4
 from k3.model import CausalLM, Quantization, eagle, hf_weights
-from k3.model.hf import TransformersLM
+from k3.model.hf import ShardLayout, TransformersLM
+from k3.model.hf_weights import Matrix
 from k3.model.mx import pack_mxfp4, unpack_mxfp4
-from k3.model.parallel.mesh import RankGroup
+from k3.model.parallel.fsdp import assign
+from k3.model.parallel.mesh import Mesh, RankGroup
 
 PACKED, DRAFT = "mxfp4", eagle.FOLDER
 
@@ -135,13 +141,49 @@ def is_packed(folder: Path) -> bool:
 
 def load(folder: Path, device: str | torch.device = "cpu") -> TransformersLM:
     module = _read_packed(folder) if is_packed(folder) else _read_plain(folder)
+    return _wrap(folder, torch.nn.Module.to(module, device))
+
+
+def _wrap(
+    folder: Path, module: PreTrainedModel, place: Callable[[TransformersLM], None] | None = None
+) -> TransformersLM:
     try:
-        model = TransformersLM(torch.nn.Module.to(module, device))
+        model = TransformersLM(module, place)
     except UserError as error:
-        raise UserError(f"{folder}: {error}") from None
+        raise UserError(f"{folder}: {str(error).removeprefix(f'{folder}: ')}") from None
     model.quantize(read_precision(folder))
     model.draft = eagle.load_draft(folder, model)
     return model.eval()
+
+
+def load_shard(
+    folder: Path, mesh: Mesh, device: torch.device, layout: ShardLayout
+) -> TransformersLM:
+    """Under ZeRO-3. All ranks call this together, and each reads its own rows of the layers."""
+    stored = _scan(folder)
+    # Unlike on the meta device, the buffers that no file holds are computed.
+    with register_module_parameter_registration_hook(_on_meta):
+        module = _unfilled(folder)
+    module.generation_config = _read_generation(folder, module.config)
+
+    def place(model: TransformersLM) -> None:
+        model.shard(mesh, device, layout)
+        if is_packed(folder):
+            _fill_packed(folder, model.plain_state(), model.matrices)
+        else:
+            _refuse(folder, published_shards.receive(model, _slices(stored)))
+
+    return _wrap(folder, module, place)
+
+
+def _on_meta(_: torch.nn.Module, __: str, weight: Parameter) -> Parameter:
+    return weight if weight.is_meta else Parameter(weight.to("meta"), weight.requires_grad)
+
+
+def _slices(stored: dict[str, shards.TensorLocation]) -> Iterator[tuple[str, Any]]:
+    """A file is mapped anew for each, or the pages that were read would stay resident."""
+    for name in sorted(stored, key=shards.layer_of):
+        yield name, safe_open(stored[name].path, "pt").get_slice(name)
 
 
 def _scan(folder: Path) -> dict[str, shards.TensorLocation]:
@@ -183,11 +225,17 @@ def _refuse(folder: Path, faults: list[str]) -> None:
         )
 
 
-@torch.no_grad()
 def _read_packed(folder: Path) -> PreTrainedModel:
-    stored, module = _scan(folder), _unfilled(folder)
-    packed = {m.name: m for m in hf_weights.quantizable(hf_weights.find_matrices(module))}
-    state = _untied(module.state_dict())
+    _scan(folder)
+    module = _unfilled(folder)
+    _fill_packed(folder, module.state_dict(keep_vars=True), hf_weights.find_matrices(module))
+    module.generation_config = _read_generation(folder, module.config)
+    return module
+
+
+def _fill_packed(folder: Path, state: dict[str, Tensor], matrices: Sequence[Matrix]) -> None:
+    stored, state = shards.scan(folder / PACKED), _untied(state)
+    packed = {m.name: m for m in hf_weights.quantizable(matrices)}
     names = {
         name: [f"{name}_packed", f"{name}_scale"] if name in packed else [name] for name in state
     }
@@ -196,9 +244,7 @@ def _read_packed(folder: Path) -> PreTrainedModel:
         parts = [stored[own].read() for own in names[name]]
         values = packed[name].upright(unpack_mxfp4(*parts)) if name in packed else parts[0]
         _refuse(folder, [f"misshapen {name}"] * (values.shape != target.shape))
-        target.copy_(values)
-    module.generation_config = _read_generation(folder, module.config)
-    return module
+        assign(target, values)
 
 
 def _read_generation(folder: Path, config: PreTrainedConfig) -> GenerationConfig:
@@ -213,7 +259,7 @@ def _read_generation(folder: Path, config: PreTrainedConfig) -> GenerationConfig
 
 def _untied(state: dict[str, Tensor]) -> dict[str, Tensor]:
     """Each tensor once, under the first of its names in the alphabet."""
-    names = {state[name].data_ptr(): name for name in sorted(state, reverse=True)}
+    names = {id(state[name]): name for name in sorted(state, reverse=True)}
     return {name: state[name] for name in sorted(names.values())}
 
 
@@ -226,25 +272,32 @@ def save(
     alone: bool = False,
     shard_bytes: float = 5e9,
 ) -> None:
-    """The first rank writes; with `alone` this one does, and waits for no other.
+    """The first rank writes, or under ZeRO-3 each writes files of its own.
 
     With `rounded` the weights are those that QAT computes with, as another tool needs them, and
-    without it those that training goes on from.
+    without it those that training goes on from. With `alone` this rank waits for no other.
     """
     assert isinstance(model, TransformersLM)
     precision = Quantization(model.precision.weights or packed, model.precision.activations)
     hf_weights.check_quantization(model.matrices, precision)
     world = RankGroup() if alone else model.mesh.world
+    writers = world if model.mesh.sharded else RankGroup()
     if world.rank == 0:
         _clear(folder)
-        if packed:
-            (folder / PACKED).mkdir()
-            shards.write(_packed_state(model), folder / PACKED, shard_bytes, RankGroup())
-            model.module.config.save_pretrained(folder)
-            model.module.generation_config.to_json_file(folder / GENERATION)
+    world.wait()
+    if world.rank < writers.size:
+        if packed or model.mesh.sharded:
+            sections = published_shards.own_sections(model, rounded=rounded)
+            tensors = _packed_state(model, writers) if packed else chain.from_iterable(sections)
+            (weights := folder / PACKED if packed else folder).mkdir(parents=True, exist_ok=True)
+            shards.write(tensors, weights, shards.file_bytes(model, shard_bytes), writers)
+            if world.rank == 0:
+                model.module.config.save_pretrained(folder)
+                model.module.generation_config.to_json_file(folder / GENERATION)
         else:
             state = dict(model.plain_weights(rounded=rounded))
             _save_pretrained(model.module, state, folder, shard_bytes)
+    if world.rank == 0:
         _record(folder, Quantization() if rounded else precision)
         adapters.save(model.matrices, folder)
         if model.draft:
@@ -263,15 +316,16 @@ def _clear(folder: Path) -> None:
         raise UserError(f"{folder}: cannot be written: {error.strerror}") from None
 
 
-def _packed_state(model: TransformersLM) -> Iterator[tuple[str, Tensor]]:
+def _packed_state(model: TransformersLM, writers: RankGroup) -> Iterator[tuple[str, Tensor]]:
     packed = {matrix.name: matrix for matrix in model.rounded_matrices}
-    state = model.module.state_dict()
-    tied = state.keys() - _untied(state).keys()
-    for name, tensor in model.plain_weights():
+    untied = _untied(model.plain_state())
+    for turn, (name, tensor) in enumerate(model.plain_weights()):
+        if name not in untied or turn % writers.size != writers.rank:
+            continue
         if name in packed:
             codes, scale = pack_mxfp4(packed[name].upright(tensor).contiguous())
             yield from ((f"{name}_packed", codes), (f"{name}_scale", scale))
-        elif name not in tied:
+        else:
             yield name, tensor
 
 

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from k3.checkpoint import hub, shards
 from k3.checkpoint.description import CONFIG, Description, read_description
+from k3.checkpoint.schema import Settings, Usage
 from k3.checkpoint.shards import TensorLocation
 from k3.config.model import ModelConfig
 from k3.errors import UserError
@@ -19,7 +20,8 @@ from k3.model import K3, CausalLM, Quantization
 from k3.model.initialize import allocate
 from k3.model.moe import pack_experts
 from k3.model.mx import pack_mxfp4, unpack_mxfp4
-from k3.model.parallel.shard import own_experts
+from k3.model.parallel.fsdp import is_sharded, local, own_rows
+from k3.model.parallel.shard import held_rows
 from k3.model.size import measure
 
 FUSION = "mtp.fuse.weight"
@@ -151,21 +153,59 @@ def meta_model(folder: Path, *, keep_packed: bool = False) -> K3:
 
 def fill(model: K3, folder: Path) -> None:
     """Reads what the model holds, be it a rank's share. What the folder lacks stays as it is."""
-    # An adapter of packed experts moves them one level down.
-    state = {name.replace(".base.", "."): t for name, t in model.state_dict().items()}
-    modules, own = {name.rpartition(".")[0] for name in state}, own_experts(model)
+    share = _HeldState(model)
+    share.copy(read_weights(folder, read_description(folder), share.holds, share.rows))
 
-    def held(part: Part) -> bool:
-        here = part.expert is None or part.expert in own
-        return here and part.name.rpartition(".")[0] in modules
 
-    stream = read_weights(folder, read_description(folder), held)
-    for part, tensor in recode(stream, packed=any(n.endswith("weight_packed") for n in state)):
-        part.moved(-own.start).of(state).copy_(tensor)
+def receive(model: K3, tensors: Iterable[tuple[str, Tensor]]) -> None:
+    """`fill`, from whole tensors under their official names."""
+    share, description = _HeldState(model), Description(model.config, False, Settings(), Usage())
+    known: dict[str, Part] = {FUSION: Part(FUSION)}
+    for part in parts(skeleton(description, packed=False).state_dict()):
+        forms = ("weight", "weight_packed", "weight_scale") if part.expert is not None else ()
+        known |= {p.official(model.config): p for p in (part, *map(part.with_suffix, forms))}
+
+    def own() -> Stream:
+        for name, tensor in tensors:
+            if share.holds(part := known[name]):
+                rows = share.rows(part)
+                yield part, tensor if rows is None else tensor[rows.start : rows.stop]
+
+    share.copy(own())
+
+
+class _HeldState:
+    """What a rank holds of a model, by the parts of a checkpoint."""
+
+    def __init__(self, model: K3) -> None:
+        # An adapter of packed experts moves them one level down.
+        self.state = {name.replace(".base.", "."): t for name, t in model.state_dict().items()}
+        self.held = {
+            name.rpartition(".")[0]: held_rows(model, name, t) for name, t in self.state.items()
+        }
+
+    def holds(self, part: Part) -> bool:
+        rows = self.held.get(part.name.rpartition(".")[0])
+        return rows is not None and (part.expert is None or part.expert in rows)
+
+    def rows(self, part: Part) -> range | None:
+        """Of a matrix that this rank has only some of."""
+        if part.expert is None and is_sharded(weight := self.state[part.name]):
+            return own_rows(weight)
+        return None
+
+    def copy(self, stream: Stream) -> None:
+        own = {name: local(tensor) for name, tensor in self.state.items()}
+        for part, tensor in recode(stream, packed=any(n.endswith("weight_packed") for n in own)):
+            target = part.moved(-self.held[part.name.rpartition(".")[0]].start).of(own)
+            target.copy_(tensor.view(target.shape))
 
 
 def read_weights(
-    folder: Path, description: Description, wanted: Callable[[Part], bool] = lambda part: True
+    folder: Path,
+    description: Description,
+    wanted: Callable[[Part], bool] = lambda part: True,
+    rows: Callable[[Part], range | None] = lambda part: None,
 ) -> Stream:
     """Checks every name, shape, type and length now; the stream then reads one tensor at a time."""
     stored = shards.scan(folder)
@@ -182,7 +222,7 @@ def read_weights(
         raise UserError(f"{folder}: the tensors do not match {CONFIG}: {'; '.join(faults)}")
     for part, name in names.items():
         _check(name, stored[name], part, state[part.name])
-    return ((p, _read(n, stored[n], state[p.name])) for p, n in names.items() if wanted(p))
+    return ((p, _read(n, stored[n], state[p.name], rows(p))) for p, n in names.items() if wanted(p))
 
 
 def _find(name: str, stored: Collection[str]) -> str:
@@ -215,8 +255,8 @@ def _check(name: str, stored: TensorLocation, part: Part, wanted: Tensor) -> Non
         raise UserError(f"{stored.path}: {name} holds {stored.dtype}, not {kind}")
 
 
-def _read(name: str, stored: TensorLocation, wanted: Tensor) -> Tensor:
-    tensor = stored.read()
+def _read(name: str, stored: TensorLocation, wanted: Tensor, rows: range | None) -> Tensor:
+    tensor = (stored if rows is None else stored.rows(rows.start, len(rows))).read()
     if not name.endswith("A_log"):
         return tensor
     heads = len(wanted)

@@ -18,6 +18,8 @@ from torch import Tensor
 
 from k3.checkpoint import schema as documents
 from k3.errors import UserError
+from k3.model import CausalLM
+from k3.model.parallel.fsdp import local
 from k3.model.parallel.mesh import RankGroup
 
 SINGLE = "model.safetensors"
@@ -121,6 +123,19 @@ def scan_file(path: Path) -> dict[str, TensorLocation]:
         tensors[name] = stored
         expected += stored.nbytes
     return tensors
+
+
+def layer_of(name: str) -> str:
+    """The start of a tensor's name, up to its layer's number. Empty outside the layers."""
+    found = re.match(r".*?\.\d+\.", name)
+    return found[0] if found else ""
+
+
+def file_bytes(model: CausalLM, most: float) -> float:
+    """A file is put together in memory, so under ZeRO-3 it is a small part of a rank's shard."""
+    if not model.mesh.config.fsdp:
+        return most
+    return min(most, max(2**24, sum(local(weight).nbytes for weight in model.parameters()) / 8))
 
 
 def write(

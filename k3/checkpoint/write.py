@@ -4,7 +4,9 @@ import codecs
 import json
 import logging
 import shutil
-from collections.abc import Iterator
+import zlib
+from collections.abc import Iterable, Iterator
+from itertools import chain, groupby
 from pathlib import Path
 
 from torch import Tensor
@@ -25,11 +27,13 @@ from k3.checkpoint.description import (
     write_description,
 )
 from k3.checkpoint.hub import GENERATION
-from k3.checkpoint.read import FUSION, FUSION_FILE, Stream, parts, read_weights, recode
+from k3.checkpoint.read import FUSION, FUSION_FILE, Part, Stream, read_weights, recode
 from k3.checkpoint.schema import Settings, Usage
 from k3.errors import UserError
 from k3.model import K3, CausalLM
-from k3.model.lora import merged_state
+from k3.model.k3 import is_routed
+from k3.model.lora import merged_experts
+from k3.model.parallel.fsdp import is_sharded, own_rows, whole
 from k3.model.parallel.mesh import RankGroup
 from k3.model.parallel.shard import holders, meta_model_of, own_experts
 
@@ -53,10 +57,46 @@ def save(
         from k3.checkpoint import published  # Late, since `transformers` takes seconds to import.
 
         return published.save(model, Path(folder), packed=packed, shard_bytes=shard_bytes)
-    state = {n: t for n, t in merged_state(model).items() if holders(model, n).rank == 0}
-    description, first = describe(meta_model_of(model), packed=packed), own_experts(model).start
-    stream = recode(((part.moved(first), part.of(state)) for part in parts(state)), packed=packed)
-    _write(description, stream, Path(folder), shard_bytes, model.mesh.world)
+    description = describe(meta_model_of(model), packed=packed)
+    stream = chain.from_iterable(own_sections(model, packed=packed))
+    _write(
+        description, stream, Path(folder), shards.file_bytes(model, shard_bytes), model.mesh.world
+    )
+
+
+def own_sections(model: K3, *, packed: bool) -> Iterator[Stream]:
+    """For each layer, and for the rest of the model, what falls to this rank to write.
+
+    Between them the ranks get every tensor once, with its adapter merged. They read in step.
+    """
+    model.mesh.world.wait()
+    held = model.state_dict()
+
+    def own(names: Iterable[str]) -> Stream:
+        for path, tensors in groupby(names, _owner):
+            module, ranks = model.get_submodule(path), holders(model, f"{path}.")
+            if is_routed(f"{path}."):
+                weight, first = held[next(tensors)], own_experts(model).start
+                experts = own_rows(weight) if is_sharded(weight) else ranks.share(len(weight))
+                for expert, state in zip(experts, merged_experts(module, experts), strict=True):
+                    yield from ((Part(f"{path}.{n}", first + expert), t) for n, t in state.items())
+                continue
+            for name in tensors:
+                tensor, adapter = whole(held[name]), getattr(module, "adapter", None)
+                if ranks.rank == zlib.crc32(name.encode()) % ranks.size:
+                    yield Part(name), tensor + adapter.update().detach() if adapter else tensor
+
+    layers = map(shards.layer_of, meta_model_of(model).state_dict())
+    sections: dict[str, list[str]] = {layer: [] for layer in layers}
+    for name in held:
+        if ".adapter." not in name:
+            sections[shards.layer_of(name)].append(name)
+    for names in sections.values():
+        yield recode(own(names), packed=packed)
+
+
+def _owner(name: str) -> str:
+    return name.rpartition(".")[0].removesuffix(".base")
 
 
 def convert(source: str | Path, destination: str | Path, *, shard_bytes: float = 5e9) -> None:

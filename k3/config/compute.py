@@ -32,8 +32,8 @@ class ParallelConfig(Section):
     """Ranks that split the layers."""
     virtual_stages: PositiveInt = 1
     """Runs of layers that each pipeline rank holds."""
-    zero: Literal[1, 2] = 1
-    """Ranks with the same weights split the optimiser's state (1), or also the gradients (2)."""
+    zero: Literal[1, 2, 3] = 1
+    """Ranks with the same layers split the optimiser's state (1), gradients (2) and weights (3)."""
     recompute: bool = False
     """Keep only each layer's input, and compute its activations again in the backward pass."""
     offload: bool = False
@@ -53,6 +53,28 @@ class ParallelConfig(Section):
     def stages(self) -> int:
         return self.pipeline * self.virtual_stages
 
+    @property
+    def fsdp(self) -> bool:
+        return self.zero == 3 and self.ranks > 1
+
+    @property
+    def splits_weights(self) -> bool:
+        return self.fsdp or self.expert * self.pipeline > 1
+
+    @property
+    def for_sampling(self) -> "ParallelConfig":
+        """The same ranks for a model that only runs. Each has requests of its own, so each needs
+        every layer: what a pipeline would have split, ZeRO-3 does."""
+        return self.model_copy(
+            update={
+                "data": self.ranks // self.expert,
+                "context": 1,
+                "pipeline": 1,
+                "virtual_stages": 1,
+                "zero": 3 if self.pipeline > 1 else self.zero,
+            }
+        )
+
     def layers_of(self, stage: int, layers: int) -> range:
         """Stage `s` is on pipeline rank `s % pipeline`. The last, with the head, gets no spare."""
         size, spare = divmod(layers, self.stages)
@@ -64,6 +86,8 @@ class ParallelConfig(Section):
             raise ValueError(f"{self.ranks} ranks cannot be spread equally over {self.nodes} nodes")
         if self.virtual_stages > 1 and self.pipeline == 1:
             raise ValueError("virtual_stages needs a pipeline of 2 or more")
+        if self.zero == 3 and self.pipeline > 1:
+            raise ValueError("zero: 3 does not go with a pipeline; use one of the two")
         return self
 
     def objection(self, layers: int, experts: int) -> str | None:
@@ -252,6 +276,5 @@ class Compute(Section):
 
     @property
     def samples_from_a_copy(self) -> bool:
-        """An engine needs the whole model, and vLLM one that a rank can save without the others."""
-        p = self.parallel
-        return p.expert * p.pipeline > 1 or (p.ranks > 1 and self.engine.name == "vllm")
+        """Whether a trainer keeps a second shard of the model, on the mesh `for_sampling`."""
+        return self.parallel.pipeline > 1

@@ -9,6 +9,7 @@ from torch.nn import functional as F
 from k3.kernels.matmul import linear, linears
 from k3.kernels.rms_norm import rms_norm
 from k3.kernels.situ_glu import situ_glu
+from k3.model.parallel.fsdp import local, own_part
 
 Caps = tuple[float, float] | None
 
@@ -27,7 +28,7 @@ class Linear(nn.Module):
 
     def scale_rows(self, factors: Tensor) -> None:
         """Scales `matrix()` in place by factors: [outputs]."""
-        self.weight.data *= factors[:, None]
+        local(self.weight).mul_(own_part(self.weight, factors)[:, None])
 
 
 def project(x: Tensor, *projections: nn.Module) -> Sequence[Tensor]:

@@ -61,8 +61,11 @@ def peak_memory(device: torch.device) -> int:
     return 1024 * int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0])
 
 
+def computes_in_bf16(compute: Compute) -> bool:
+    return compute.precision == "bf16" and (compute.device != "cpu" or bf16_unit() is not None)
+
+
 def autocast(compute: Compute) -> AbstractContextManager[object]:
     """Products in the site's precision. Weights, norms, routers and states stay in fp32."""
     kind = torch.device(compute.device).type
-    enabled = compute.precision == "bf16" and (kind != "cpu" or bf16_unit() is not None)
-    return torch.autocast(kind, torch.bfloat16, enabled=enabled)
+    return torch.autocast(kind, torch.bfloat16, enabled=computes_in_bf16(compute))

@@ -8,7 +8,7 @@ import functools
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -31,8 +31,11 @@ from k3.model.hf_attention import IMPLEMENTATION, Attend, PackedAttention, atten
 from k3.model.hf_weights import Matrix, Projection
 from k3.model.lora import Adapter
 from k3.model.moe import Quantization
+from k3.model.parallel import fsdp
+from k3.model.parallel.lockstep import Lockstep
+from k3.model.parallel.mesh import Mesh
 from k3.model.prefixes import SharedPrefixes
-from k3.records.batch import Batch
+from k3.records.batch import Batch, offsets
 from k3.seeds import derive
 
 PADDING = 0.25
@@ -65,12 +68,28 @@ class Head(nn.Module):
         return self.cap * (logits / self.cap).tanh() if self.cap else logits
 
 
+@dataclass(frozen=True)
+class ShardLayout:
+    """What ZeRO-3 must know of a model's use, before it takes the matrices over."""
+
+    bf16: bool
+    """Whether they are gathered in bf16."""
+    frozen: bool
+    """Whether they are, and so need no more precision than they are gathered in."""
+    rounds: bool
+    """Whether `quantize` may be asked to round weights."""
+    lora: LoRAConfig | None = None
+
+
 class TransformersLM(CausalLM):
     """`module` stays in eval mode: without dropout, training sees what was sampled."""
 
     lm_head: Head
 
-    def __init__(self, module: PreTrainedModel) -> None:
+    def __init__(
+        self, module: PreTrainedModel, place: Callable[["TransformersLM"], None] | None = None
+    ) -> None:
+        """`place` gives its weights to a module that is on the meta device."""
         kind = module.config.model_type
         projection = module.get_output_embeddings()
         if not isinstance(projection, nn.Linear):
@@ -80,13 +99,12 @@ class TransformersLM(CausalLM):
         self.module, self._kind = module.eval(), kind
         layers, table = hf_weights.decoder_layers(module), module.get_input_embeddings()
         # Not registered, or the state would have their weights twice.
-        vars(self).update(layers=layers, embed_tokens=table, lm_head=self._probe_head(projection))
+        vars(self).update(layers=layers, embed_tokens=table)
         self.tap_layers = (0, max(1, len(layers) // 2), len(layers))
         """A tap is the residual stream after so many layers, as vLLM counts them for EAGLE-3."""
         self.draft: Eagle | None = None
         self.packs = False
         """Whether sequences can share a row, and prefixes with it. Else they run apart."""
-        self._probe()
         for name, part in list(layers.named_modules()):
             if type(part) is nn.Linear:
                 layers.set_submodule(name, Projection(part))
@@ -98,6 +116,40 @@ class TransformersLM(CausalLM):
             for part in module.modules()
             if part is not table
         )
+        self._gathers_bf16 = False
+        if place:
+            place(self)
+        with torch.autocast(self.device.type, torch.bfloat16, enabled=self._gathers_bf16):
+            vars(self).update(lm_head=self._probe_head(projection))
+            self._probe()
+
+    def shard(self, mesh: Mesh, device: torch.device, layout: ShardLayout) -> None:
+        """ZeRO-3, for weights on the meta device. It leaves them on `device`, unset."""
+        from torch.distributed.fsdp import register_fsdp_forward_method
+
+        self.mesh, self._gathers_bf16 = mesh, layout.bf16
+        for matrix in self.matrices if layout.frozen and layout.bf16 else ():
+            matrix.original.data = matrix.original.data.bfloat16()
+        for matrix in self.rounded_matrices if layout.rounds else ():
+            self._parametrize(matrix)
+        for matrix in hf_weights.adaptable(self.matrices, layout.lora) if layout.lora else ():
+            self._parametrize(matrix)
+        weights = {matrix.original for matrix in self.matrices}
+        units = [fsdp.Unit(layer, weights, mesh.replicas, layout.bf16) for layer in self.layers]
+        fsdp.shard(self, units, device)
+        register_fsdp_forward_method(self, "call_module")
+        fsdp.end_passes(self, self.module)
+        for buffer in self.buffers():
+            buffer.data = buffer.to(device)
+        empty = {id(w): _empty_like(w, device) for w in self.parameters()}
+        state = {n: empty[id(w)] for n, w in self.named_parameters(remove_duplicate=False)}
+        self.load_state_dict(state, strict=False, assign=True)
+        token = Batch(torch.zeros(1, dtype=torch.int64, device=device), offsets([1]))
+        Lockstep(self.module, mesh.world, device, lambda: self(token))
+
+    def call_module(self, tokens: Tensor, **options: Any) -> Any:
+        """Every pass goes through here, where FSDP2 can see it start and end."""
+        return self.module(input_ids=tokens, **{"use_cache": False} | options)
 
     def forward(self, batch: Batch) -> Output:
         if batch.images is not None:
@@ -120,8 +172,10 @@ class TransformersLM(CausalLM):
         lengths = batch.cu_seqlens.diff().tolist()
         sequences = batch.tokens.split(lengths)
         buckets: list[list[int]] = []
+        # Ranks that train a sharded model must all make as many passes.
+        padding = 1 if self.mesh.sharded else PADDING
         for index in sorted(range(len(lengths)), key=lambda i: -lengths[i]):
-            if not buckets or lengths[index] < (1 - PADDING) * lengths[buckets[-1][0]]:
+            if not buckets or lengths[index] < (1 - padding) * lengths[buckets[-1][0]]:
                 buckets.append([])
             buckets[-1].append(index)
         outputs, firsts, row = [], torch.empty(len(lengths), dtype=torch.int64), 0
@@ -165,7 +219,7 @@ class TransformersLM(CausalLM):
         with attending(attend), head.register_forward_pre_hook(skip_head), ExitStack() as hooks:
             for layer in set(tapped):
                 hooks.enter_context(layer.register_forward_hook(tap))
-            self.module(input_ids=tokens, **{"use_cache": False} | options)
+            self.call_module(tokens, **options)
         hidden = seen[head]
         # Some models keep several residual streams, or project before the head.
         low, middle, last = (seen[t] if seen[t].shape == hidden.shape else hidden for t in tapped)
@@ -225,6 +279,8 @@ class TransformersLM(CausalLM):
                 effective.adapter = None
 
     def _parametrize(self, matrix: Matrix) -> hf_weights.Effective:
+        if fsdp.is_sharded(matrix.original) and not matrix.effective:
+            raise RuntimeError(f"{matrix.name} was sharded with no room for an adapter or for QAT")
         if matrix.role == "experts":
             # Or the backward pass would keep a second copy of nearly all the model's weights.
             _recompute(matrix.owner)
@@ -235,30 +291,34 @@ class TransformersLM(CausalLM):
         for layer in self.layers:
             _recompute(layer)
 
+    def plain_state(self) -> dict[str, Tensor]:
+        """The tensors that `transformers` knows, under its names, without adapters or rounding."""
+        state = self.module.state_dict(keep_vars=True)
+        plain = {name: t for name, t in state.items() if ".parametrizations." not in name}
+        return plain | {matrix.name: matrix.original for matrix in self.matrices}
+
     @torch.no_grad()
     def plain_weights(self, *, rounded: bool = False) -> Iterator[tuple[str, Tensor]]:
-        """The state that `transformers` knows, by name in the alphabet, with adapters merged.
+        """`plain_state` by name in the alphabet, with adapters merged. The model stays as it is.
 
-        Each is made as it is asked for, and the model stays as it is.
+        Each is made as it is asked for. The ranks of a sharded model ask together.
         """
-        state = {n: t for n, t in self.module.state_dict().items() if ".parametrizations." not in n}
-        changed = {m.name: (m, effective) for m in self.matrices if (effective := m.effective)}
-        for name in sorted(state.keys() | changed.keys()):
-            if name in changed:
-                matrix, effective = changed[name]
-                weight = matrix.value() if rounded else effective.merged(matrix.original)
-                yield name, weight.detach()
-            else:
-                yield name, state[name]
+        changed = {matrix.name: matrix.effective for matrix in self.matrices}
+        for name, tensor in sorted(self.plain_state().items()):
+            weight = fsdp.whole(tensor)
+            if effective := changed.get(name):
+                weight = effective(weight) if rounded else effective.merged(weight)
+            yield name, weight
 
     @contextmanager
     def held(self) -> Iterator[None]:
-        changed = [(m, e) for m in self.matrices if (e := m.effective) and e.held is None]
+        matrices = [] if self.mesh.sharded else self.matrices
+        changed = [(m, e) for m in matrices if (e := m.effective) and e.held is None]
         try:
             with torch.no_grad():
                 for matrix, effective in changed:
                     effective.held = matrix.value()
-            weights = [m.value() for m in self.matrices if isinstance(m.owner, Projection)]
+            weights = [m.value() for m in matrices if isinstance(m.owner, Projection)]
             weights += self.draft.parameters() if self.draft else ()
             with holding([*weights, self.lm_head.projection.weight]):
                 yield
@@ -297,7 +357,7 @@ class TransformersLM(CausalLM):
 
         with projection.register_forward_hook(replaced):
             tokens = torch.zeros(1, 2, dtype=torch.int64, device=self.device)
-            low, high = self.module(input_ids=tokens, use_cache=False).logits[0, 0, :2].tolist()
+            low, high = self.call_module(tokens).logits[0, 0, :2].tolist()
         scale = low / small
         return Head(projection, scale, high if high < scale * large / 2 else None)
 
@@ -307,7 +367,7 @@ class TransformersLM(CausalLM):
         sequences = [c, a + b, a + c]
         with torch.no_grad():
             tokens = torch.tensor(sequences[1:], device=self.device)
-            logits = self.module(input_ids=tokens, use_cache=False).logits
+            logits = self.call_module(tokens).logits
             hidden = self.run(tokens).hidden
             if not _agree(self.lm_head(hidden), logits.flatten(0, 1)):
                 raise UserError(
@@ -353,7 +413,13 @@ class TransformersLM(CausalLM):
 def _agree(ours: Tensor, theirs: Tensor) -> bool:
     # A GPU's fp32 products may round their operands to ten bits.
     tolerance = 2e-4 if ours.is_cpu else 1e-2
+    if torch.is_autocast_enabled(ours.device.type):
+        tolerance = 5e-2
     return ours.shape == theirs.shape and bool((ours - theirs).norm() <= tolerance * theirs.norm())
+
+
+def _empty_like(weight: nn.Parameter, device: torch.device) -> nn.Parameter:
+    return nn.Parameter(torch.empty_like(weight, device=device), weight.requires_grad)
 
 
 def _recompute(module: nn.Module) -> None:

@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor, nn
 
+from k3.model.parallel.fsdp import assign, local, own_rows
 from k3.seeds import derive
 
 
@@ -21,12 +22,13 @@ def initialize(module: nn.Module, seed: int, first_expert: int = 0) -> None:
     for name, parameter in module.named_parameters():
         generator = torch.Generator().manual_seed(derive(seed, name))
         if ".experts." not in name:
-            parameter.copy_(_initial(name, parameter.shape, generator))
+            assign(parameter, _initial(name, parameter.shape, generator))
             continue
-        for expert in range(-first_expert, len(parameter)):
+        own = local(parameter)
+        for expert in range(-first_expert - own_rows(parameter).start, len(own)):
             drawn = _initial(name, parameter.shape[1:], generator)
             if expert >= 0:
-                parameter[expert] = drawn
+                own[expert] = drawn
 
 
 def _initial(name: str, shape: torch.Size, generator: torch.Generator) -> Tensor:

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import islice
+from itertools import filterfalse, islice
 from typing import NamedTuple
 
 import torch
@@ -21,6 +21,7 @@ from k3.model.cache import Window
 from k3.model.causal import Blocks, CausalLM, Output, by_head, whole
 from k3.model.layer import MTP, Depth, Layer, Signals, mix_parameters
 from k3.model.moe import Experts, Quantization, Router, StackedLinear
+from k3.model.parallel.fsdp import is_sharded
 from k3.model.prefixes import SharedPrefixes
 from k3.model.vision import Projector, VisionTower
 from k3.records.batch import Batch, Images, offsets
@@ -168,12 +169,13 @@ class K3(CausalLM):
     def held(self) -> Iterator[None]:
         dtype = gpu_autocast_dtype(next(self.parameters()))
         stacks = [m for m in self.modules() if isinstance(m, StackedLinear) and (m.rounds or dtype)]
+        stacks = [stack for stack in stacks if not is_sharded(stack.weight)]
         try:
             with torch.no_grad():
                 rounded = [stack.matrices().to(dtype=dtype) for stack in stacks]
             for stack, matrices in zip(stacks, rounded, strict=True):
                 stack.held = matrices
-            with holding([*self.parameters(), *rounded]):
+            with holding([*filterfalse(is_sharded, self.parameters()), *rounded]):
                 yield
         finally:
             for stack in stacks:

@@ -17,6 +17,8 @@ from k3.kernels.mx import round_mxfp4
 from k3.model.basic import Linear
 from k3.model.causal import CausalLM
 from k3.model.moe import PackedStack, StackedLinear, pack_experts, pieces, piecewise_linear
+from k3.model.mx import unpack_mxfp4
+from k3.model.parallel.fsdp import local, own_rows
 from k3.seeds import derive
 
 OWNERS: dict[str, LoRATarget] = {
@@ -154,20 +156,18 @@ def merge_modules(model: CausalLM) -> None:
 
 
 @torch.no_grad()
-def merged_state(model: CausalLM) -> dict[str, Tensor]:
-    """The state that `merge_modules` would leave. The model stays as it is."""
-    state = {}
-    for name, tensor in model.state_dict().items():
-        owner = name.rpartition(".")[0].removesuffix(".base")
-        module = model.get_submodule(owner)
-        if isinstance(module, AdaptedLinear | AdaptedStack):
-            state[name] = tensor + module.adapter.update()
-        elif isinstance(module, AdaptedPackedStack):
-            if f"{owner}.weight" not in state:
-                state[f"{owner}.weight"] = module.matrices(slice(None))
-        elif not isinstance(module, Adapter):
-            state[name] = tensor
-    return state
+def merged_experts(stack: nn.Module, experts: range) -> Iterator[dict[str, Tensor]]:
+    """The state that `merge_modules` would leave, for each of these experts of this rank's."""
+    adapter = getattr(stack, "adapter", None)
+    base = stack.base if isinstance(stack, AdaptedPackedStack) else stack
+    own = {name: t for name, t in base.state_dict().items() if not name.startswith("adapter.")}
+    for expert in experts:
+        state = {name: local(t)[expert - own_rows(t).start] for name, t in own.items()}
+        if adapter:
+            weight = state["weight"] if "weight" in state else unpack_mxfp4(*state.values())
+            total = weight + adapter.update(slice(expert, expert + 1))[0]
+            state = {"weight": round_mxfp4(total) if base is not stack and stack.rounds else total}
+        yield state
 
 
 def _adapted(model: CausalLM) -> Iterator[str]:

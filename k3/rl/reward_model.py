@@ -14,18 +14,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from k3 import checkpoint
 from k3.chat import Renderer, load_renderer
 from k3.chat.images import patchify
 from k3.config.compute import Compute
 from k3.envs import Work
 from k3.errors import UserError
 from k3.model import CausalLM
-from k3.model.device import autocast, prepare
+from k3.model.device import autocast
 from k3.records.batch import Batch, Example, micro_batches
 from k3.records.message import Message, Tool
 from k3.rl.judges import Case
-from k3.train import Loss
+from k3.train import Loss, loading
 
 FILE = "score.json"
 FORMAT_VERSION = 1
@@ -92,7 +91,7 @@ class RewardModel:
 
     @classmethod
     def load(cls, folder: Path, compute: Compute) -> Self:
-        model = checkpoint.load_frozen(folder, prepare(compute))
+        model = loading.frozen(folder, compute)
         chat = load_renderer(folder)
         return cls(model, chat, read_token(folder, chat), compute)
 

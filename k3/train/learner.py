@@ -10,7 +10,7 @@ from pathlib import Path
 
 from torch import Tensor
 
-from k3.checkpoint import state
+from k3.checkpoint import state, stream
 from k3.config.compute import Compute
 from k3.config.optimizer import OptimizerConfig
 from k3.errors import Diverged
@@ -18,9 +18,9 @@ from k3.model import K3, CausalLM
 from k3.model.balance import Balancer
 from k3.model.device import autocast
 from k3.model.k3 import is_routed
+from k3.model.parallel.fsdp import is_sharded, local, own_rows
 from k3.model.parallel.shard import (
     Shard,
-    WholeModel,
     holders,
     meta_model_of,
     own_experts,
@@ -28,6 +28,7 @@ from k3.model.parallel.shard import (
 )
 from k3.model.size import Meter
 from k3.records.batch import Batch, Example
+from k3.train import loading
 from k3.train.batching import Examples, outlines
 from k3.train.muon import ShardedMuon, learning_rate
 from k3.train.passes import Loss as Loss
@@ -63,7 +64,7 @@ class Learner:
         self.optimizer = ShardedMuon(model, config)
         self.meter = Meter(meta_model_of(model), compute, self.mesh.world.size)
         self.done = 0
-        self._replica: WholeModel | None = None
+        self._replica: K3 | None = None
         if isinstance(model, K3):
             save_memory(model, compute.parallel)
         model.balance_with(balancer)
@@ -127,7 +128,7 @@ class Learner:
         own = [
             name
             for name, weight in self.model.changing_state().items()
-            if not weight.isfinite().all()
+            if not local(weight).isfinite().all()
         ]
         if spoilt := [name for names in self.mesh.world.gather(own) for name in names]:
             raise Diverged(f"step {self.done}: {spoilt[0]} is not finite, so it was not saved")
@@ -141,11 +142,12 @@ class Learner:
                 )
 
     def replica(self) -> CausalLM:
-        """The whole model as it is now, to sample from: one object, and no copy if it can be."""
+        """The model as it is now, to sample from: one object, and a copy only of a pipeline."""
         if not isinstance(self.model, Shard) or not self.compute.samples_from_a_copy:
             return self.model
-        self._replica = self._replica or WholeModel(self.model)
-        return self._replica.refresh()
+        self._replica = self._replica or loading.sampling_copy(self.model, self.compute)
+        stream.load(self._replica, stream.tensors(self.model))
+        return self._replica
 
     def save_optimizer(self, folder: Path) -> None:
         entries = (
@@ -173,7 +175,7 @@ class Learner:
         self.load_optimizer(folder)
         weights = self.model.changing_state()
         for name, _, values in self._reader(folder, "weights"):
-            weights[name].detach().copy_(values)
+            local(weights[name]).copy_(values)
 
     def _own_weights(self) -> Iterator[tuple[str, str, int, Tensor]]:
         for name, weight in self.model.changing_state().items():
@@ -181,22 +183,21 @@ class Learner:
             if weight.requires_grad:
                 rows = self.optimizer.rows.get(name)
             else:
-                mine = zlib.crc32(name.encode()) % group.size == group.rank
-                rows = range(len(weight)) if mine else None
+                mine = is_sharded(weight) or zlib.crc32(name.encode()) % group.size == group.rank
+                rows = own_rows(weight) if mine else None
             if rows:
-                first = self._in_model(name, rows).start
-                yield name, "weight", first, weight.detach()[rows.start : rows.stop]
+                first, skipped = self._in_model(name, rows).start, own_rows(weight).start
+                yield name, "weight", first, local(weight)[rows.start - skipped :][: len(rows)]
 
     def _reader(self, folder: Path, kind: state.Kind) -> state.StateReader:
         rows = self.optimizer.rows
         if kind == "weights":
-            rows = {
-                name: range(len(weight)) for name, weight in self.model.changing_state().items()
-            }
-        return state.StateReader(folder, kind, {n: self._in_model(n, r) for n, r in rows.items()})
+            rows = {name: own_rows(weight) for name, weight in self.model.changing_state().items()}
+        wanted = {name: self._in_model(name, own) for name, own in rows.items() if own}
+        return state.StateReader(folder, kind, wanted)
 
     def _in_model(self, name: str, rows: range) -> range:
-        """Rows of this rank's tensor, as rows of the whole model's."""
+        """Rows of a tensor of this rank's experts, as rows of the whole model's."""
         model = self.model
         first = own_experts(model).start if isinstance(model, Shard) and is_routed(name) else 0
         return range(first + rows.start, first + rows.stop)

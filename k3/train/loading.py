@@ -1,22 +1,40 @@
-"""Models that are ready to train. A K3 is laid out on the meta device, and only then built."""
+"""A rank's shard of a model, to train or to run. It is laid out on the meta device, then built.
 
+All of a stage's ranks call these together.
+"""
+
+import gc
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import torch
 
 from k3.checkpoint import hub
-from k3.checkpoint.read import fill, meta_model, stays_packed
+from k3.checkpoint.read import fill, meta_model, skeleton, stays_packed
+from k3.checkpoint.write import describe
 from k3.config.compute import Compute
 from k3.config.model import LoRAConfig, ModelConfig
 from k3.model import K3, CausalLM, Quantization
-from k3.model.device import prepare
+from k3.model.device import computes_in_bf16, prepare
 from k3.model.initialize import allocate, initialize
 from k3.model.k3 import is_routed
 from k3.model.layer import MTP
 from k3.model.lora import Adapter, add_lora
+from k3.model.moe import PackedStack
+from k3.model.parallel import fsdp
 from k3.model.parallel.mesh import Mesh
-from k3.model.parallel.shard import cut, meta_model_of, own_experts
+from k3.model.parallel.shard import (
+    Shard,
+    cut,
+    keep_in_step,
+    meta_model_of,
+    own_experts,
+    shard_layers,
+)
 from k3.seeds import derive
+
+if TYPE_CHECKING:
+    from k3.model.hf import TransformersLM
 
 
 def fresh(config: ModelConfig, compute: Compute, seed: int) -> K3:
@@ -53,14 +71,39 @@ def stored(
     return model
 
 
+def frozen(folder: Path, compute: Compute) -> CausalLM:
+    """For inference, on the mesh `for_sampling`. Each rank may run passes of its own.
+
+    Under ZeRO-3 in bf16 the layers are kept in bf16, and so must run under the site's `autocast`.
+    """
+    compute = _for_sampling(compute)
+    Mesh.of(compute.parallel).world.wait()
+    if compute.parallel.splits_weights:
+        gc.collect()  # A shard that was let go is in a cycle with its hooks.
+    if hub.is_published(folder):
+        return _open_published(folder, compute, frozen=True, rounds=True).requires_grad_(False)
+    model = meta_model(folder, keep_packed=stays_packed(folder)).requires_grad_(False)
+    fill(model := _build(model, compute), folder)
+    return model
+
+
+def sampling_copy(model: Shard, compute: Compute) -> K3:
+    """A shard on the mesh `for_sampling`, for `stream.load` to fill with this one's weights."""
+    whole, precision = model.meta_model, model.precision
+    is_packed = precision.weights and any(isinstance(m, PackedStack) for m in whole.modules())
+    copy = skeleton(describe(whole, packed=is_packed), packed=is_packed)
+    copy.quantize(precision)
+    return _build(copy.eval().requires_grad_(False), _for_sampling(compute))
+
+
+def _for_sampling(compute: Compute) -> Compute:
+    return compute.model_copy(update={"parallel": compute.parallel.for_sampling})
+
+
 def _published(
     folder: Path, compute: Compute, seed: int, qat: Quantization | None, lora: LoRAConfig | None
 ) -> CausalLM:
-    from k3.checkpoint import published  # Late, since `transformers` takes seconds to import.
-
-    hub.require_data_parallel(compute.parallel)
-    model = published.load(folder, prepare(compute))
-    model.mesh = Mesh.of(compute.parallel)
+    model = _open_published(folder, compute, frozen=bool(lora), rounds=False, qat=qat, lora=lora)
     model.draft = None  # It was made for the weights as they are now.
     if lora:
         add_lora(model, lora, seed)
@@ -69,6 +112,31 @@ def _published(
     if compute.parallel.recompute:
         model.recompute_layers()
     return model
+
+
+def _open_published(
+    folder: Path,
+    compute: Compute,
+    *,
+    frozen: bool,
+    rounds: bool,
+    qat: Quantization | None = None,
+    lora: LoRAConfig | None = None,
+) -> "TransformersLM":
+    from k3.checkpoint import published  # Late, since `transformers` takes seconds to import.
+    from k3.model.hf import ShardLayout
+
+    hub.require_data_parallel(compute.parallel)
+    mesh, device = Mesh.of(compute.parallel), prepare(compute)
+    if not mesh.sharded:
+        model = published.load(folder, device)
+        model.mesh = mesh
+        return model
+    has_qat = (qat or published.read_precision(folder)).weights
+    # By way of bf16, some of the weights that QAT rounds would round to another level.
+    exact = has_qat and not (frozen and not lora and published.is_packed(folder))
+    layout = ShardLayout(computes_in_bf16(compute) and not exact, frozen, rounds or has_qat, lora)
+    return published.load_shard(folder, mesh, device, layout)
 
 
 def drafting(folder: Path, compute: Compute, seed: int) -> K3:
@@ -95,8 +163,13 @@ def drafting(folder: Path, compute: Compute, seed: int) -> K3:
 
 
 def _build(model: K3, compute: Compute) -> K3:
-    model = cut(model, Mesh.of(compute.parallel))
-    allocate(model, prepare(compute))
+    model, device = cut(model, Mesh.of(compute.parallel)), prepare(compute)
+    if compute.parallel.fsdp:
+        shard_layers(model, device, computes_in_bf16(compute))
+    allocate(model, device)
+    if compute.parallel.fsdp:
+        fsdp.warm_up(model)
+    keep_in_step(model)
     return model
 
 

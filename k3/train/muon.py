@@ -5,7 +5,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import torch
@@ -18,9 +18,11 @@ from k3.config.section import needs_extra
 from k3.errors import UserError
 from k3.kernels.newton_schulz import orthogonalize
 from k3.model import CausalLM
+from k3.model.causal import Blocks
 from k3.model.k3 import is_routed
 from k3.model.layer import Depth, Layer, Signals
-from k3.model.parallel.mesh import RankGroup
+from k3.model.parallel.fsdp import is_sharded, local, own_rows, rows_by_rank
+from k3.model.parallel.mesh import RankGroup, RowCounts, all_to_all
 from k3.model.parallel.shard import Shard, holders
 
 if TYPE_CHECKING:
@@ -29,6 +31,17 @@ if TYPE_CHECKING:
 ADAM_BETAS = (0.9, 0.95)
 STACK_ELEMENTS = 2**26
 """Blocks of one shape are orthogonalised together, up to this many elements at once."""
+
+
+class SpreadMatrix(NamedTuple):
+    blocks: Blocks
+    rows: list[range]
+    """By rank."""
+    columns: int
+
+    @property
+    def elements(self) -> int:
+        return self.rows[-1].stop * self.columns
 
 
 class Muon:
@@ -43,7 +56,20 @@ class Muon:
         self.parameters: Mapping[str, Tensor] = trained if pieces is None else pieces
         blocks = model.muon_blocks(config.per_head) if config.name == "muon" else {}
         self.blocks = {name: blocks[name] for name in self.parameters if name in blocks}
-        self.targets = {n: view(self.parameters[n].detach()) for n, view in self.blocks.items()}
+        self.ranks = model.mesh.replicas
+        # What is stacked is copied several times, and a rank's memory is to shrink with its share.
+        self.stack_elements = STACK_ELEMENTS // (self.ranks.size if model.mesh.config.fsdp else 1)
+        self.spread = {
+            name: SpreadMatrix(blocks[name], rows_by_rank(weight), weight.shape[1])
+            for name, weight in trained.items()
+            if name in blocks and is_sharded(weight) and weight.dim() == 2
+        }
+        """Matrices of which this rank has some rows, or none. A stack is cut between experts."""
+        self.targets = {
+            name: view(self.parameters[name].detach())
+            for name, view in self.blocks.items()
+            if name not in self.spread
+        }
         self.momentum = {name: torch.zeros_like(self.parameters[name]) for name in self.blocks}
         self.others = {n: p for n, p in self.parameters.items() if n not in self.blocks}
         tables = [p for p in self.others.values() if p.dim() > 1]
@@ -65,25 +91,49 @@ class Muon:
         self.adamw.step()
 
         gradients = {n: g for n in self.blocks if (g := self.parameters[n].grad) is not None}
-        if not gradients:
-            return
-        updates, momenta = list(gradients.values()), [self.momentum[name] for name in gradients]
-        torch._foreach_mul_(momenta, self.config.momentum)
-        torch._foreach_add_(momenta, updates)
-        torch._foreach_add_(updates, momenta, alpha=self.config.momentum)
-        decay = 1 - lr * self.config.weight_decay
-        torch._foreach_mul_([self.parameters[name] for name in gradients], decay)
+        if gradients:
+            updates, momenta = list(gradients.values()), [self.momentum[n] for n in gradients]
+            torch._foreach_mul_(momenta, self.config.momentum)
+            torch._foreach_add_(momenta, updates)
+            torch._foreach_add_(updates, momenta, alpha=self.config.momentum)
+            decay = 1 - lr * self.config.weight_decay
+            torch._foreach_mul_([self.parameters[name] for name in gradients], decay)
 
         by_shape: dict[torch.Size, list[tuple[Tensor, Tensor]]] = defaultdict(list)
-        for name, nesterov in gradients.items():
-            blocks = self.blocks[name](nesterov.contiguous())
+        for name in filter(self.targets.__contains__, gradients):
+            blocks = self.blocks[name](gradients[name].contiguous())
             for weights, update in zip(self.targets[name], blocks, strict=True):
                 pending = by_shape[update.shape[1:]]
                 pending.append((weights, update))
-                if len(pending) * update.numel() >= STACK_ELEMENTS:
+                if len(pending) * update.numel() >= self.stack_elements:
                     _apply(by_shape.pop(update.shape[1:]), lr)
         for pending in by_shape.values():
             _apply(pending, lr)
+        # Matrices of one size share a round, so that no rank waits long for another.
+        names = sorted(self.spread, key=lambda name: -self.spread[name].elements)
+        for first in range(0, len(names), self.ranks.size):
+            self._step_spread(names[first : first + self.ranks.size], gradients, lr)
+
+    def _step_spread(self, names: list[str], nesterov: Mapping[str, Tensor], lr: float) -> None:
+        """Rank r fetches all rows of the r-th matrix, orthogonalises it, and deals them back."""
+        ranks, matrices = self.ranks, [self.spread[name] for name in names]
+        sent = [len(m.rows[ranks.rank]) * m.columns for m in matrices]
+        own = matrices[ranks.rank] if ranks.rank < len(matrices) else None
+        received = [len(rows) * own.columns for rows in own.rows] if own else [0] * ranks.size
+        split = RowCounts(sent + [0] * (ranks.size - len(sent)), received)
+        pieces = [nesterov[name].flatten() for name in names if name in self.parameters]
+        nothing = next(iter(self.parameters.values())).new_empty(0)
+        update = all_to_all(ranks, torch.cat([nothing, *pieces]), split)
+        change = torch.zeros_like(update)
+        if own:
+            views = (own.blocks(x.view(-1, own.columns)) for x in (change, update))
+            for pair in zip(*views, strict=True):
+                _apply([pair], lr)
+        for name, rows in zip(
+            names, all_to_all(ranks, change, split.back).split(sent), strict=True
+        ):
+            if (piece := self.parameters.get(name)) is not None:
+                piece.add_(rows.view_as(piece))
 
     @property
     def has_moved(self) -> bool:
@@ -125,6 +175,11 @@ class Foreign:
         self, model: CausalLM, config: OptimizerConfig, pieces: Mapping[str, Tensor]
     ) -> None:
         assert config.plug_in
+        if any(p.requires_grad and is_sharded(p) for p in model.parameters()):
+            raise UserError(
+                "optimizer.plug_in is given whole matrices, and compute.parallel.zero: 3 leaves a "
+                "rank only some rows of each; use zero: 2"
+            )
         self.path, self.parameters, self.has_moved = config.plug_in, pieces, False
         self.alone = model.mesh.world.size == 1
         matrices = model.muon_blocks(per_head=False)
@@ -197,8 +252,12 @@ class ShardedMuon:
     def __init__(self, model: CausalLM, config: OptimizerConfig) -> None:
         self.model, self.config, self.mesh = model, config, model.mesh
         held: dict[RankGroup, dict[str, nn.Parameter]] = defaultdict(dict)
+        self.sharded: dict[str, nn.Parameter] = {}
+        """FSDP2 leaves each rank the summed gradient of its own rows."""
         for name, weight in model.named_parameters():
-            if weight.requires_grad:
+            if weight.requires_grad and is_sharded(weight):
+                self.sharded[name] = weight
+            elif weight.requires_grad:
                 held[holders(model, name)][name] = weight
         self.alone = {n: w for g, ws in held.items() if g.size == 1 for n, w in ws.items()}
         # In one order on all ranks, since a rank waits for the others of each group in turn.
@@ -209,7 +268,8 @@ class ShardedMuon:
             for name in model.muon_blocks(per_head=False)
             if not (is_routed(name) and model.get_parameter(name).dim() == 3)
         }
-        self.zeros = [_zero(held[group], group, self.mesh.config.zero, uncut) for group in groups]
+        eager = self.mesh.config.zero == 2
+        self.zeros = [_zero(held[group], group, 2 if eager else 1, uncut) for group in groups]
 
         pieces: dict[str, Tensor] = dict(self.alone)
         self.rows = {name: range(len(weight)) for name, weight in self.alone.items()}
@@ -217,9 +277,11 @@ class ShardedMuon:
         for zero in self.zeros:
             pieces |= zero.pieces
             self.rows |= zero.rows
+        for name, weight in self.sharded.items():
+            if rows := own_rows(weight):
+                pieces[name], self.rows[name] = local(weight), rows
         self.muon = (Foreign if config.plug_in else Muon)(model, config, pieces)
         # The pipeline's two ends meet only once a step, so they cannot reduce as they go.
-        eager = self.mesh.config.zero == 2
         self._eager = [z for z in self.zeros if eager and not self._spans_stages(z.group)]
         self._reduced: set[str] = set()
         if self._eager:
@@ -260,6 +322,10 @@ class ShardedMuon:
     def gather_gradients(self, count: float) -> float:
         """Sums them over the ranks, divides them by `count` and clips them. Returns their norm."""
         counted = [weight.grad for weight in self.alone.values() if weight.grad is not None]
+        for name, weight in self.sharded.items():
+            if name in self.rows and weight.grad is not None:
+                counted.append(gradient := local(weight.grad))
+                self.muon.parameters[name].grad = gradient
         for zero in self.zeros:
             if zero not in self._eager:
                 zero.reduce(zero.weights)
@@ -284,8 +350,8 @@ class ShardedMuon:
         self.model.zero_grad()
         for zero in self.zeros:
             zero.discard()
-            for piece in zero.pieces.values():
-                piece.grad = None
+        for piece in self.muon.parameters.values():
+            piece.grad = None
 
     @property
     def has_moved(self) -> bool:

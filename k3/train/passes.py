@@ -77,6 +77,7 @@ def run_passes(
     or a context. A `transformers` model always does.
     """
     mesh, totals = model.mesh, StepTotals()
+    mesh.world.wait()
     share = share_prefixes or not isinstance(model, K3)
     share &= mesh.pipeline.size == mesh.context.size == 1
     own = own_micro_batches(model, examples, compute.micro_batch_tokens, share)

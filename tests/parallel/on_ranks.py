@@ -5,6 +5,8 @@ import io
 import pickle
 import weakref
 from dataclasses import dataclass
+from functools import partial
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -14,13 +16,18 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from k3 import checkpoint
+from k3.checkpoint import stream
 from k3.config.compute import Compute, ParallelConfig
 from k3.config.model import LoRAConfig, ModelConfig
 from k3.config.optimizer import OptimizerConfig
 from k3.config.rl import PolicyConfig
+from k3.infer.builtin import BuiltinEngine
+from k3.infer.engine import Request, Sampling
 from k3.model.balance import QuantileBalancer
 from k3.model.lora import merge_lora
+from k3.model.parallel.fsdp import local
 from k3.model.parallel.mesh import Mesh
+from k3.model.parallel.shard import held_rows
 from k3.pipeline.job import Job
 from k3.records.batch import Batch, Example
 from k3.records.storage import Storage
@@ -168,7 +175,15 @@ class Training:
 
 
 def weights(learner):
-    return {name: tensor.clone() for name, tensor in learner.replica().state_dict().items()}
+    """The whole model's, put together from the rows that each rank holds."""
+    model, rows = learner.model, {}
+    own = [
+        (n, held_rows(model, n, t).start, local(t).clone()) for n, t in model.state_dict().items()
+    ]
+    for name, first, values in chain(*learner.mesh.world.gather(own)):
+        if len(values):
+            assert torch.equal(rows.setdefault(name, {}).setdefault(first, values), values), name
+    return {name: torch.cat([runs[first] for first in sorted(runs)]) for name, runs in rows.items()}
 
 
 def train(parent, site, training=Training(), first=0, restore=None, save=None):
@@ -208,9 +223,85 @@ def train_and_export(parent, site, training, folder, packed):
     batch = Batch.of([range(20)])
     with torch.no_grad():
         hidden = learner.replica()(batch).hidden
-    merge_lora(learner.model)
+    if not site.parallel.fsdp:
+        merge_lora(learner.model)
     checkpoint.save(learner.model, folder, packed=packed)
     return batch, hidden
+
+
+def replies(model, site, draft=0):
+    """Rank 0 has none to write, and the others' differ in number and length."""
+    world, engine = model.mesh.world, BuiltinEngine(model, site, draft)
+    asked = [(1, 3, 2), (2, 9, 6), (2, 2, 1), (3, 5, 4)]
+    own = [Request(range(7, 7 + n), most) for r, n, most in asked if r % world.size == world.rank]
+    written = engine.generate(own, Sampling((), temperature=0))
+    return list(chain(*world.gather([(c.tokens, c.log_probs.tolist()) for c in written])))
+
+
+def sample_frozen(folder, site, draft):
+    return replies(loading.frozen(folder, site), site, draft)
+
+
+def sample_between_steps(parent, site):
+    training = Training("sft")
+    learner = training.learner(parent, site)
+    before = replies(learner.replica(), site)
+    training.step(learner, 0)
+    return before + replies(learner.replica(), site)
+
+
+def score_by_turns(folders, site):
+    engines = [BuiltinEngine(loading.frozen(folder, site), site) for folder in folders]
+    world, turns = Mesh.of(site.parallel).world, [(0, 1), (1, 1, 0), (), (1,)]
+    own = [
+        float(engines[which].score([Example(range(rank, 9))])[0].sum())
+        for rank in world.share(len(turns))
+        for which in turns[rank]
+    ]
+    return list(chain(*world.gather(own)))
+
+
+def stream_and_save(parent, site, training, folder):
+    learner = training.learner(parent, site)
+    training.step(learner, 0)
+    checkpoint.save(learner.model, folder, packed=training.qat)
+    return dict(stream.tensors(learner.model))
+
+
+def copy_through_stream(source, site, folder, packed):
+    model, copy = loading.frozen(source, site), loading.frozen(source, site)
+    for weight in copy.parameters():
+        local(weight).zero_()
+    stream.load(copy, stream.tensors(model))
+    checkpoint.save(copy, folder, packed=packed)
+
+
+def bytes_held(folder, site):
+    """The weights in memory as each layer's experts start, in a frozen model and in a trainer."""
+    held = []
+
+    def note(model, *_):
+        held.append(sum(local(weight).untyped_storage().nbytes() for weight in model.parameters()))
+
+    frozen, learner = loading.frozen(folder, site), Training("sft").learner(folder, site)
+    for model in (frozen, learner.model):
+        for layer in model.layers[1:]:
+            layer.block_sparse_moe.experts.register_forward_pre_hook(partial(note, model))
+    BuiltinEngine(frozen, site).generate([Request([1, 2], 1)], Sampling(()))
+    learner.step(NextToken(), [Example(np.arange(9))])
+    return held, sum(piece.nbytes for piece in learner.optimizer.muon.parameters.values())
+
+
+def train_in_bf16(folder, site, lora):
+    """The losses, and the types in which a matrix is kept and multiplied."""
+    model, seen = loading.stored(folder, site, 0, lora=lora), []
+    layer = model.layers[0]
+    name = next(n for n, w in layer.named_parameters() if "q_proj" in n and "lora" not in n)
+    layer.register_forward_pre_hook(lambda *_: seen.append(layer.get_parameter(name).dtype))
+    learner = Learner(model, OptimizerConfig(lr=1e-2, warmup=0), 30, site)
+    batch = [Example(np.arange(12) + 9 * index) for index in range(4)]
+    losses = [learner.step(NextToken(), batch)["loss"] for _ in range(2)]
+    return losses, str(layer.get_parameter(name).dtype), str(seen[-1])
 
 
 def files_to_restore(parent, site, folder):
@@ -255,7 +346,7 @@ def build(source, site):
             model = loading.stored(source, site, 0)
         else:
             model = loading.fresh(source, site, 0)
-    return allocations.peak, dict(model.state_dict())
+    return allocations.peak, {name: local(t) for name, t in model.state_dict().items()}
 
 
 def pairs_computed(parent, site):

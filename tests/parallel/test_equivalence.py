@@ -21,6 +21,9 @@ from k3.train import loading
 MESHES = {
     "zero-1": {"data": 4},
     "zero-2": {"data": 4, "zero": 2},
+    "zero-3": {"data": 4, "zero": 3},
+    "zero-3+experts": {"data": 2, "expert": 2, "zero": 3, "recompute": True},
+    "zero-3+context": {"context": 2, "expert": 2, "zero": 3, "offload": True},
     "experts": {"expert": 4},
     "context": {"context": 4},
     "pipeline": {"pipeline": 4},
@@ -74,7 +77,10 @@ def test_pretraining_equals_one_process(ranks, parent, mesh):
     [
         ("rl", "experts+context"),
         ("rl", "experts+pipeline"),
+        ("rl", "zero-3+experts"),
         ("draft", "experts+context"),
+        ("draft", "zero-3"),
+        ("lora", "zero-3"),
         ("lora-of-experts", "experts+pipeline"),
     ],
 )
@@ -84,7 +90,15 @@ def test_every_kind_of_training_equals_one_process(ranks, parent, name, mesh):
     assert_same(results, alone(parent, training))
 
 
-@pytest.mark.parametrize(("name", "mesh"), [("qat", "experts+pipeline"), ("qlora", "experts")])
+@pytest.mark.parametrize(
+    ("name", "mesh"),
+    [
+        ("qat", "experts+pipeline"),
+        ("qlora", "experts"),
+        ("qat", "zero-3"),
+        ("qlora", "zero-3+experts"),
+    ],
+)
 def test_a_step_under_qat_equals_one_process(ranks, parent, name, mesh):
     """After it, weights that differ by 1e-7 tip some inputs over to the next level of MXFP8.
 
@@ -119,7 +133,7 @@ def test_recomputing_saves_most_of_the_activations(parent):
     assert peak(recompute=True) < 0.7 * peak()
 
 
-@pytest.mark.parametrize("mesh", ["zero-1", "zero-2", "experts+pipeline"])
+@pytest.mark.parametrize("mesh", ["zero-1", "zero-2", "zero-3", "experts+pipeline"])
 def test_muon_orthogonalises_in_bf16_too(ranks, parent, mesh):
     name, training = "layers.0.mlp.up_proj.weight", Training(steps=1)
     metrics, weights = ranks(train, parent, compute(precision="bf16", **MESHES[mesh]), training)[0]
@@ -182,8 +196,9 @@ def test_a_stage_sends_only_the_blocks_that_its_receiver_lacks(ranks, parent):
 
 
 @pytest.mark.parametrize(("name", "packed"), [("lora", False), ("qlora", True), ("draft", False)])
-def test_shares_are_saved_as_one_official_checkpoint(ranks, parent, tmp_path, name, packed):
-    site = compute(**MESHES["experts+pipeline"])
+@pytest.mark.parametrize("mesh", ["experts+pipeline", "zero-3"])
+def test_shares_are_saved_as_one_official_checkpoint(ranks, parent, tmp_path, mesh, name, packed):
+    site = compute(**MESHES[mesh])
     batch, hidden = ranks(
         on_ranks.train_and_export, parent, site, TRAININGS[name], tmp_path, packed
     )[0]
@@ -197,6 +212,8 @@ def test_shares_are_saved_as_one_official_checkpoint(ranks, parent, tmp_path, na
         ("zero-2", None, {}),
         (None, "experts+pipeline", {"kind": "sft", "lora": LORA}),
         ("data+pipeline", "experts", {}),
+        ("zero-3", "experts+pipeline", {}),
+        ("zero-2", "zero-3+experts", {"kind": "sft", "lora": LORA}),
     ],
 )
 def test_a_checkpoint_resumes_on_other_ranks(ranks, parent, tmp_path, before, after, kind):
@@ -230,6 +247,9 @@ def test_on_the_same_mesh_a_rank_reads_only_its_part_and_goes_on_bit_for_bit(
         ("llama", "zero-1", "adamw", None),
         ("granitemoe", "zero-2", "muon", None),
         ("lfm2", "zero-2", "adamw", LORA),
+        ("llama", "zero-3", "muon", None),
+        ("granitemoe", "zero-3", "adamw", None),
+        ("lfm2", "zero-3", "adamw", LORA),
     ],
 )
 def test_a_published_model_on_four_ranks_equals_one_process(

@@ -1,6 +1,5 @@
 """Expert parallelism, by MoonEP's plan."""
 
-import copy
 from collections.abc import Mapping
 from typing import TypeVar
 
@@ -128,7 +127,8 @@ def _restore(rows: Tensor, order: Tensor) -> Tensor:
 
 def _holding(module: M, tensors: Mapping[str, Tensor], prefix: str = "") -> M:
     """The same module for other experts, be it plain, packed, or with adapters."""
-    twin = copy.copy(module)
+    twin = object.__new__(type(module))  # Under FSDP2, `copy` would call the constructor.
+    vars(twin).update(vars(module))
     vars(twin).update(
         _parameters={name: tensors[prefix + name] for name in module._parameters},
         _buffers={name: tensors[prefix + name] for name in module._buffers},

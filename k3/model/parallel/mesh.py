@@ -5,8 +5,8 @@ slice of it.
 """
 
 import functools
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from datetime import timedelta
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
@@ -30,6 +30,9 @@ class RankGroup:
     rank: int = 0
     """This process's place among them."""
     handle: distributed.ProcessGroup | None = None
+    _passes: list[Callable[[], Callable[[], None] | None]] = field(
+        default_factory=list, compare=False, repr=False
+    )
 
     @property
     def size(self) -> int:
@@ -62,14 +65,27 @@ class RankGroup:
         distributed.all_gather(list(every.unbind()), x.contiguous(), self.handle)
         return every
 
+    def nominate(self, join: Callable[[], Callable[[], None] | None]) -> int:
+        """Numbers a sharded model's pass. `join` is a weak reference to this rank's part in it."""
+        self._passes.append(join)
+        return len(self._passes)
+
+    def vote(self, wanted: int) -> None:
+        """Returns when it is this pass's turn, and joins the others' until then."""
+        while (chosen := int(self.max(torch.tensor(wanted, device="cpu")))) != wanted:
+            if (join := self._passes[chosen - 1]()) is None:
+                raise RuntimeError("another rank still runs a model that this one has let go")
+            join()
+
     def wait(self) -> None:
-        """Returns once all ranks have come this far."""
-        self.gather(None)
+        """Returns once all ranks have come this far, as `gather` and `first` do."""
+        self.vote(0)
 
     def gather(self, value: T) -> list[T]:
         """Every rank's value, by rank."""
         values = [value] * self.size
         if self.handle is not None:
+            self.wait()
             distributed.all_gather_object(values, value, self.handle)
         return values
 
@@ -77,6 +93,7 @@ class RankGroup:
         """The first rank's value."""
         box: list[Any] = [value]
         if self.handle is not None:
+            self.wait()
             distributed.broadcast_object_list(box, self.members[0], self.handle)
         value = box[0]
         return value
@@ -99,6 +116,11 @@ class Mesh:
     """The ranks of the pipeline's first and last stage, which both embed tokens."""
     data_rank: int
     """Which of the `data × expert` parts of a step's examples this rank works on."""
+
+    @property
+    def sharded(self) -> bool:
+        """Whether a pass needs weights that other ranks hold."""
+        return self.config.splits_weights
 
     @staticmethod
     @functools.cache

@@ -1,4 +1,4 @@
-"""One rank's shard of a model: its layers and experts, activation checkpointing, replicas."""
+"""One rank's shard of a model: its layers and experts, activation checkpointing."""
 
 import copy
 import functools
@@ -17,14 +17,16 @@ from k3.model import K3, CausalLM, Output
 from k3.model.attention import KDA, MLA
 from k3.model.basic import take_parts
 from k3.model.cache import Window
-from k3.model.initialize import allocate
-from k3.model.k3 import is_routed
+from k3.model.k3 import is_matrix, is_routed
 from k3.model.layer import Depth, Layer, Signals
-from k3.model.moe import LatentMoE, Quantization
+from k3.model.lora import Adapter
+from k3.model.moe import LatentMoE, PackedStack, Quantization, Router
+from k3.model.parallel import fsdp
 from k3.model.parallel.context import SplitKDA, SplitMLA
 from k3.model.parallel.experts import SpreadExperts
+from k3.model.parallel.lockstep import Lockstep
 from k3.model.parallel.mesh import Mesh, RankGroup
-from k3.records.batch import Batch
+from k3.records.batch import Batch, offsets
 
 M = TypeVar("M", bound=CausalLM)
 
@@ -136,27 +138,57 @@ def cut(model: K3, mesh: Mesh) -> K3:
         return Shard(model, mesh)
 
 
-class WholeModel:
-    """A whole copy of a model that is spread over ranks, to sample from."""
+def held_rows(model: CausalLM, name: str, weight: Tensor) -> range:
+    """The rows of the whole model's tensor that are this rank's `local(weight)`."""
+    first = own_experts(model).start if isinstance(model, K3) and is_routed(name) else 0
+    rows = fsdp.own_rows(weight)
+    return range(first + rows.start, first + rows.stop)
 
-    def __init__(self, shard: Shard) -> None:
-        self.shard, self.model = shard, copy.deepcopy(shard.meta_model)
-        allocate(self.model, shard.device)
-        self.model.requires_grad_(False)
 
-    @torch.no_grad()
-    def refresh(self) -> K3:
-        """All ranks call this together."""
-        shard, mesh = self.shard, self.shard.mesh
-        held = shard.state_dict()
-        for name, whole in self.model.state_dict().items():
-            holder = shard.stage_of(name) % mesh.pipeline.size
-            if holder == mesh.pipeline.rank:
-                own = held[name]
-                whole.copy_(mesh.expert.stack(own).flatten(0, 1) if is_routed(name) else own)
-            mesh.pipeline.broadcast(whole, holder)
-        self.model.quantize(shard.precision)
-        return self.model
+def shard_layers(model: K3, device: torch.device, bf16: bool) -> None:
+    """ZeRO-3, for a shard on the meta device. With `bf16`, frozen weights keep no fp32 master.
+
+    What QAT rounds stays in fp32: by way of bf16, some weights would round to another level.
+    """
+    mesh, units = model.mesh, []
+    for layer in model.layers:
+        experts = None
+        if isinstance(layer, Layer) and layer.sparse and mesh.expert_replicas.size > 1:
+            module, half = layer.block_sparse_moe.experts, bf16 and not model.precision.weights
+            experts = fsdp.Unit(module, _matrices(module, half), mesh.expert_replicas, half)
+        weights = _matrices(layer, bf16)
+        units.append(fsdp.Unit(layer, weights, mesh.replicas, bf16, experts))
+    fsdp.shard(model, units, device)
+    fsdp.end_passes(model, model)
+
+
+def _matrices(module: nn.Module, bf16: bool) -> list[nn.Parameter]:
+    """Those that FSDP2 shards, which has no place for buffers. Experts are a unit of their own."""
+    found = []
+    for path, owner in module.named_modules():
+        if isinstance(owner, Router | Adapter) or is_routed(f"{path}."):
+            continue
+        if isinstance(owner, PackedStack):
+            for name, codes in list(owner.named_buffers()):
+                setattr(owner, name, nn.Parameter(codes, requires_grad=False))
+        for name, weight in list(owner.named_parameters(recurse=False)):
+            if is_matrix(f"{path}.{name}", weight):
+                if bf16 and weight.is_floating_point() and not weight.requires_grad:
+                    weight.data = weight.data.bfloat16()
+                found.append(weight)
+    return found
+
+
+def keep_in_step(model: K3) -> None:
+    """Lets each rank run passes of its own, if they need the others and no pipeline is between."""
+    mesh, device = model.mesh, model.device
+    if not mesh.sharded or mesh.pipeline.size > 1:
+        return
+    token = Batch(torch.zeros(1, dtype=torch.int64, device=device), offsets([1]))
+    Lockstep(model, mesh.world, device, lambda: model(token))
+    if (mtp := model.mtp) and mesh.expert.size > 1:
+        depth = Depth((), torch.zeros(1, model.hidden_size, device=device))
+        Lockstep(mtp, mesh.world, device, lambda: mtp(depth, token.cu_seqlens))
 
 
 def save_memory(model: K3, config: ParallelConfig) -> None:
@@ -180,7 +212,7 @@ class _Frugal:
         inputs = (depth.running, *depth.blocks)
         if not torch.is_grad_enabled():
             return forward(*inputs)
-        with self.host.keeping(self.layer) if self.host else nullcontext():
+        with self.host.keeping() if self.host else nullcontext():
             if not self.recompute:
                 return forward(*inputs)
             # Ranks that stopped early, each at its own place, would miss each other's exchanges.
@@ -196,11 +228,10 @@ class _Host:
     def __init__(self) -> None:
         self.copies = WeakIdKeyDictionary()
 
-    def keeping(self, layer: Layer) -> AbstractContextManager[None]:
-        weights = {p.untyped_storage().data_ptr() for p in layer.parameters()}
-
+    def keeping(self) -> AbstractContextManager[None]:
         def pack(x: Tensor) -> tuple[Tensor, torch.device]:
-            if not x.is_floating_point() or x.untyped_storage().data_ptr() in weights:
+            is_weight = isinstance(x if x._base is None else x._base, nn.Parameter)
+            if is_weight or not x.is_floating_point():
                 return x.detach(), x.device
             version, kept = self.copies.get(x, (None, None))
             if version != x._version:

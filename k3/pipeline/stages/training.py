@@ -60,8 +60,7 @@ def open_model(
 
 def starting_model(job: Job, model: CausalLM) -> Teacher:
     """A frozen copy of the parent, without the rounding that this stage may add."""
-    frozen = checkpoint.load_frozen(job.parents["model"], model.device)
-    return Teacher(frozen, job.compute, model.mesh.world)
+    return Teacher(loading.frozen(job.parents["model"], job.compute), job.compute, model.mesh.world)
 
 
 def open_replay(
