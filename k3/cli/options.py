@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from pydantic_core import to_json
 
+from k3.config.compute import ParallelConfig
 from k3.config.recipe import Recipe
 from k3.config.site import Site
 from k3.errors import UserError
@@ -71,4 +72,5 @@ def recipe_judge(recipe: Recipe, site: Site) -> "Judge | None":
                 f"run the recipe with `--until {REWARD_MODEL}`"
             )
         trained = store.fetch(store.get(outcome.address))
-    return open_judge(recipe.judge, site.compute, trained)
+    alone = site.compute.model_copy(update={"parallel": ParallelConfig()})
+    return open_judge(recipe.judge, alone, trained)

@@ -4,7 +4,7 @@ import functools
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import islice
+from itertools import chain, islice
 from random import Random
 from typing import Protocol
 
@@ -17,6 +17,7 @@ from k3.data.shards import shuffled
 from k3.envs import Task
 from k3.infer.builtin import BuiltinEngine
 from k3.infer.engine import Engine
+from k3.model.parallel.mesh import RankGroup
 from k3.records.batch import Example
 from k3.rl.advantages import against_teacher, group_advantages, group_examples
 from k3.rl.budgets import Budgeted, budgeted_rewards, over_budget
@@ -128,8 +129,11 @@ class Teachers:
         teacher: Callable[[str, Effort | None], Teacher],
         config: DistillConfig,
         seed: int,
+        ranks: RankGroup = RankGroup(),  # noqa: B008
     ) -> None:
+        """`ranks` grade together, and ask for the same teachers in the same order."""
         self.teacher, self.config, self.policy = teacher, config, config.policy
+        self.ranks = ranks
         self.max_tokens = max(task.config.max_tokens for task, _ in specialties)
         size = sum(config.problems_at(effort) for _, effort in specialties)
 
@@ -153,9 +157,12 @@ class Teachers:
                 specialty = episode.assignment.task.domain, episode.assignment.effort
                 by_teacher[specialty].append((group.number, episode.trajectory.examples()))
         scored = {}
-        for specialty, own in by_teacher.items():
+        for specialty in dict.fromkeys(chain(*self.ranks.gather(list(by_teacher)))):
+            own, teacher = by_teacher[specialty], self.teacher(*specialty)
             flat = [example for _, examples in own for example in examples]
-            taught = iter(self._teach(flat, self.teacher(*specialty), moved))
+            taught = iter(self._teach(flat, teacher, moved) if flat else ())
+            self.ranks.wait()  # The others may still need this rank's shard of the teacher.
+            del teacher
             for number, segments in own:
                 examples = list(islice(taught, len(segments)))
                 divergences = np.concatenate([_divergences(example) for example in examples])

@@ -74,6 +74,7 @@ class DraftDistillation:
                     self._outputs(batch.to(model.device))
         self._bytes -= sum(outputs.nbytes for outputs in self._recorded.values())
         self._recorded.clear()
+        world.wait()
         # A reply may copy any token of its prompt.
         seen = torch.tensor([token for e in own for token in e.tokens], dtype=torch.int64)
         mass = world.sum(self._mass + seen.bincount(minlength=model.vocab_size).to(model.device))

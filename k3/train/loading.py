@@ -78,8 +78,7 @@ def frozen(folder: Path, compute: Compute) -> CausalLM:
     """
     compute = _for_sampling(compute)
     Mesh.of(compute.parallel).world.wait()
-    if compute.parallel.splits_weights:
-        gc.collect()  # A shard that was let go is in a cycle with its hooks.
+    gc.collect()  # A model that was let go, such as the last teacher, is in a cycle with its hooks.
     if hub.is_published(folder):
         return _open_published(folder, compute, frozen=True, rounds=True).requires_grad_(False)
     model = meta_model(folder, keep_packed=stays_packed(folder)).requires_grad_(False)

@@ -153,9 +153,11 @@ def shard_layers(model: K3, device: torch.device, bf16: bool) -> None:
     mesh, units = model.mesh, []
     for layer in model.layers:
         experts = None
-        if isinstance(layer, Layer) and layer.sparse and mesh.expert_replicas.size > 1:
+        if isinstance(layer, Layer) and layer.sparse:
             module, half = layer.block_sparse_moe.experts, bf16 and not model.precision.weights
-            experts = fsdp.Unit(module, _matrices(module, half), mesh.expert_replicas, half)
+            stacks = _matrices(module, half)
+            if mesh.expert_replicas.size > 1:
+                experts = fsdp.Unit(module, stacks, mesh.expert_replicas, half)
         weights = _matrices(layer, bf16)
         units.append(fsdp.Unit(layer, weights, mesh.replicas, bf16, experts))
     fsdp.shard(model, units, device)

@@ -4,12 +4,13 @@ K3's is its MTP layer, fine-tuned. A published model gets a fresh one.
 """
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from random import Random
 
 from k3 import checkpoint
-from k3.chat import Renderer, load_renderer
+from k3.chat import load_renderer
 from k3.checkpoint import hub
 from k3.config.recipe import DraftConfig
 from k3.data.shards import shuffled
@@ -62,8 +63,9 @@ def _fresh_draft(
 
     parent, compute = job.parents["model"], job.compute
     require_draftable(parent, lambda: parent)
-    model, chat = loading.stored(parent, compute, job.seed), load_renderer(parent)
+    model, chat = loading.frozen(parent, compute), load_renderer(parent)
     assert isinstance(model, TransformersLM)
+    model.draft = None
     world, objective = model.mesh.world, DraftDistillation(model, compute, config)
     engine: Engine
     if compute.engine.name == "builtin":
@@ -85,11 +87,12 @@ def _fresh_draft(
 
     learner = Learner(model, config.optimizer, config.steps, compute)
     metrics = _fit(job, config, learner, objective, examples, held_out, save)
-    speed: Metrics = {}
-    if world.rank == 0:
-        model.draft = eagle.load_draft(job.out, model)  # With `keep: best`, an earlier step's.
-        speed = _tokens_per_pass(job, open_engine(model, compute, config.unroll), chat, dev)
-    return metrics | world.first(speed)
+    if world.rank == 0 and (kept := eagle.load_draft(job.out, model)):
+        draft.load_state_dict(kept.state_dict())  # With `keep: best`, an earlier step's.
+    for weight in draft.parameters():
+        world.broadcast(weight.data, 0)
+    player = replace(player, engine=open_engine(model, compute, config.unroll))
+    return metrics | _tokens_per_pass(player, dev, job.seed)
 
 
 def _write(
@@ -116,12 +119,10 @@ def _fit(
     return fit(job, learner, Training(config.steps, step, save, config, validation))
 
 
-def _tokens_per_pass(
-    job: Job, engine: Engine, chat: Renderer, dev: Sequence[Assignment]
-) -> Metrics:
+def _tokens_per_pass(player: Player, dev: Sequence[Assignment], seed: int) -> Metrics:
     """Of greedy replies that are really decoded with the draft: in all, and by domain."""
-    played = Player(engine, chat, job.compute.sandbox).play(dev, job.seed, temperature=0)
-    engine.sleep()
+    played = player.play(dev, seed, temperature=0)
+    player.engine.sleep()
     groups = {"tokens_per_pass": played}
     for assignment, trajectory in zip(dev, played, strict=True):
         groups.setdefault(f"tokens_per_pass/{assignment.task.domain}", []).append(trajectory)
