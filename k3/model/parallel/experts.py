@@ -1,16 +1,20 @@
-"""Expert parallelism, by MoonEP's plan."""
+"""Expert parallelism, by MoonEP's plan, with the exchanges behind the experts' own work."""
 
-from collections.abc import Mapping
-from typing import TypeVar
+import copy
+import functools
+import itertools
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor, nn
+from torch import Tensor, distributed, nn
 
-from k3.model.basic import take_parts
-from k3.model.moe import Experts, PackedStack, StackedLinear
-from k3.model.parallel.mesh import RankGroup, RowCounts, exchange
+from k3.kernels.pairs import gather, sort_pairs, spread
+from k3.model.basic import MLP, glu, take_parts
+from k3.model.moe import Experts, LatentMoE, PackedStack, Routing, StackedLinear
+from k3.model.parallel.mesh import Exchange, RankGroup, RowCounts
 
 # MoonEP's plan: which rank computes which token-expert pairs, so that all compute as many.
 
@@ -57,78 +61,240 @@ def transfers(counts: Counts, work: Counts, rank: int) -> tuple[Counts, Counts]:
     return overlap(counts, work), overlap(work, counts)
 
 
-# Routed experts that are spread over ranks, and compute by MoonEP's plan.
+# What that plan means for one rank: its loans, and the chunks in which the pairs travel.
+
+CHUNKS = 4
+"""The most runs that a rank's own experts are cut into."""
+CHUNK_PAIRS = 4096
+"""The fewest pairs in one, on average. Below that, an exchange costs its latency."""
+LOAN_PAIRS = 1024
+"""An H100 computes about so many pairs while an expert's weights cross its node."""
+
+
+class Dispatch:
+    """A chunk is the pairs of a run of each rank's own experts. The last is for the borrowed."""
+
+    def __init__(self, counts: Counts, rank: int, *, level: bool) -> None:
+        """counts: [ranks, experts], the pairs that each rank's tokens make.
+
+        Without `level`, experts are borrowed only if that saves more time than it takes.
+        """
+        (ranks, experts), loads = counts.shape, counts.sum(0)
+        own, even = experts // ranks, int(loads.sum()) // ranks
+        homes, seats = np.divmod(np.arange(experts), own)
+        at_home = homes == np.arange(ranks)[:, None]
+        work = np.where(at_home, loads, 0)
+        spared = work.sum(1).max() - even
+        if level or spared > LOAN_PAIRS:
+            levelled = plan(loads, ranks)
+            borrows = (levelled > 0) & ~at_home
+            busiest = max(borrows.sum(1).max(), borrows.sum(0).reshape(ranks, own).sum(1).max())
+            if level or spared > LOAN_PAIRS * busiest:
+                work = levelled
+        self.sent, self.received = transfers(counts, work, rank)
+
+        runs = min(max(1, even // CHUNK_PAIRS), CHUNKS, own)
+        self.runs: list[int] = np.bincount(np.arange(own) * runs // own).tolist()
+        """How many of its own experts a rank has in each chunk."""
+        self.chunk_of = np.where(at_home, seats * runs // own, runs)
+        self.chunks: list[int] = np.unique(self.chunk_of[work > 0]).tolist()
+        """Those in which any rank has a pair."""
+
+        borrows = (work > 0) & ~at_home
+        lent = borrows[:, at_home[rank]]
+        self.lent: Counts = lent.nonzero()[1]
+        """This rank's experts, in the order of their borrowers."""
+        self.loans = RowCounts(
+            lent.sum(1).tolist(), np.bincount(homes[borrows[rank]], minlength=ranks).tolist()
+        )
+        self._computed = np.where(at_home[rank] | borrows[rank], self.chunk_of[rank], -1)
+
+    def split(self, chunk: int) -> RowCounts:
+        sent = self.sent.sum(1, where=self.chunk_of == chunk)
+        return RowCounts(sent.tolist(), self._arrivals(chunk).sum(1).tolist())
+
+    def departures(self, device: torch.device) -> Tensor:
+        """For each pair in the order of experts, its place in the order of chunks and ranks."""
+        experts, ranks = self.sent.T.nonzero()
+        keys = self.chunk_of[ranks, experts] * len(self.sent) + ranks
+        return _places(keys, self.sent[ranks, experts], device)
+
+    def arrivals(self, chunk: int, device: torch.device) -> tuple[Tensor, Tensor]:
+        """For each pair that arrives, its place in the order of experts; and where each starts."""
+        received = self._arrivals(chunk)
+        experts = received.nonzero()[1]
+        offsets = np.cumsum([0, *received.sum(0)])
+        return _places(experts, received[received > 0], device), _upload(offsets, device)
+
+    def _arrivals(self, chunk: int) -> Counts:
+        return self.received[:, self._computed == chunk]
+
+
+def _places(keys: Counts, counts: Counts, device: torch.device) -> Tensor:
+    """Where rows go that come in runs of `counts`, when the runs are sorted by their keys."""
+    order, rows = keys.argsort(kind="stable"), int(counts.sum())
+    ends = np.empty_like(counts)
+    ends[order] = counts[order].cumsum()
+    shifts, repeats = _upload(np.stack([ends - counts.cumsum(), counts]), device)
+    return torch.arange(rows, device=device) + shifts.repeat_interleave(repeats, output_size=rows)
+
+
+def _upload(values: Counts, device: torch.device) -> Tensor:
+    """A plain copy would hold the host until the device has done all that it was given."""
+    staged = torch.empty(values.shape, dtype=torch.int64, pin_memory=device.type == "cuda")
+    staged.numpy()[...] = values
+    return staged.to(device, non_blocking=True)
+
+
+def _all_loads(group: RankGroup, loads: Tensor) -> Callable[[], Counts]:
+    """Starts to gather them. The call that ends it waits for nothing that is issued in between."""
+    every = loads.new_empty(group.size, len(loads))
+    work = distributed.all_gather(list(every.unbind()), loads, group.handle, async_op=True)
+
+    def wait() -> Counts:
+        with torch.get_device_module(loads.device).stream(_side_stream(loads.device)):
+            work.wait()
+            return every.cpu().numpy().astype(np.int64)
+
+    return wait
+
+
+@functools.cache
+def _side_stream(device: torch.device) -> Any:
+    return torch.get_device_module(device).Stream()
+
+
+# The layer.
 
 M = TypeVar("M", bound=nn.Module)
+
+
+class SpreadMoE(LatentMoE):
+    """The ranks of a pass must agree on autocast, and on whether it has gradients."""
+
+    def __init__(self, whole: LatentMoE, group: RankGroup) -> None:
+        """For a layer on the meta device."""
+        config = whole.gate.config
+        super().__init__(0, config, None, 0)
+        take_parts(self, whole)
+        self.experts = SpreadExperts(whole.experts, group, group.share(config.experts))
+        self.group = group
+
+    def forward(self, x: Tensor, replay: Tensor | None = None) -> tuple[Tensor, Routing]:
+        """Of the shared experts' three products, one each covers the plan, the first chunk's way
+        out and the last one's way back.
+        """
+        routing = self.gate(x, replay)
+        counts = _all_loads(self.group, routing.loads)
+        slots, _ = sort_pairs(routing.experts, routing.loads)
+        latent, shared = self.routed_expert_down_proj(x), _in_steps(self.shared_experts, x)
+        next(shared)
+        dispatch = Dispatch(counts(), self.group.rank, level=torch.is_grad_enabled())
+        slots = dispatch.departures(x.device)[slots]
+        pairs = self.experts(_for_the_wire(spread(latent, slots)), dispatch, shared)
+        routed = gather(pairs, slots, routing.weights)
+        y = self.routed_expert_up_proj(self.routed_expert_norm(routed))
+        return y if (beside := next(shared)) is None else y + beside, routing
 
 
 class SpreadExperts(Experts):
     """Holds this rank's run of the experts, and computes as if it held them all."""
 
     def __init__(self, experts: Experts, group: RankGroup, own: range) -> None:
-        """For experts on the meta device."""
         super().__init__(0, 0, 0, experts.caps)
         tensors = {name: t[own.start : own.stop] for name, t in experts.named_buffers()}
         for name, weight in experts.named_parameters():
             tensors[name] = nn.Parameter(weight[own.start : own.stop].clone(), weight.requires_grad)
-        take_parts(self, _holding(experts, tensors))
+        take_parts(self, _experts(experts, tensors))
         self.group, self.rounds_inputs = group, experts.rounds_inputs
 
-    def forward(self, x: Tensor, offsets: Tensor) -> Tensor:
-        group, device = self.group, x.device
-        counts = group.stack(offsets.diff().to(device)).cpu().numpy()
-        work = plan(counts.sum(0), group.size)
-        sent, received = transfers(counts, work, group.rank)
-        ranks, homes = np.arange(group.size), np.arange(work.shape[1]) * group.size // work.shape[1]
-        at_home = homes == group.rank
-        borrows = (work > 0) & (homes != ranks[:, None])
-        borrowed, lent = borrows[group.rank], borrows[:, at_home]
+    def forward(  # type: ignore[override]
+        self, x: Tensor, dispatch: Dispatch, meanwhile: Iterator[object]
+    ) -> Tensor:
+        """x: [pairs, width], in the order of their departure. `meanwhile` takes two steps.
 
-        pairs = RowCounts(sent.sum(1).tolist(), received.sum(1).tolist())
-        loans = RowCounts(
-            lent.sum(1).tolist(), np.bincount(homes[borrowed], minlength=group.size).tolist()
-        )
-        by_rank = _order(np.tile(ranks, len(homes)), sent.T, device)
-        lent_experts = torch.as_tensor(lent.nonzero()[1].copy(), device=device)
-        state = dict(self.named_parameters()) | dict(self.named_buffers())
-        # The way back of this exchange sums a borrowed expert's gradients on its home rank.
-        x, *guests = exchange(
-            group,
-            (x.index_select(0, by_rank), pairs),
-            *((tensor.index_select(0, lent_experts), loans) for tensor in state.values()),
-        )
+        All chunks set out at once, and each starts back as soon as it is computed.
+        """
+        group, runs = self.group, self._runs(dispatch.runs)
+        if torch.is_grad_enabled() and any(p.requires_grad for p in self.parameters()):
+            # Or a rank with no pair in some chunk would stay away from its backward exchange.
+            x.requires_grad_()
+        splits = [dispatch.split(chunk) for chunk in dispatch.chunks]
+        parts = x.split([sum(split.sent) for split in splits])
+        arriving = [Exchange(group, *each) for each in zip(parts, splits, strict=True)]
+        if len(runs) in dispatch.chunks:
+            lent = self._lend(_upload(dispatch.lent, x.device))
+            loans = {name: Exchange(group, t, dispatch.loans) for name, t in _state(lent).items()}
+        next(meanwhile)
 
-        places = np.arange(len(homes)) + len(homes) * ~at_home
-        by_expert = _order(np.tile(places, group.size), received, device)
-        holders = (self, _holding(self, dict(zip(state, guests, strict=True))))
-        loads = (work[group.rank, at_home], work[group.rank, borrowed])
-        inputs = x.index_select(0, by_expert).split([int(load.sum()) for load in loads])
-        outputs = [
-            Experts.forward(holder, rows, offsets.new_tensor([0, *load.cumsum()]))
-            for holder, rows, load in zip(holders, inputs, loads, strict=True)
-            if len(rows)
-        ]
-        (y,) = exchange(group, (_restore(torch.cat(outputs), by_expert), pairs.back))
-        return _restore(y, by_rank)
+        returning = []
+        for chunk, split, arrival in zip(dispatch.chunks, splits, arriving, strict=True):
+            rows, guests = arrival.wait(), {}
+            if chunk == len(runs):
+                # The way back of these exchanges sums an expert's gradients on its home rank.
+                guests = {name: loan.wait() for name, loan in loans.items()}
+            if len(rows):
+                places, offsets = dispatch.arrivals(chunk, x.device)
+                rows = torch.empty_like(rows).index_copy_(0, places, rows)
+                y = Experts.forward(
+                    _experts(lent, guests) if guests else runs[chunk], rows, offsets
+                )
+                rows = y.to(x.dtype).index_select(0, places)
+            returning.append(Exchange(group, rows, split.back, *guests.values()))
+        next(meanwhile)
+        return torch.cat([back.wait() for back in returning])
+
+    def _runs(self, sizes: list[int]) -> list[Experts]:
+        if len(sizes) == 1:
+            return [self]
+        parts = {name: tensor.split(sizes) for name, tensor in _state(self).items()}
+        return [_experts(self, {n: p[i] for n, p in parts.items()}) for i in range(len(sizes))]
+
+    def _lend(self, which: Tensor) -> Experts:
+        """Packed experts go as they are. The others go as their home multiplies by them.
+
+        That is with adapters added and after QAT's rounding, which differs if bf16's comes first.
+        """
+        lent = _experts(self, {name: t.index_select(0, which) for name, t in _state(self).items()})
+        for name, stack in list(lent.named_children()):
+            if isinstance(stack, StackedLinear):
+                weight = _for_the_wire(stack.matrices())
+                lent.add_module(name, _holding(StackedLinear(0, 0, 0), {"weight": weight}))
+        return lent
 
 
-def _order(keys: Counts, counts: Counts, device: torch.device) -> Tensor:
-    """What sorts rows that come in runs of `counts`, each run with its key."""
-    repeats = torch.as_tensor(counts.flatten(), device=device)
-    rows = torch.as_tensor(keys, device=device).repeat_interleave(
-        repeats, output_size=int(counts.sum())
-    )
-    return rows.argsort(stable=True)
+def _in_steps(mlp: MLP | None, x: Tensor) -> Iterator[Tensor | None]:
+    """A product for each of three calls of `next`. Later ones give the result."""
+    y = None
+    if mlp is not None:
+        yield (gate := mlp.gate_proj(x))
+        yield (hidden := glu(gate, mlp.up_proj(x), mlp.caps))
+        y = mlp.down_proj(hidden)
+    yield from itertools.repeat(y)
 
 
-def _restore(rows: Tensor, order: Tensor) -> Tensor:
-    return torch.empty_like(rows).index_copy_(0, order, rows)
+def _for_the_wire(x: Tensor) -> Tensor:
+    """In the type that the products will round it to."""
+    kind = x.device.type
+    return x.to(torch.get_autocast_dtype(kind)) if torch.is_autocast_enabled(kind) else x
+
+
+def _experts(like: Experts, tensors: Mapping[str, Tensor]) -> Experts:
+    """Other experts of the same kind. Not a copy of `like`, which FSDP2 may have hooked into."""
+    experts = Experts(0, 0, 0, like.caps)
+    experts.rounds_inputs = like.rounds_inputs
+    for name, stack in like.named_children():
+        experts.add_module(name, _holding(stack, tensors, f"{name}."))
+    return experts
+
+
+def _state(module: nn.Module) -> dict[str, Tensor]:
+    return dict(module.named_parameters()) | dict(module.named_buffers())
 
 
 def _holding(module: M, tensors: Mapping[str, Tensor], prefix: str = "") -> M:
-    """The same module for other experts, be it plain, packed, or with adapters."""
-    twin = object.__new__(type(module))  # Under FSDP2, `copy` would call the constructor.
-    vars(twin).update(vars(module))
+    """The same stack for other experts, be it plain, packed, or with adapters."""
+    twin = copy.copy(module)
     vars(twin).update(
         _parameters={name: tensors[prefix + name] for name in module._parameters},
         _buffers={name: tensors[prefix + name] for name in module._buffers},

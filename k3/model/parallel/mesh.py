@@ -5,7 +5,7 @@ slice of it.
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from datetime import timedelta
 from pathlib import Path
@@ -187,31 +187,65 @@ def all_to_all(group: RankGroup, x: Tensor, split: RowCounts) -> Tensor:
     return y
 
 
-class _Exchange(torch.autograd.Function):
+class Exchange:
+    """An all-to-all of x's rows, which travel behind whatever is computed before `wait`.
+
+    Autograd runs later operations first. So the gradient sets out where `wait` was called, is
+    awaited where the exchange began, and travels behind the backward pass of the same work.
+    """
+
+    def __init__(self, group: RankGroup, x: Tensor, split: RowCounts, *sources: Tensor) -> None:
+        """`sources`: what x is made from, if on some ranks it does not depend on them."""
+        self._flight = flight = _Flight(group, split)
+        self._ticket = _Begin.apply(flight, x, *sources)  # type: ignore[no-untyped-call]
+
+    def wait(self) -> Tensor:
+        y: Tensor = _End.apply(self._flight, self._ticket)  # type: ignore[no-untyped-call]
+        return y
+
+
+class _Flight:
+    """The autograd graph keeps this, so it holds tensors only while they travel."""
+
+    def __init__(self, group: RankGroup, split: RowCounts) -> None:
+        self.group, self.split = group, split
+
+    def begin(self, x: Tensor, back: bool = False) -> Tensor:
+        """Returns an empty tensor, which ties the two ends together in the graph."""
+        sent, received = self.split.back if back else self.split
+        self.y = x.new_empty(sum(received), *x.shape[1:])
+        self.work = distributed.all_to_all_single(
+            self.y, x.contiguous(), received, sent, self.group.handle, async_op=True
+        )
+        return x.new_empty(0, dtype=torch.float32)
+
+    def end(self) -> Tensor:
+        self.work.wait()
+        y = self.y
+        del self.y, self.work
+        return y
+
+
+class _Begin(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, group: RankGroup, splits: Sequence[RowCounts], *xs: Tensor
-    ) -> tuple[Tensor, ...]:
-        ctx.group, ctx.splits = group, splits
-        ys = [all_to_all(group, x, split) for x, split in zip(xs, splits, strict=True)]
-        others = zip(ys[1:], ctx.needs_input_grad[3:], strict=True)
-        ctx.mark_non_differentiable(*(y for y, needed in others if not needed))
-        return tuple(ys)
+    def forward(ctx: Any, flight: _Flight, x: Tensor, *sources: Tensor) -> Tensor:
+        ctx.flight, ctx.sources = flight, len(sources)
+        return flight.begin(x)
 
     @staticmethod
-    def backward(ctx: Any, *dys: Tensor) -> tuple[Tensor | None, ...]:
-        each = zip(dys, ctx.splits, ctx.needs_input_grad[2:], strict=True)
-        dxs = [
-            all_to_all(ctx.group, d, split.back) if needed else None for d, split, needed in each
-        ]
-        return None, None, *dxs
+    def backward(ctx: Any, _: Tensor) -> tuple[Tensor | None, ...]:
+        return None, ctx.flight.end(), *[None] * ctx.sources
 
 
-def exchange(group: RankGroup, *parts: tuple[Tensor, RowCounts]) -> tuple[Tensor, ...]:
-    """An all-to-all of each tensor's rows. It is enough to use the first result."""
-    xs, splits = zip(*parts, strict=True)
-    ys: tuple[Tensor, ...] = _Exchange.apply(group, splits, *xs)  # type: ignore[no-untyped-call]
-    return ys
+class _End(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, flight: _Flight, _: Tensor) -> Tensor:
+        ctx.flight = flight
+        return flight.end()
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[None, Tensor]:
+        return None, ctx.flight.begin(dy, back=True)
 
 
 class _Stack(torch.autograd.Function):

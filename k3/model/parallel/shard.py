@@ -23,7 +23,7 @@ from k3.model.lora import Adapter
 from k3.model.moe import LatentMoE, PackedStack, Quantization, Router
 from k3.model.parallel import fsdp
 from k3.model.parallel.context import SplitKDA, SplitMLA
-from k3.model.parallel.experts import SpreadExperts
+from k3.model.parallel.experts import SpreadMoE
 from k3.model.parallel.lockstep import Lockstep
 from k3.model.parallel.mesh import Mesh, RankGroup
 from k3.records.batch import Batch, offsets
@@ -61,7 +61,7 @@ class Shard(K3):
                 self.set_submodule(name, Elsewhere())
         for name, module in list(self.named_modules()):
             if mesh.expert.size > 1 and isinstance(module, LatentMoE):
-                module.experts = SpreadExperts(module.experts, mesh.expert, own_experts(self))
+                self.set_submodule(name, SpreadMoE(module, mesh.expert))
             elif mesh.context.size > 1 and isinstance(module, KDA):
                 self.set_submodule(name, SplitKDA(module, mesh.context))
             elif mesh.context.size > 1 and isinstance(module, MLA):
