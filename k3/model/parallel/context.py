@@ -1,7 +1,7 @@
 """Context parallelism: KDA's state across fragments, and ring attention."""
 
 from bisect import bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, fields
 from itertools import pairwise
 from typing import Any
@@ -19,7 +19,7 @@ from k3.kernels.kda import kda_with_state
 from k3.model.attention import KDA, MLA
 from k3.model.basic import take_parts
 from k3.model.cache import Window
-from k3.model.parallel.mesh import RankGroup, stack
+from k3.model.parallel.mesh import Exchange, RankGroup, RowCounts, stack
 from k3.records.batch import Batch, Images, offsets
 
 # A batch that is cut along its tokens, into one fragment for each rank.
@@ -187,13 +187,20 @@ class SplitMLA(MLA):
         if len(q) == cu_seqlens[-1]:
             return super().attend(q, k, v, cu_seqlens)
         cuts = Cuts(cu_seqlens, self.group)
-        o, lse, largest = super().attend(q, k, v, cuts.cu_seqlens)
         if cuts.clean:
-            return o, lse, largest
-        first = int(cuts.cu_seqlens[1]) if cuts.earlier else 0
-        last = len(k) - cuts.seen(self.group.rank, by=self.group.rank + 1)
+            return super().attend(q, k, v, cuts.cu_seqlens)
+        rank, ranks = self.group.rank, range(self.group.size)
+        split = RowCounts(
+            [cuts.seen(rank, by=other) * (other == rank + 1) for other in ranks],
+            [cuts.seen(other, by=rank) * (other == rank - 1) for other in ranks],
+        )
+        last = len(k) - sum(split.sent)
         sent = torch.cat([k[last:], v[last:]], -1)
-        far = _Earlier.apply(cuts, v.shape[-1], q[:first], sent)  # type: ignore[no-untyped-call]
+        first_hop = Exchange(self.group, sent, split)
+        o, lse, largest = super().attend(q, k, v, cuts.cu_seqlens)
+        first = int(cuts.cu_seqlens[1]) if cuts.earlier else 0
+        inputs = (cuts, v.shape[-1], q[:first], sent, first_hop.wait())
+        far = _Earlier.apply(*inputs)  # type: ignore[no-untyped-call]
         near, total, largest = _merge((o[:first], lse[:first], largest), far)
         return torch.cat([near, o[first:]]), torch.cat([total, lse[first:]]), largest
 
@@ -210,27 +217,30 @@ def _against(q: Tensor, kv: Tensor, values: int) -> Attended:
 
 
 class _Earlier(torch.autograd.Function):
-    """No rank keeps another's keys: they come round again in the backward pass."""
+    """A rank keeps its neighbour's keys. The others' come round again in the backward pass."""
 
     @staticmethod
-    def forward(ctx: Any, cuts: Cuts, values: int, q: Tensor, kv: Tensor) -> Attended:
+    def forward(
+        ctx: Any, cuts: Cuts, values: int, q: Tensor, kv: Tensor, neighbour: Tensor
+    ) -> Attended:
         o = q.new_zeros(*q.shape[:2], values, dtype=torch.float32)
         nothing = o.new_full(q.shape[1:2], -torch.inf)
         result = (o, nothing.repeat(len(q), 1), nothing)
-        for theirs in _hops(cuts, kv):
+        for theirs in _hops(cuts, kv, neighbour):
             if len(theirs):
                 result = _merge(result, _against(q, theirs, values))
         ctx.cuts, ctx.values = cuts, values
-        ctx.save_for_backward(q, kv, *result[:2])
+        ctx.save_for_backward(q, kv, neighbour, *result[:2])
         ctx.mark_non_differentiable(result[2])
         return result
 
     @staticmethod
     def backward(ctx: Any, do: Tensor, dlse: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-        q, kv, o, lse = ctx.saved_tensors
-        cuts, rank = ctx.cuts, ctx.cuts.group.rank
+        q, kv, neighbour, o, lse = ctx.saved_tensors
+        cuts = ctx.cuts
         dq, dkv = (torch.zeros_like(x, dtype=torch.float32) for x in (q, kv))
-        for hop, theirs in enumerate(_hops(ctx.cuts, kv), 1):
+        returning = _Shift(cuts, kv[:0], 0)
+        for hop, theirs in enumerate(_hops(cuts, kv, neighbour), 1):
             dtheirs = theirs
             if len(theirs):
                 with torch.enable_grad():
@@ -240,40 +250,43 @@ class _Earlier(torch.autograd.Function):
                 dpart = (weight[..., None] * do, weight * (dlse + (do * (part - o)).sum(-1)))
                 dq_part, dtheirs = torch.autograd.grad((part, part_lse), inputs, dpart)
                 dq += dq_part
-            returned = kv.new_empty(cuts.seen(rank, by=rank + hop), *kv.shape[1:])
-            for transfer in _shift(cuts.group, dtheirs.contiguous(), returned, -hop):
-                transfer.wait()
-            if len(returned):
+            if len(returned := returning.wait()):
                 dkv += returned
-        return None, None, dq, dkv
+            if hop == 1:
+                dneighbour = dtheirs
+            else:
+                returning = _Shift(cuts, dtheirs, -hop)
+        if len(returned := returning.wait()):
+            dkv += returned
+        return None, None, dq, dkv, dneighbour
 
 
-def _hops(cuts: Cuts, kv: Tensor) -> Iterator[Tensor]:
+def _hops(cuts: Cuts, kv: Tensor, theirs: Tensor) -> Iterator[Tensor]:
     """The keys and values of each hop, or none. The next hop's travel while these are used."""
     rank = cuts.group.rank
-
-    def begin(hop: int) -> tuple[Tensor, Sequence[distributed.Work]]:
-        theirs = kv.new_empty(cuts.seen(rank - hop, by=rank), *kv.shape[1:])
-        return theirs, _shift(cuts.group, kv[: cuts.seen(rank, by=rank + hop)], theirs, hop)
-
-    coming = begin(1)
-    for hop in range(1, cuts.group.size):
-        theirs, transfers = coming
-        for transfer in transfers:
-            transfer.wait()
-        coming = begin(hop + 1)
+    for hop in range(2, cuts.group.size + 1):
+        coming = _Shift(cuts, kv[: cuts.seen(rank, by=rank + hop)], hop)
         yield theirs
+        theirs = coming.wait()
 
 
-def _shift(
-    group: RankGroup, sent: Tensor, received: Tensor, hop: int
-) -> Sequence[distributed.Work]:
-    transfers = [
-        distributed.P2POp(operation, tensor, group.members[group.rank + step], group.handle)
-        for operation, tensor, step in (
-            (distributed.isend, sent, hop),
-            (distributed.irecv, received, -hop),
-        )
-        if len(tensor)
-    ]
-    return distributed.batch_isend_irecv(transfers) if transfers else []
+class _Shift:
+    """Keys go so many ranks on, and their gradients so many back."""
+
+    def __init__(self, cuts: Cuts, sent: Tensor, hop: int) -> None:
+        group, ends = cuts.group, (cuts.group.rank, cuts.group.rank - hop)
+        self.received = sent.new_empty(cuts.seen(min(ends), by=max(ends)), *sent.shape[1:])
+        transfers = [
+            distributed.P2POp(operation, tensor, group.members[group.rank + step], group.handle)
+            for operation, tensor, step in (
+                (distributed.isend, sent.contiguous(), hop),
+                (distributed.irecv, self.received, -hop),
+            )
+            if len(tensor)
+        ]
+        self.transfers = distributed.batch_isend_irecv(transfers) if transfers else []
+
+    def wait(self) -> Tensor:
+        while self.transfers:
+            self.transfers.pop().wait()
+        return self.received

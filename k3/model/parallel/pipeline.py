@@ -2,7 +2,7 @@
 
 import functools
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
@@ -32,6 +32,9 @@ class Pass(NamedTuple):
 Action = tuple[Literal["compute", "send", "receive"], Pass]
 """What is sent or received is the result of its pass."""
 
+MESSAGE_TIME = 0.5
+"""In forward passes. A run that is planned with it asks for each input a pass ahead, if it can."""
+
 
 @functools.cache
 def programs(ranks: int, virtual: int, batches: int, trained_from: int) -> list[list[Action]]:
@@ -41,7 +44,7 @@ def programs(ranks: int, virtual: int, batches: int, trained_from: int) -> list[
     another in a circle, even where a link serves one message at a time, as NCCL's does.
     """
     stages = ranks * virtual
-    timed: list[list[tuple[tuple[int, bool, Pass], Action]]] = [[] for _ in range(ranks)]
+    timed: list[list[tuple[tuple[float, bool, Pass], Action]]] = [[] for _ in range(ranks)]
     orders = [
         [
             p
@@ -50,12 +53,23 @@ def programs(ranks: int, virtual: int, batches: int, trained_from: int) -> list[
         ]
         for rank in range(ranks)
     ]
-    for work, (start, end) in simulate(orders, stages).items():
+    for work, (start, end) in simulate(orders, stages, MESSAGE_TIME).items():
         timed[work.stage % ranks].append(((start, True, work), ("compute", work)))
         if (trained_from if work.backward else 0) <= work.next_stage < stages:
             timed[work.stage % ranks].append(((end, False, work), ("send", work)))
             timed[work.next_stage % ranks].append(((end, False, work), ("receive", work)))
-    return [[action for _, action in sorted(actions)] for actions in timed]
+    return [_prefetching(action for _, action in sorted(actions)) for actions in timed]
+
+
+def _prefetching(actions: Iterable[Action]) -> list[Action]:
+    """Moves each receive ahead of the passes before it, but of no other message."""
+    program: list[Action] = []
+    for action in actions:
+        place = len(program)
+        while action[0] == "receive" and place and program[place - 1][0] == "compute":
+            place -= 1
+        program.insert(place, action)
+    return program
 
 
 def _order(rank: int, ranks: int, virtual: int, batches: int) -> list[Pass]:
@@ -75,10 +89,12 @@ def _order(rank: int, ranks: int, virtual: int, batches: int) -> list[Pass]:
     return [work for work in order if work.batch < batches]
 
 
-def simulate(orders: list[list[Pass]], stages: int) -> dict[Pass, tuple[int, int]]:
+def simulate(
+    orders: list[list[Pass]], stages: int, message_time: float = 0
+) -> dict[Pass, tuple[float, float]]:
     """When each pass starts and ends, if a backward pass takes twice as long as a forward one."""
-    queues, free = [deque(order) for order in orders], [0] * len(orders)
-    times: dict[Pass, tuple[int, int]] = {}
+    queues, free = [deque(order) for order in orders], [0.0] * len(orders)
+    times: dict[Pass, tuple[float, float]] = {}
     while any(queues):
         known = len(times)
         for rank, queue in enumerate(queues):
@@ -87,7 +103,7 @@ def simulate(orders: list[list[Pass]], stages: int) -> dict[Pass, tuple[int, int
                 before = work._replace(stage=2 * work.stage - work.next_stage)
                 if 0 <= before.stage < stages and before not in times:
                     break
-                start = max(free[rank], times.get(before, (0, 0))[1])
+                start = max(free[rank], times[before][1] + message_time if before in times else 0)
                 free[rank] = start + 1 + work.backward
                 times[queue.popleft()] = start, free[rank]
         if len(times) == known:
