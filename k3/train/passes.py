@@ -97,7 +97,8 @@ def run_passes(
         return loss.total
 
     if isinstance(model, Shard) and mesh.pipeline.size > 1:
-        Pipeline(model, [len(p.batch.tokens) for p in own], total, observe, after_backward).run()
+        tokens = [len(p.batch.tokens) for p in own]
+        Pipeline(model, tokens, total, observe, after_backward, compute.precision).run()
     else:
         for index in range(len(own)):
             value = total(index)

@@ -19,7 +19,7 @@ from k3.kernels.kda import kda_with_state
 from k3.model.attention import KDA, MLA
 from k3.model.basic import take_parts
 from k3.model.cache import Window
-from k3.model.parallel.mesh import Exchange, RankGroup, RowCounts, stack
+from k3.model.parallel.mesh import RankGroup, stack
 from k3.records.batch import Batch, Images, offsets
 
 # A batch that is cut along its tokens, into one fragment for each rank.
@@ -189,18 +189,11 @@ class SplitMLA(MLA):
         cuts = Cuts(cu_seqlens, self.group)
         if cuts.clean:
             return super().attend(q, k, v, cuts.cu_seqlens)
-        rank, ranks = self.group.rank, range(self.group.size)
-        split = RowCounts(
-            [cuts.seen(rank, by=other) * (other == rank + 1) for other in ranks],
-            [cuts.seen(other, by=rank) * (other == rank - 1) for other in ranks],
-        )
-        last = len(k) - sum(split.sent)
-        sent = torch.cat([k[last:], v[last:]], -1)
-        first_hop = Exchange(self.group, sent, split)
+        ring, last = _Ring(cuts), len(k) - cuts.seen(self.group.rank, by=self.group.rank + 1)
+        sent = _Open.apply(ring, torch.cat([k[last:], v[last:]], -1))  # type: ignore[no-untyped-call]
         o, lse, largest = super().attend(q, k, v, cuts.cu_seqlens)
         first = int(cuts.cu_seqlens[1]) if cuts.earlier else 0
-        inputs = (cuts, v.shape[-1], q[:first], sent, first_hop.wait())
-        far = _Earlier.apply(*inputs)  # type: ignore[no-untyped-call]
+        far = _Earlier.apply(ring, v.shape[-1], q[:first], sent)  # type: ignore[no-untyped-call]
         near, total, largest = _merge((o[:first], lse[:first], largest), far)
         return torch.cat([near, o[first:]]), torch.cat([total, lse[first:]]), largest
 
@@ -216,20 +209,72 @@ def _against(q: Tensor, kv: Tensor, values: int) -> Attended:
     return attention(q, k, v, offsets([len(q)]), offsets([len(kv)]), causal=False)
 
 
+class _Ring:
+    """One transfer at a time in each direction: keys go on, and their gradients back."""
+
+    def __init__(self, cuts: Cuts) -> None:
+        self.cuts = cuts
+        self._travelling: dict[bool, tuple[Tensor, list[distributed.Work]]] = {}
+
+    def begin(self, sent: Tensor, hop: int) -> None:
+        group = self.cuts.group
+        ends = sorted((group.rank, group.rank - hop))
+        received = sent.new_empty(self.cuts.seen(*ends), *sent.shape[1:])
+        transfers = [
+            distributed.P2POp(operation, tensor, group.members[group.rank + step], group.handle)
+            for operation, tensor, step in (
+                (distributed.isend, sent.contiguous(), hop),
+                (distributed.irecv, received, -hop),
+            )
+            if len(tensor)
+        ]
+        works = distributed.batch_isend_irecv(transfers) if transfers else []
+        self._travelling[hop < 0] = received, works
+
+    def end(self, *, back: bool = False) -> Tensor:
+        received, works = self._travelling.pop(back)
+        for work in works:
+            work.wait()
+        return received
+
+    def add_returned(self, dkv: Tensor) -> Tensor:
+        return dkv + returned if len(returned := self.end(back=True)) else dkv
+
+    def hops(self, kv: Tensor, theirs: Tensor) -> Iterator[Tensor]:
+        """The keys and values of each hop, or none. The next hop's travel while these are used."""
+        rank = self.cuts.group.rank
+        for hop in range(2, self.cuts.group.size + 1):
+            self.begin(kv[: self.cuts.seen(rank, by=rank + hop)], hop)
+            yield theirs
+            theirs = self.end()
+
+
+class _Open(torch.autograd.Function):
+    """Puts the first keys, and the last gradients, behind the rank's attention to its own."""
+
+    @staticmethod
+    def forward(ctx: Any, ring: _Ring, kv: Tensor) -> Tensor:
+        ctx.ring = ring
+        ring.begin(kv, 1)
+        return kv
+
+    @staticmethod
+    def backward(ctx: Any, dkv: Tensor) -> tuple[None, Tensor]:
+        return None, ctx.ring.add_returned(dkv)
+
+
 class _Earlier(torch.autograd.Function):
     """A rank keeps its neighbour's keys. The others' come round again in the backward pass."""
 
     @staticmethod
-    def forward(
-        ctx: Any, cuts: Cuts, values: int, q: Tensor, kv: Tensor, neighbour: Tensor
-    ) -> Attended:
+    def forward(ctx: Any, ring: _Ring, values: int, q: Tensor, kv: Tensor) -> Attended:
         o = q.new_zeros(*q.shape[:2], values, dtype=torch.float32)
         nothing = o.new_full(q.shape[1:2], -torch.inf)
-        result = (o, nothing.repeat(len(q), 1), nothing)
-        for theirs in _hops(cuts, kv, neighbour):
+        result, neighbour = (o, nothing.repeat(len(q), 1), nothing), ring.end()
+        for theirs in ring.hops(kv, neighbour):
             if len(theirs):
                 result = _merge(result, _against(q, theirs, values))
-        ctx.cuts, ctx.values = cuts, values
+        ctx.ring, ctx.values = ring, values
         ctx.save_for_backward(q, kv, neighbour, *result[:2])
         ctx.mark_non_differentiable(result[2])
         return result
@@ -237,10 +282,8 @@ class _Earlier(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, do: Tensor, dlse: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
         q, kv, neighbour, o, lse = ctx.saved_tensors
-        cuts = ctx.cuts
         dq, dkv = (torch.zeros_like(x, dtype=torch.float32) for x in (q, kv))
-        returning = _Shift(cuts, kv[:0], 0)
-        for hop, theirs in enumerate(_hops(cuts, kv, neighbour), 1):
+        for hop, theirs in enumerate(ctx.ring.hops(kv, neighbour), 1):
             dtheirs = theirs
             if len(theirs):
                 with torch.enable_grad():
@@ -250,43 +293,7 @@ class _Earlier(torch.autograd.Function):
                 dpart = (weight[..., None] * do, weight * (dlse + (do * (part - o)).sum(-1)))
                 dq_part, dtheirs = torch.autograd.grad((part, part_lse), inputs, dpart)
                 dq += dq_part
-            if len(returned := returning.wait()):
-                dkv += returned
-            if hop == 1:
-                dneighbour = dtheirs
-            else:
-                returning = _Shift(cuts, dtheirs, -hop)
-        if len(returned := returning.wait()):
-            dkv += returned
-        return None, None, dq, dkv, dneighbour
-
-
-def _hops(cuts: Cuts, kv: Tensor, theirs: Tensor) -> Iterator[Tensor]:
-    """The keys and values of each hop, or none. The next hop's travel while these are used."""
-    rank = cuts.group.rank
-    for hop in range(2, cuts.group.size + 1):
-        coming = _Shift(cuts, kv[: cuts.seen(rank, by=rank + hop)], hop)
-        yield theirs
-        theirs = coming.wait()
-
-
-class _Shift:
-    """Keys go so many ranks on, and their gradients so many back."""
-
-    def __init__(self, cuts: Cuts, sent: Tensor, hop: int) -> None:
-        group, ends = cuts.group, (cuts.group.rank, cuts.group.rank - hop)
-        self.received = sent.new_empty(cuts.seen(min(ends), by=max(ends)), *sent.shape[1:])
-        transfers = [
-            distributed.P2POp(operation, tensor, group.members[group.rank + step], group.handle)
-            for operation, tensor, step in (
-                (distributed.isend, sent.contiguous(), hop),
-                (distributed.irecv, self.received, -hop),
-            )
-            if len(tensor)
-        ]
-        self.transfers = distributed.batch_isend_irecv(transfers) if transfers else []
-
-    def wait(self) -> Tensor:
-        while self.transfers:
-            self.transfers.pop().wait()
-        return self.received
+            if ctx.needs_input_grad[3]:
+                dkv = ctx.ring.add_returned(dkv) if hop > 1 else dkv
+                ctx.ring.begin(dtheirs, -hop)
+        return None, None, dq, dkv

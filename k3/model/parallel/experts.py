@@ -136,7 +136,8 @@ def _places(keys: Counts, counts: Counts, device: torch.device) -> Tensor:
     ends = np.empty_like(counts)
     ends[order] = counts[order].cumsum()
     shifts, repeats = _upload(np.stack([ends - counts.cumsum(), counts]), device)
-    return torch.arange(rows, device=device) + shifts.repeat_interleave(repeats, output_size=rows)
+    shifts = torch.repeat_interleave(shifts, repeats, output_size=rows)
+    return torch.add(shifts, torch.arange(rows, device=device))
 
 
 def _upload(values: Counts, device: torch.device) -> Tensor:

@@ -10,6 +10,7 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor, distributed
 
+from k3.config.compute import Precision
 from k3.model.causal import Output
 from k3.model.k3 import Passage
 from k3.model.layer import Depth, Signals
@@ -134,7 +135,8 @@ class Pipeline:
     """The objective runs on every stage, up to its call of the model, and on the last to its end.
 
     A message is the blocks that its receiver has not seen in an earlier stage, the running sum
-    and, for a draft, the taps. Gradients go back for the same tensors.
+    and, for a draft, the taps. Gradients go back for the same tensors. Both travel in the site's
+    precision.
     """
 
     def __init__(
@@ -144,12 +146,14 @@ class Pipeline:
         loss: Callable[[int], Tensor],
         observe: Callable[[int, Signals], None],
         after_backward: Callable[[int], None],
+        precision: Precision,
     ) -> None:
         """`loss(i)` runs the objective on micro-batch i, of `tokens[i]` tokens.
 
         `observe` takes the signals of the earlier stages, and `after_backward` a stage's number.
         """
         self.model, self.tokens = model, tokens
+        self.dtype = torch.bfloat16 if precision == "bf16" else torch.float32
         self.loss, self.observe, self.after_backward = loss, observe, after_backward
         self.group, self.config = model.mesh.pipeline, model.mesh.config
         self.training = torch.is_grad_enabled()
@@ -171,7 +175,7 @@ class Pipeline:
             else:
                 if sending:
                     sending.wait()
-                message = torch.stack([tensor.detach().float() for tensor in result])
+                message = torch.stack([tensor.detach().to(self.dtype) for tensor in result])
                 target = group.members[work.next_stage % group.size]
                 sending = distributed.isend(message, target, group.handle)
         if sending:
@@ -187,7 +191,7 @@ class Pipeline:
     def _receive(self, work: Pass) -> None:
         _, blocks, taps = self._layout(max(work.stage, work.next_stage))
         shape = (blocks + 1 + taps, self.tokens[work.batch], self.model.config.width)
-        message = torch.empty(shape, device=self.model.device)
+        message = torch.empty(shape, dtype=self.dtype, device=self.model.device)
         source = self.group.members[work.stage % self.group.size]
         self.arriving[work] = message, distributed.irecv(message, source, self.group.handle)
 
@@ -195,7 +199,7 @@ class Pipeline:
         message, arrival = self.arriving.pop(work)
         if arrival:
             arrival.wait()
-        return [tensor.detach() for tensor in message]
+        return [tensor.detach() for tensor in message.float()]
 
     def _forward(self, work: Pass) -> list[Tensor]:
         model, (index, stage, _) = self.model, work
