@@ -344,11 +344,7 @@ def _describe_compressed(export: Export, packing: str) -> None:
     copy_companions(export.source, folder)
     if export.chat:
         export.chat.save(folder)
-    # k3 does not read such a config.json, so the card is made from the source's.
-    config = (folder / hub.CONFIG).read_bytes()
-    shutil.copyfile(export.source / hub.CONFIG, folder / hub.CONFIG)
-    _write_card(export)
-    (folder / hub.CONFIG).write_bytes(config)
+    _write_card(export, export.source)
     _add_to_card(export, "Four bits", _ABOUT_COMPRESSED.format(packing=packing))
 
 
@@ -375,7 +371,7 @@ def _add_to_card(export: Export, heading: str, text: str) -> None:
     path.write_text(before + after + title + text, encoding="utf-8")
 
 
-def _write_card(export: Export) -> None:
+def _write_card(export: Export, source: Path | None = None) -> None:
     """A model that k3 did not train keeps its makers' card."""
     from k3.pipeline.report.card import write_card
 
@@ -390,7 +386,7 @@ def _write_card(export: Export) -> None:
         results = Results.loads(raw, store.volume.url(path)) if raw else None
     base = next((own for own in ancestry if own.stage == "base"), None)
     theirs = (store.volume.read(f"{base.address}/{CARD}") if base else None) or b""
-    write_card(export.destination, name, ancestry, results, theirs.decode(errors="replace"))
+    write_card(export.destination, name, ancestry, results, theirs.decode(errors="replace"), source)
 
 
 def _peft(export: Export) -> "Proof | str":

@@ -46,10 +46,14 @@ def write_card(
     ancestry: Sequence[Manifest],
     results: Results | None = None,
     base_card: str = "",
+    source: Path | None = None,
 ) -> None:
-    """Describes the checkpoint in `folder`, as its README. `base_card` is its base's."""
-    is_published = hub.is_published(folder)
-    metadata, parts = _published(folder) if is_published else _k3(folder)
+    """Describes the checkpoint in `folder`, as its README. `base_card` is its base's.
+
+    `source` has the model's config, if the folder's own is of a form that k3 does not read.
+    """
+    source = source or folder
+    metadata, parts = _published(source, folder) if hub.is_published(source) else _k3(source)
     if base := next((manifest for manifest in ancestry if manifest.stage == "base"), None):
         licence = _licence(base_card)
         metadata |= licence | (
@@ -84,11 +88,11 @@ def _k3(folder: Path) -> tuple[dict[str, Any], list[str]]:
     return metadata, [about, _WITH_K3]
 
 
-def _published(folder: Path) -> tuple[dict[str, Any], list[str]]:
-    total, active = published.parameter_counts(folder)
+def _published(source: Path, folder: Path) -> tuple[dict[str, Any], list[str]]:
+    total, active = published.parameter_counts(source)
     metadata = {"library_name": "transformers", "pipeline_tag": "text-generation", "tags": ["k3"]}
     about = (
-        f"A {_cell(str(hub.read_options(folder).get('model_type')))} model of {total:,} parameters"
+        f"A {_cell(str(hub.read_options(source).get('model_type')))} model of {total:,} parameters"
     )
     about += f", {active:,} of them active for a token." if active < total else "."
     if (folder / "eagle3").is_dir():
