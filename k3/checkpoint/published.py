@@ -40,7 +40,7 @@ from k3.config.model import LoRAConfig
 from k3.errors import UserError
 from k3.kernels.mx import round_mxfp4
 from k3.model import CausalLM, Quantization, eagle, hf_weights
-from k3.model.hf import ShardLayout, TransformersLM
+from k3.model.hf import Layout, TransformersLM
 from k3.model.hf_weights import Matrix
 from k3.model.mx import pack_mxfp4, unpack_mxfp4
 from k3.model.parallel.fsdp import assign
@@ -156,10 +156,8 @@ def _wrap(
     return model.eval()
 
 
-def load_shard(
-    folder: Path, mesh: Mesh, device: torch.device, layout: ShardLayout
-) -> TransformersLM:
-    """Under ZeRO-3. All ranks call this together, and each reads its own rows of the layers."""
+def load_by_layer(folder: Path, mesh: Mesh, device: torch.device, layout: Layout) -> TransformersLM:
+    """It never holds the model in fp32. Under ZeRO-3 each rank reads its own rows, in step."""
     stored = _scan(folder)
     # Unlike on the meta device, the buffers that no file holds are computed.
     with register_module_parameter_registration_hook(_on_meta):
@@ -167,7 +165,7 @@ def load_shard(
     module.generation_config = _read_generation(folder, module.config)
 
     def place(model: TransformersLM) -> None:
-        model.shard(mesh, device, layout)
+        model.allocate(mesh, device, layout)
         if is_packed(folder):
             _fill_packed(folder, model.plain_state(), model.matrices)
         else:

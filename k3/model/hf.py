@@ -69,13 +69,13 @@ class Head(nn.Module):
 
 
 @dataclass(frozen=True)
-class ShardLayout:
-    """What ZeRO-3 must know of a model's use, before it takes the matrices over."""
+class Layout:
+    """What must be known of a model's use before its layers' matrices are allocated."""
 
     bf16: bool
-    """Whether they are gathered in bf16."""
+    """Whether they are multiplied in bf16, and so gathered in it."""
     frozen: bool
-    """Whether they are, and so need no more precision than they are gathered in."""
+    """Whether they are, and so need no more precision than they are multiplied in."""
     rounds: bool
     """Whether `quantize` may be asked to round weights."""
     lora: LoRAConfig | None = None
@@ -116,36 +116,41 @@ class TransformersLM(CausalLM):
             for part in module.modules()
             if part is not table
         )
-        self._gathers_bf16 = False
+        self._in_bf16 = False
         if place:
             place(self)
-        with torch.autocast(self.device.type, torch.bfloat16, enabled=self._gathers_bf16):
+        with torch.autocast(self.device.type, torch.bfloat16, enabled=self._in_bf16):
             vars(self).update(lm_head=self._probe_head(projection))
             self._probe()
 
-    def shard(self, mesh: Mesh, device: torch.device, layout: ShardLayout) -> None:
-        """ZeRO-3, for weights on the meta device. It leaves them on `device`, unset."""
-        from torch.distributed.fsdp import register_fsdp_forward_method
-
-        self.mesh, self._gathers_bf16 = mesh, layout.bf16
+    def allocate(self, mesh: Mesh, device: torch.device, layout: Layout) -> None:
+        """Gives this rank's part of the weights on the meta device its memory, unset."""
+        self.mesh, self._in_bf16 = mesh, layout.bf16
         for matrix in self.matrices if layout.frozen and layout.bf16 else ():
             matrix.original.data = matrix.original.data.bfloat16()
-        for matrix in self.rounded_matrices if layout.rounds else ():
-            self._parametrize(matrix)
-        for matrix in hf_weights.adaptable(self.matrices, layout.lora) if layout.lora else ():
-            self._parametrize(matrix)
-        weights = {matrix.original for matrix in self.matrices}
-        units = [fsdp.Unit(layer, weights, mesh.replicas, layout.bf16) for layer in self.layers]
-        fsdp.shard(self, units, device)
-        register_fsdp_forward_method(self, "call_module")
-        fsdp.end_passes(self, self.module)
+        if mesh.sharded:
+            self._shard(device, layout)
         for buffer in self.buffers():
             buffer.data = buffer.to(device)
         empty = {id(w): _empty_like(w, device) for w in self.parameters()}
         state = {n: empty[id(w)] for n, w in self.named_parameters(remove_duplicate=False)}
         self.load_state_dict(state, strict=False, assign=True)
+
+    def _shard(self, device: torch.device, layout: Layout) -> None:
+        from torch.distributed.fsdp import register_fsdp_forward_method
+
+        # FSDP2 remembers where a weight is, and a parametrization would move it.
+        adapted = hf_weights.adaptable(self.matrices, layout.lora) if layout.lora else []
+        for matrix in adapted + self.rounded_matrices * layout.rounds:
+            self._parametrize(matrix)
+        weights, ranks = {matrix.original for matrix in self.matrices}, self.mesh.replicas
+        fsdp.shard(
+            self, [fsdp.Unit(own, weights, ranks, layout.bf16) for own in self.layers], device
+        )
+        register_fsdp_forward_method(self, "call_module")
+        fsdp.end_passes(self, self.module)
         token = Batch(torch.zeros(1, dtype=torch.int64, device=device), offsets([1]))
-        Lockstep(self.module, mesh.world, device, lambda: self(token))
+        Lockstep(self.module, self.mesh.world, device, lambda: self(token))
 
     def call_module(self, tokens: Tensor, **options: Any) -> Any:
         """Every pass goes through here, where FSDP2 can see it start and end."""
@@ -275,7 +280,7 @@ class TransformersLM(CausalLM):
     def merge_adapters(self) -> None:
         for matrix in self.matrices:
             if (effective := matrix.effective) and effective.adapter:
-                matrix.original.copy_(effective.merged(matrix.original))
+                matrix.original.data = effective.merged(matrix.original)  # In fp32.
                 effective.adapter = None
 
     def _parametrize(self, matrix: Matrix) -> hf_weights.Effective:

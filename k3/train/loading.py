@@ -26,6 +26,7 @@ from k3.model.parallel.mesh import Mesh
 from k3.model.parallel.shard import (
     Shard,
     cut,
+    freeze_in_bf16,
     keep_in_step,
     meta_model_of,
     own_experts,
@@ -53,7 +54,10 @@ def stored(
     qat: bool | Quantization | None = False,
     lora: LoRAConfig | None = None,
 ) -> CausalLM:
-    """A model that was trained with QAT keeps it. `qat=True` rounds K3's activations too."""
+    """A model that was trained with QAT keeps it. `qat=True` rounds K3's activations too.
+
+    With `lora`, on a site that computes in bf16, the layers' frozen matrices are kept in bf16.
+    """
     is_published = hub.is_published(folder)
     if qat is True:
         qat = Quantization(weights=True, activations=not is_published)
@@ -64,6 +68,8 @@ def stored(
         add_lora(model, lora, seed)
     if qat:
         model.quantize(qat)
+    if lora and computes_in_bf16(compute):
+        freeze_in_bf16(model)
     model = _build(model, compute)
     fill(model, folder)
     if lora:
@@ -80,7 +86,7 @@ def frozen(folder: Path, compute: Compute) -> CausalLM:
     Mesh.of(compute.parallel).world.wait()
     gc.collect()  # A model that was let go, such as the last teacher, is in a cycle with its hooks.
     if hub.is_published(folder):
-        return _open_published(folder, compute, frozen=True, rounds=True).requires_grad_(False)
+        return _open_published(folder, compute, None, None, trains=False).requires_grad_(False)
     model = meta_model(folder, keep_packed=stays_packed(folder)).requires_grad_(False)
     fill(model := _build(model, compute), folder)
     return model
@@ -102,7 +108,7 @@ def _for_sampling(compute: Compute) -> Compute:
 def _published(
     folder: Path, compute: Compute, seed: int, qat: Quantization | None, lora: LoRAConfig | None
 ) -> CausalLM:
-    model = _open_published(folder, compute, frozen=bool(lora), rounds=False, qat=qat, lora=lora)
+    model = _open_published(folder, compute, qat, lora, trains=True)
     model.draft = None  # It was made for the weights as they are now.
     if lora:
         add_lora(model, lora, seed)
@@ -116,26 +122,26 @@ def _published(
 def _open_published(
     folder: Path,
     compute: Compute,
+    qat: Quantization | None,
+    lora: LoRAConfig | None,
     *,
-    frozen: bool,
-    rounds: bool,
-    qat: Quantization | None = None,
-    lora: LoRAConfig | None = None,
+    trains: bool,
 ) -> "TransformersLM":
     from k3.checkpoint import published  # Late, since `transformers` takes seconds to import.
-    from k3.model.hf import ShardLayout
+    from k3.model.hf import Layout
 
     hub.require_data_parallel(compute.parallel)
     mesh, device = Mesh.of(compute.parallel), prepare(compute)
-    if not mesh.sharded:
-        model = published.load(folder, device)
-        model.mesh = mesh
-        return model
     has_qat = (qat or published.read_precision(folder)).weights
     # By way of bf16, some of the weights that QAT rounds would round to another level.
-    exact = has_qat and not (frozen and not lora and published.is_packed(folder))
-    layout = ShardLayout(computes_in_bf16(compute) and not exact, frozen, rounds or has_qat, lora)
-    return published.load_shard(folder, mesh, device, layout)
+    on_grid = published.is_packed(folder) and (bool(lora) or not trains)
+    bf16 = computes_in_bf16(compute) and (on_grid or not has_qat)
+    if mesh.sharded or (lora and bf16):
+        layout = Layout(bf16, bool(lora) or not trains, has_qat or not trains, lora)
+        return published.load_by_layer(folder, mesh, device, layout)
+    model = published.load(folder, device)
+    model.mesh = mesh
+    return model
 
 
 def drafting(folder: Path, compute: Compute, seed: int) -> K3:
@@ -164,7 +170,9 @@ def drafting(folder: Path, compute: Compute, seed: int) -> K3:
 def _build(model: K3, compute: Compute) -> K3:
     model, device = cut(model, Mesh.of(compute.parallel)), prepare(compute)
     if compute.parallel.fsdp:
-        shard_layers(model, device, computes_in_bf16(compute))
+        if bf16 := computes_in_bf16(compute):
+            freeze_in_bf16(model)
+        shard_layers(model, device, bf16)
     allocate(model, device)
     if compute.parallel.fsdp:
         fsdp.warm_up(model)

@@ -8,8 +8,11 @@ from on_ranks import SHAPE, Training, compute
 from k3 import checkpoint
 from k3.checkpoint import shards
 from k3.config.model import LoRAConfig
+from k3.infer.builtin import BuiltinEngine
 from k3.kernels.native import bf16_unit
 from k3.model import K3
+from k3.records.batch import Example
+from k3.train import loading
 
 MESHES = {
     "zero-3": {"data": 4, "zero": 3},
@@ -119,3 +122,18 @@ def test_layers_compute_in_bf16_and_only_what_trains_has_a_master(
         assert own[0] == pytest.approx(losses[0], rel=0.01)
         assert own[0] - own[1] > 0.5 * (losses[0] - losses[1]) > 0
         assert (stored, gathered) == (f"torch.{kept}", "torch.bfloat16")
+
+
+@in_bf16
+@pytest.mark.parametrize("kind", ["k3", "llama", "gpt2"])
+def test_one_process_keeps_the_base_of_lora_in_bf16_too(parent, published, tmp_path, kind):
+    folder, site = parent if kind == "k3" else published(kind), compute(precision="bf16")
+    model = loading.stored(folder, site, 0, lora=LORA)
+    frozen = [weight for weight in model.layers.parameters() if not weight.requires_grad]
+    assert sum(w.nbytes for w in frozen) < 2.2 * sum(w.numel() for w in frozen)
+    (tokens, log_probs), *_ = on_ranks.replies(model, site)
+    checkpoint.save(model, tmp_path)
+    for source in (folder, tmp_path):
+        engine = BuiltinEngine(checkpoint.load(source), compute())
+        (scores,) = engine.score([Example([7, 8, 9, *tokens])])
+        assert scores[2:] == pytest.approx(log_probs, abs=0.05)

@@ -145,40 +145,44 @@ def held_rows(model: CausalLM, name: str, weight: Tensor) -> range:
     return range(first + rows.start, first + rows.stop)
 
 
-def shard_layers(model: K3, device: torch.device, bf16: bool) -> None:
-    """ZeRO-3, for a shard on the meta device. With `bf16`, frozen weights keep no fp32 master.
+def freeze_in_bf16(model: K3) -> None:
+    """The layers' frozen matrices keep no fp32 master. For a model on the meta device.
 
     What QAT rounds stays in fp32: by way of bf16, some weights would round to another level.
     """
+    for name, weight in _matrices(model.layers).items():
+        exact = is_routed(name) and model.precision.weights
+        if weight.is_floating_point() and not (weight.requires_grad or exact):
+            weight.data = weight.data.bfloat16()
+
+
+def shard_layers(model: K3, device: torch.device, bf16: bool) -> None:
+    """ZeRO-3, for a shard on the meta device. With `bf16` it gathers in bf16, but not for QAT."""
     mesh, units = model.mesh, []
+    for stack in model.layers.modules():
+        if isinstance(stack, PackedStack):  # FSDP2 shards no buffers.
+            for name, codes in list(stack.named_buffers()):
+                setattr(stack, name, nn.Parameter(codes, requires_grad=False))
     for layer in model.layers:
         experts = None
-        if isinstance(layer, Layer) and layer.sparse:
+        if isinstance(layer, Layer) and layer.sparse and mesh.expert_replicas.size > 1:
             module, half = layer.block_sparse_moe.experts, bf16 and not model.precision.weights
-            stacks = _matrices(module, half)
-            if mesh.expert_replicas.size > 1:
-                experts = fsdp.Unit(module, stacks, mesh.expert_replicas, half)
-        weights = _matrices(layer, bf16)
-        units.append(fsdp.Unit(layer, weights, mesh.replicas, bf16, experts))
+            experts = fsdp.Unit(module, set(_matrices(module).values()), mesh.expert_replicas, half)
+        dense = {weight for name, weight in _matrices(layer).items() if not is_routed(name)}
+        units.append(fsdp.Unit(layer, dense, mesh.replicas, bf16, experts))
     fsdp.shard(model, units, device)
     fsdp.end_passes(model, model)
 
 
-def _matrices(module: nn.Module, bf16: bool) -> list[nn.Parameter]:
-    """Those that FSDP2 shards, which has no place for buffers. Experts are a unit of their own."""
-    found = []
-    for path, owner in module.named_modules():
-        if isinstance(owner, Router | Adapter) or is_routed(f"{path}."):
-            continue
-        if isinstance(owner, PackedStack):
-            for name, codes in list(owner.named_buffers()):
-                setattr(owner, name, nn.Parameter(codes, requires_grad=False))
-        for name, weight in list(owner.named_parameters(recurse=False)):
-            if is_matrix(f"{path}.{name}", weight):
-                if bf16 and weight.is_floating_point() and not weight.requires_grad:
-                    weight.data = weight.data.bfloat16()
-                found.append(weight)
-    return found
+def _matrices(module: nn.Module) -> dict[str, nn.Parameter]:
+    """But for those that are used in fp32 whatever the site's precision."""
+    return {
+        name: weight
+        for path, owner in module.named_modules()
+        if not isinstance(owner, Router | Adapter)
+        for name, weight in owner.named_parameters(path, recurse=False)
+        if is_matrix(name, weight)
+    }
 
 
 def keep_in_step(model: K3) -> None:
