@@ -174,14 +174,15 @@ def load_by_layer(folder: Path, mesh: Mesh, device: torch.device, layout: Layout
     return _wrap(folder, module, place)
 
 
-def _on_meta(_: torch.nn.Module, __: str, weight: Parameter) -> Parameter:
+def _on_meta(_: torch.nn.Module, __: str, weight: Parameter) -> Any:
     return weight if weight.is_meta else Parameter(weight.to("meta"), weight.requires_grad)
 
 
 def _slices(stored: dict[str, shards.TensorLocation]) -> Iterator[tuple[str, Any]]:
     """A file is mapped anew for each, or the pages that were read would stay resident."""
     for name in sorted(stored, key=shards.layer_of):
-        yield name, safe_open(stored[name].path, "pt").get_slice(name)
+        file: Any = safe_open(stored[name].path, "pt")
+        yield name, file.get_slice(name)
 
 
 def _scan(folder: Path) -> dict[str, shards.TensorLocation]:

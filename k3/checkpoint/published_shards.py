@@ -48,9 +48,8 @@ def receive(model: CausalLM, tensors: Iterable[tuple[str, Any]]) -> list[str]:
         twin = type(model.module)(model.module.config)
     for name, tensor in state.items():
         _put(twin, name, tensor)
-    options = LoadStateDictConfig(
-        device_map={"": model.device}, weight_mapping=get_model_conversion_mapping(twin)
-    )
+    conversions: Any = get_model_conversion_mapping(twin)
+    options = LoadStateDictConfig(device_map={"": model.device}, weight_mapping=conversions)
     faults, lacking = [], {id(tensor): name for name, tensor in state.items()}
     for _, section in groupby(tensors, lambda pair: layer_of(pair[0])):
         report, _ = convert_and_load_state_dict_in_model(twin, dict(section), options)

@@ -49,7 +49,8 @@ def rows_by_rank(weight: Tensor) -> list[range]:
 def own_rows(weight: Tensor) -> range:
     if not is_sharded(weight):
         return range(len(weight))
-    return rows_by_rank(weight)[cast(Any, weight).device_mesh.get_local_rank()]
+    rank: int = cast(Any, weight).device_mesh.get_local_rank()
+    return rows_by_rank(weight)[rank]
 
 
 def own_part(weight: Tensor, values: Tensor) -> Tensor:
