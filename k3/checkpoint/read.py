@@ -135,10 +135,18 @@ def parameter_counts(folder: Path) -> tuple[int, int]:
     return size.total, size.active
 
 
-def stays_packed(folder: Path) -> bool:
-    """Frozen experts that are stored packed stay so, unless unpacking them costs little."""
+def stays_packed(folder: Path, *, or_rounded: bool = False) -> bool:
+    """Frozen experts that are stored packed stay so, unless unpacking them costs little.
+
+    `or_rounded` packs those that QAT rounds too, which changes no value that they compute with.
+    """
     description = read_description(folder)
-    return description.packed and 4 * measure(description.model).total > UNPACKED_BYTES
+    on_grid = description.packed or (or_rounded and description.settings.mxfp4_weights)
+    return on_grid and worth_packing(description.model)
+
+
+def worth_packing(config: ModelConfig) -> bool:
+    return 4 * measure(config).total > UNPACKED_BYTES
 
 
 def meta_model(folder: Path, *, keep_packed: bool = False) -> K3:

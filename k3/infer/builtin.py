@@ -15,7 +15,7 @@ from k3.infer.graphs import DecodeGraphs, capturable
 from k3.infer.sampler import Sampler, Written
 from k3.infer.scheduler import Chain, OpenRequest, Prompt, PromptLimits, Scheduler
 from k3.infer.speculate import Pace, Speculator
-from k3.infer.target import Target
+from k3.infer.target import Target, hidden_states
 from k3.model.cache import Ints
 from k3.model.causal import CausalLM
 from k3.model.device import autocast
@@ -34,9 +34,8 @@ def score(
         for packed in micro_batches(examples, compute.micro_batch_tokens):
             batch = packed.to(model.device)
             used, values = batch.weights != 0, torch.zeros_like(batch.weights)
-            values[used] = model.head_log_probs(
-                model(batch).hidden[used], batch.targets[used], temperature
-            )
+            hidden = hidden_states(model, batch, compute.micro_batch_tokens)[used]
+            values[used] = model.head_log_probs(hidden, batch.targets[used], temperature)
             scores += np.split(values.cpu().numpy(), batch.cu_seqlens[1:-1].numpy())
     return scores
 

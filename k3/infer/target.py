@@ -13,7 +13,7 @@ from k3.model.cache import Ints, PagedCache, Window
 from k3.model.causal import CausalLM, Output
 from k3.model.eagle import Eagle, stack_outputs
 from k3.model.layer import MTP
-from k3.records.batch import Batch
+from k3.records.batch import Batch, offsets
 
 
 def draft_of(model: CausalLM) -> MTP | Eagle:
@@ -22,6 +22,24 @@ def draft_of(model: CausalLM) -> MTP | Eagle:
         lacks = "MTP layer" if isinstance(model, K3) else "EAGLE-3 head"
         raise UserError(f"this model has no {lacks} to draft with; a recipe's `draft` trains one")
     return draft
+
+
+def hidden_states(model: CausalLM, batch: Batch, most: int) -> Tensor:
+    """Without gradients. K3 reads one long text through its cache, `most` tokens at a time.
+
+    It may have been trained with the text split over many ranks, and this rank has all of it.
+    """
+    is_long_text = len(batch.cu_seqlens) == 2 and len(batch.tokens) > most and not batch.images
+    if not (is_long_text and isinstance(model, K3)):
+        whole: Tensor = model(batch).hidden
+        return whole
+    kept, parts = Cache(1, model.device), []
+    for first in range(0, len(batch.tokens), most):
+        tokens = batch.tokens[first : first + most]
+        experts = None if batch.experts is None else batch.experts[first : first + most]
+        part = Batch(tokens, offsets([len(tokens)]), experts=experts)
+        parts.append(model(part, kept.extend(part.cu_seqlens)).hidden)
+    return torch.cat(parts)
 
 
 class Target:

@@ -21,6 +21,7 @@ from k3.data.shards import shuffled
 from k3.errors import UserError
 from k3.infer.builtin import BuiltinEngine
 from k3.infer.engine import Request, Sampling
+from k3.infer.target import hidden_states
 from k3.model import CausalLM
 from k3.model.device import autocast
 from k3.model.parallel.mesh import RankGroup
@@ -71,7 +72,8 @@ class Teacher:
             log_probs[places] = every.gather(1, tokens[places])
             return every.new_zeros(())
 
-        self.model.head_loss(self.model(batch).hidden.index_select(0, used), keep)
+        hidden = hidden_states(self.model, batch, self.compute.micro_batch_tokens)
+        self.model.head_loss(hidden.index_select(0, used), keep)
         return tokens, log_probs
 
 

@@ -91,7 +91,7 @@ class RewardModel:
 
     @classmethod
     def load(cls, folder: Path, compute: Compute) -> Self:
-        model = loading.frozen(folder, compute)
+        model = loading.frozen(folder, compute, master=False)
         chat = load_renderer(folder)
         return cls(model, chat, read_token(folder, chat), compute)
 

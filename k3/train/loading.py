@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 import torch
 
 from k3.checkpoint import hub
-from k3.checkpoint.read import fill, meta_model, skeleton, stays_packed
+from k3.checkpoint.read import fill, meta_model, skeleton, stays_packed, worth_packing
 from k3.checkpoint.write import describe
 from k3.config.compute import Compute
 from k3.config.model import LoRAConfig, ModelConfig
@@ -77,17 +77,19 @@ def stored(
     return model
 
 
-def frozen(folder: Path, compute: Compute) -> CausalLM:
+def frozen(folder: Path, compute: Compute, *, master: bool = True) -> CausalLM:
     """For inference, on the mesh `for_sampling`. Each rank may run passes of its own.
 
     Under ZeRO-3 in bf16 the layers are kept in bf16, and so must run under the site's `autocast`.
+    Without `master`, a large K3 keeps only the MXFP4 of what QAT rounds, and cannot unround it.
     """
     compute = _for_sampling(compute)
     Mesh.of(compute.parallel).world.wait()
     gc.collect()  # A model that was let go, such as the last teacher, is in a cycle with its hooks.
     if hub.is_published(folder):
         return _open_published(folder, compute, None, None, trains=False).requires_grad_(False)
-    model = meta_model(folder, keep_packed=stays_packed(folder)).requires_grad_(False)
+    packed = stays_packed(folder, or_rounded=not master)
+    model = meta_model(folder, keep_packed=packed).requires_grad_(False)
     fill(model := _build(model, compute), folder)
     return model
 
@@ -95,7 +97,9 @@ def frozen(folder: Path, compute: Compute) -> CausalLM:
 def sampling_copy(model: Shard, compute: Compute) -> K3:
     """A shard on the mesh `for_sampling`, for `stream.load` to fill with this one's weights."""
     whole, precision = model.meta_model, model.precision
-    is_packed = precision.weights and any(isinstance(m, PackedStack) for m in whole.modules())
+    is_packed = precision.weights and (
+        any(isinstance(m, PackedStack) for m in whole.modules()) or worth_packing(whole.config)
+    )
     copy = skeleton(describe(whole, packed=is_packed), packed=is_packed)
     copy.quantize(precision)
     return _build(copy.eval().requires_grad_(False), _for_sampling(compute))

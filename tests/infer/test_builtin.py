@@ -194,3 +194,14 @@ def test_packed_experts_decode_as_the_rounded_ones_do(tiny, kernels, monkeypatch
     )
     for a, b in zip(ours, theirs, strict=True):
         np.testing.assert_array_equal(a.log_probs, b.log_probs)
+
+
+def test_a_long_text_is_scored_in_short_passes_as_in_one(tiny):
+    model, passes = tiny(), []
+    [written] = BuiltinEngine(model, Compute()).generate([Request([1, 2], 68)], Sampling(()))
+    examples = [Example([1, 2, *written.tokens], experts=np.roll(written.experts, 1, 0))]
+    [whole] = BuiltinEngine(model, Compute()).score(examples)
+    model.register_forward_pre_hook(lambda _, inputs: passes.append(len(inputs[0].tokens)))
+    [parts] = BuiltinEngine(model, Compute(micro_batch_tokens=32)).score(examples)
+    assert passes == [32, 32, 5]
+    np.testing.assert_allclose(parts, whole, atol=1e-5)

@@ -10,11 +10,13 @@ from transformers import AutoModelForCausalLM
 from k3 import checkpoint
 from k3.chat import load_renderer
 from k3.config import load_recipe
+from k3.config.compute import Compute
 from k3.errors import UserError
 from k3.model import Quantization
 from k3.pipeline.graph import stages
 from k3.pipeline.stages.quantize import prove_packed
-from k3.records.batch import Example
+from k3.records.batch import Batch, Example
+from k3.train import loading
 from tests.rl.stage_bench import Bench, Killed
 
 SMALL = {"episodes": 16, "validation_episodes": 8, "replay": {"passages": 16, "context": 32}}
@@ -139,3 +141,14 @@ def test_the_proof_finds_other_logits_from_equal_weights(packed, tmp_path):
     packed.norm.eps = 1.0
     with pytest.raises(RuntimeError, match="logits are"):
         prove_packed(tmp_path, packed, EXAMPLES)
+
+
+def test_a_large_teacher_keeps_packed_what_qat_rounds(tiny, tmp_path, monkeypatch):
+    (model := tiny()).quantize(Quantization(weights=True))
+    checkpoint.save(model, tmp_path)
+    monkeypatch.setattr("k3.checkpoint.read.UNPACKED_BYTES", 0)
+    exact, small = (loading.frozen(tmp_path, Compute(), master=m) for m in (True, False))
+    packed = [any("weight_packed" in name for name in m.state_dict()) for m in (exact, small)]
+    assert packed == [False, True]
+    batch = Batch.pack(EXAMPLES)
+    torch.testing.assert_close(small(batch).hidden, model(batch).hidden, atol=1e-4, rtol=0)

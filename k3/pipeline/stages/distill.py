@@ -32,7 +32,8 @@ def run(job: Job, settings: DistillSettings) -> Metrics:
     model, chat = open_model(job, qat=settings.qat, lora=config.lora)
 
     def load(domain: str, effort: Effort | None) -> Teacher:
-        return Teacher(loading.frozen(folders[domain, effort], job.compute), job.compute)
+        frozen = loading.frozen(folders[domain, effort], job.compute, master=False)
+        return Teacher(frozen, job.compute)
 
     teacher = functools.cache(load) if _all_fit(model, len(folders)) else load
     specialties = [(tasks[domain], effort) for domain, effort in folders]

@@ -60,7 +60,8 @@ def open_model(
 
 def starting_model(job: Job, model: CausalLM) -> Teacher:
     """A frozen copy of the parent, without the rounding that this stage may add."""
-    return Teacher(loading.frozen(job.parents["model"], job.compute), job.compute, model.mesh.world)
+    frozen = loading.frozen(job.parents["model"], job.compute, master=False)
+    return Teacher(frozen, job.compute, model.mesh.world)
 
 
 def open_replay(
