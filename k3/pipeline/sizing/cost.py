@@ -11,8 +11,10 @@ from k3.config.site import ON_RANKS, Hardware, Kind, Site, in_bytes
 from k3.pipeline.sizing.memory import FP32
 from k3.pipeline.sizing.workload import Holding, Shape, TokenSplit, Workload
 
-OVERLAP = {"expert": 0.0, "context": 0.0, "pipeline": 0.0, "zero 3": 0.0}
-"""The share of each kind of traffic that may count as hidden behind computation."""
+OVERLAP = {"expert": 0.6, "ring": 0.45, "pipeline": 0.6, "zero 3": 0.1}
+"""The most of each traffic that counts as hidden: no more than `k3 bench overlap` traces."""
+CHUNKS, CHUNK_PAIRS = 4, 4096
+"""These mirror expert parallelism, whose module imports torch."""
 
 
 @dataclass(frozen=True)
@@ -62,7 +64,7 @@ def traffic(shape: Shape, load: Workload, compute: Compute) -> Traffic:
         return Traffic()
     held = _fullest(shape, compute)
     split, wire = TokenSplit.of(load, compute), _wire(compute)
-    tokens, forwards = split.batches * split.tokens, 1 + p.recompute
+    tokens, forwards = split.batches * split.tokens, _forwards(load, compute)
     sparse_layers, mla_layers, kda_layers = _layers(shape, load, held)
 
     dense, experts = (
@@ -83,14 +85,12 @@ def traffic(shape: Shape, load: Workload, compute: Compute) -> Traffic:
     borrowed = split.batches * 3 * latent * c.moe.hidden
     expert = sparse_layers * (forwards + 1) * (pairs + borrowed) * wire * _others(p.expert)
 
-    keys = tokens * c.mla.heads * (c.mla.key_dim + c.mla.shared_key_dim + c.mla.value_dim) * wire
-    states = split.batches * 2 * c.kda.heads * c.kda.head_dim**2 * FP32
-    ring, gathered = (forwards + 2) * keys, (forwards + 1) * states
-    context = (p.context - 1) * (mla_layers * ring + kda_layers * gathered)
+    states = (forwards + 1) * split.batches * 2 * c.kda.heads * c.kda.head_dim**2 * FP32
+    context = _ring(shape, load, compute, mla_layers) + (p.context - 1) * kda_layers * states
 
     # The running sum at each of a rank's boundaries, and each block once; then their gradients.
     blocks = -(-c.layers // c.block_size) if c.block_size else 0
-    pipeline = 2 * tokens * c.width * FP32 * (p.virtual_stages + blocks) * (p.pipeline > 1)
+    pipeline = 2 * tokens * c.width * wire * (p.virtual_stages + blocks) * (p.pipeline > 1)
     return Traffic(int(data), int(expert), context, pipeline)
 
 
@@ -107,8 +107,8 @@ def step_seconds(
     forward = shape.size.flops_per_token(load.longest) / 3
     head, layer = 2 * shape.head.total, forward / c.layers
     backward = {"all": 2, "adapters": 1, "draft": 0}[load.trains]
-    forwards = 1 + p.recompute * (load.trains != "draft")
-    passes = forwards + backward + (load.teachers > 0)
+    forwards = _forwards(load, compute)
+    passes = forwards + backward
     # The busiest rank of the pipeline sets the pace, and the others fill it and drain it.
     busiest = max(
         passes * (len(held.layers) * (forward - head) / c.layers + held.has_head * head)
@@ -125,20 +125,28 @@ def step_seconds(
     # An all-to-all reaches the neighbours directly. A ring is as slow as its slowest link.
     abroad = max(0, p.expert - node) / max(1, p.expert - 1)
     expert = bubble * sent.expert * (abroad / far + (1 - abroad) / near)
-    context = bubble * sent.context / (far if p.expert * p.context > node else near)
+    along_context = bubble / (far if p.expert * p.context > node else near)
+    context = sent.context * along_context
     pipeline = bubble * sent.pipeline / (far if p.nodes > 1 else near)
     data = sent.data / (far if p.expert * p.context * p.data > node else near)
 
     sparse_layers, mla_layers, _ = _layers(shape, load, _fullest(shape, compute))
-    # Two of the shared experts' three products stand beside the tokens' exchanges.
-    beside = 3 * c.moe.chosen * (c.moe.latent or c.width) + 2 * c.moe.shared * c.width
+    # Two of the shared experts' three products stand beside the tokens' exchanges, and the routed
+    # experts do if there are chunks enough.
+    chunked = split.tokens * c.moe.chosen >= CHUNKS * CHUNK_PAIRS
+    chunked &= c.moe.experts >= CHUNKS * p.expert
+    beside = 3 * c.moe.chosen * (c.moe.latent or c.width) * chunked + 2 * c.moe.shared * c.width
     experts = per_flop * sparse_layers * 2 * beside * c.moe.hidden
-    each = OVERLAP["expert"] * expert / (2 + p.recompute)
+    each = OVERLAP["expert"] * expert / (forwards + 1)
     hidden = forwards * min(each, experts) + min(each, backward * experts)
-    keys = c.mla.heads * (c.mla.key_dim + c.mla.shared_key_dim + c.mla.value_dim) * load.longest
-    attention = per_flop * mla_layers * (forwards + backward) * keys
-    hidden += min(OVERLAP["context"] * context, attention)
-    hidden += OVERLAP["pipeline"] * pipeline + OVERLAP["zero 3"] * data * (p.zero == 3)
+
+    attention = per_flop * mla_layers * passes * _key_size(shape) * load.longest
+    ring = _ring(shape, load, compute, mla_layers) * along_context
+    hidden += min(OVERLAP["ring"] * ring, attention)
+    # Without interleaving, a pass needs its message the moment that it is sent.
+    if p.virtual_stages > 1 and split.batches >= p.pipeline:
+        hidden += min(OVERLAP["pipeline"] * pipeline, computing / passes)
+    hidden += OVERLAP["zero 3"] * data * (p.zero == 3)
     hidden = min(hidden, computing)
     return StepTime(computing, expert + context + pipeline + data - hidden, hidden)
 
@@ -153,6 +161,24 @@ def seconds(
     if load.trains is None:
         return sampling
     return sampling + load.steps * step_seconds(shape, load, compute, hardware, peak).total
+
+
+def _ring(shape: Shape, load: Workload, compute: Compute, mla_layers: int) -> int:
+    """Keys and values go round in each pass, but the neighbour's are kept for the backward one."""
+    split, hops = TokenSplit.of(load, compute), compute.parallel.context - 1
+    blocks = (_forwards(load, compute) + 1) * hops + max(0, hops - 1)
+    return mla_layers * blocks * split.batches * split.tokens * _key_size(shape) * _wire(compute)
+
+
+def _key_size(shape: Shape) -> int:
+    """Of a token's keys and values."""
+    mla = shape.config.mla
+    return mla.heads * (mla.key_dim + mla.shared_key_dim + mla.value_dim)
+
+
+def _forwards(load: Workload, compute: Compute) -> int:
+    """With recomputation, and a teacher's."""
+    return 1 + compute.parallel.recompute * (load.trains != "draft") + (load.teachers > 0)
 
 
 def _fullest(shape: Shape, compute: Compute) -> Holding:
