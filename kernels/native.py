@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any, Literal, cast
 
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 ROWS = 64
@@ -71,12 +72,9 @@ def _build(compiler: str) -> Path:
 
 
 def _source(units: list[Path]) -> str:
-    lines = ['#include "python.h"']
-    for unit in units:
-        lines.append(f'#include "{unit.parent.name}/cpu.cpp"')
-        names = re.findall(r'extern "C" void (\w+)', unit.read_text())
-        lines += [f"EXPORT({name})" for name in names]
-    return "\n".join(lines)
+    lines = ['#include "python.h"', *(f'#include "{unit.parent.name}/cpu.cpp"' for unit in units)]
+    names = re.findall(r'extern "C" void (\w+)', "".join(unit.read_text() for unit in units))
+    return "\n".join(lines + [f"EXPORT({name})" for name in names])
 
 
 @functools.cache
@@ -87,8 +85,8 @@ def bf16_unit() -> Literal["amx", "avx512"] | None:
     return "avx512" if torch.cpu._is_avx512_bf16_supported() else None
 
 
-def call(name: str, *arguments: Tensor | tuple[Tensor, ...] | int | float | None) -> None:
-    """Each argument takes its parameter's C++ type: a tensor is its address, and None is null."""
+def call(name: str, *arguments: Tensor | NDArray[Any] | tuple[Tensor, ...] | float | None) -> None:
+    """Each argument takes its parameter's C++ type: an array is its address, and None is null."""
     if name not in _functions:
         bind = getattr(library(), f"python_{name}")
         bind.restype = ctypes.py_object

@@ -16,7 +16,12 @@ struct PyMethodDef {
   int flags;
   const char* doc;
 };
+struct Py_buffer {
+  void* buf;
+  void* rest[10];
+};
 extern PyObject _Py_NoneStruct, *PyExc_TypeError;
+void PyBuffer_Release(Py_buffer*);
 PyObject* PyCFunction_NewEx(PyMethodDef*, PyObject*, PyObject*);
 PyObject* PyErr_Format(PyObject*, const char*, ...);
 PyObject* PyErr_Occurred();
@@ -26,6 +31,8 @@ double PyFloat_AsDouble(PyObject*);
 long long PyLong_AsLongLong(PyObject*);
 void* PyLong_AsVoidPtr(PyObject*);
 PyObject* PyObject_CallMethodObjArgs(PyObject*, PyObject*, ...);
+int PyObject_CheckBuffer(PyObject*);
+int PyObject_GetBuffer(PyObject*, Py_buffer*, int);
 PyObject* PyTuple_GetItem(PyObject*, ssize_t);
 ssize_t PyTuple_Size(PyObject*);
 PyObject* PyUnicode_InternFromString(const char*);
@@ -36,10 +43,15 @@ void Py_IncRef(PyObject*);
 namespace python {
 constexpr int FASTCALL = 0x80;
 
-// Of a tensor; None is null.
+// Of a tensor, or of a contiguous NumPy array; None is null.
 inline void* address(PyObject* tensor) {
   static PyObject* const method = PyUnicode_InternFromString("data_ptr");
   if (tensor == &_Py_NoneStruct || PyErr_Occurred()) return nullptr;
+  if (Py_buffer view; PyObject_CheckBuffer(tensor)) {
+    if (PyObject_GetBuffer(tensor, &view, 0)) return nullptr;
+    PyBuffer_Release(&view);
+    return view.buf;
+  }
   PyObject* number = PyObject_CallMethodObjArgs(tensor, method, nullptr);
   void* pointer = number ? PyLong_AsVoidPtr(number) : nullptr;
   Py_DecRef(number);
@@ -91,4 +103,5 @@ PyObject* function(const char* name) {
 }  // namespace python
 
 #define EXPORT(name) \
-  extern "C" PyObject* python_##name() { return python::function<name>(#name); }
+  extern "C" PyObject* python_##name() { return python::function<name>(#name); } \
+  extern "C" program::Entry entry_##name() { return program::entry<name>(name); }

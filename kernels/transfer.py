@@ -12,6 +12,8 @@ from torch import Tensor
 
 def upload(x: Tensor, device: torch.device) -> Tensor:
     """Does not wait. `x` may be changed at once, since the GPU reads a pinned copy."""
+    if x.device == device:
+        return x
     if x.is_cpu and device.type == "cuda":
         return x.pin_memory().to(device, non_blocking=True)
     return x.to(device)

@@ -185,6 +185,8 @@ class ServeConfig(Section):
     """The most tokens that the draft guesses for a pass."""
     draft_sequences: PositiveInt = 4
     """With more sequences than this, the built-in engine pauses speculation."""
+    int8: bool | None = None
+    """On a CPU, a Llama-family model multiplies in 8-bit integers; null means if it is MXFP4."""
 
     @model_validator(mode="after")
     def _classes_fit(self) -> Self:
@@ -210,6 +212,8 @@ class EngineConfig(Section):
     """Tokens in one of its blocks."""
     cuda_graphs: bool = True
     """On a GPU, the built-in engine replays K3's decoding pass as a CUDA graph."""
+    compiled: bool = True
+    """On a CPU, it runs a pass of K3 or of a Llama-family model as one call of C++."""
     vllm: VLLMConfig = VLLMConfig()
     """Read only when `name` is `vllm`."""
     serve: ServeConfig = ServeConfig()

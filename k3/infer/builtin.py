@@ -1,5 +1,6 @@
 """The built-in engine: continuous batching, chunked prefill, a prefix cache and speculation."""
 
+import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from itertools import count
@@ -67,7 +68,8 @@ class BuiltinEngine(Engine):
         self.serving, self.version, self._record = serving, 0, record
         self._jobs: dict[int, OpenRequest] = {}
         self._tickets = count()
-        self._frozen: ExitStack | None = None
+        self._frozen, self._hold = False, ExitStack()
+        weakref.finalize(self, self._hold.close)
         self._limits = PromptLimits.of(model)
         self._target = Target(model, drafting=draft_tokens > 0, recording=bool(record))
         captures = compute.engine.cuda_graphs and capturable(model)
@@ -166,25 +168,23 @@ class BuiltinEngine(Engine):
     def _standing_still(self) -> Iterator[None]:
         """Holds the model frozen for as long as a request is open.
 
-        Only a server on a GPU holds it longer, or each request would cast and capture again.
+        Only a server holds it longer, or each request would lay the weights out again.
         """
         with torch.no_grad():
-            if self._frozen is None:
-                self._frozen = ExitStack()
-                with autocast(self.compute):
-                    self._frozen.enter_context(self.model.held())
+            if not self._frozen:
+                self._hold.enter_context(self._target.held(self.compute, self.serving))
+                self._frozen = True
             try:
                 yield
             finally:
-                if not self._jobs and not (self.serving and self.model.device.type == "cuda"):
+                if not self._jobs and not self.serving:
                     self._thaw()
 
     def _thaw(self) -> None:
         if self._graphs:
             self._graphs.clear()
-        if self._frozen:
-            self._frozen.close()
-            self._frozen = None
+        self._hold.close()
+        self._frozen = False
 
     def _worth_drafting(self, rows: int) -> bool:
         if not (self.draft_tokens and rows):

@@ -32,6 +32,8 @@ from k3.records.batch import Batch, offsets
 Way = Literal["packed", "padded", "stepwise", "uncached"]
 """From the fastest down. `stepwise` is `padded` for layers that go on from a state only by single
 tokens, as Mamba's do; for more, it reads the sequence again. `uncached` always does."""
+Forward = Callable[[Batch, Window], Tensor]
+"""Returns the head's input."""
 
 TOLERANCE, MXFP8_TOLERANCE = 1e-3, 0.05
 """Of a way's relative error. Rounding activations can turn a last bit into a whole step."""
@@ -247,8 +249,14 @@ def choose_decoder(model: CausalLM, drafting: bool) -> Decoder:
     return decoder
 
 
+def stand_in_fault(model: CausalLM, forward: Forward) -> str | None:
+    """What is wrong with `forward` in the place of the model's layers, if anything is."""
+    assert isinstance(model, TransformersLM)
+    return _fault(Decoder(model, "packed"), False, forward)
+
+
 @torch.inference_mode()
-def _fault(decoder: Decoder, tentative: bool) -> str | None:
+def _fault(decoder: Decoder, tentative: bool, forward: Forward | None = None) -> str | None:
     """Runs two sequences through each kind of pass, and measures what a token takes."""
     model, cache = decoder.model, PagedCache(2, decoder.model.device)
     tokens = torch.randint(model.vocab_size, (2, 12), generator=torch.Generator().manual_seed(0))
@@ -265,7 +273,8 @@ def _fault(decoder: Decoder, tentative: bool) -> str | None:
         )
         batch = Batch(fed, offsets(counts)).to(model.device)
         try:
-            hidden = decoder(batch, cache.extend(batch.cu_seqlens, tentative=bool(kept))).hidden
+            window = cache.extend(batch.cu_seqlens, tentative=bool(kept))
+            hidden = forward(batch, window) if forward else decoder(batch, window).hidden
             if kept:
                 cache.commit(torch.tensor(kept))
         except (AttributeError, IndexError, KeyError, RuntimeError, TypeError, ValueError) as error:

@@ -1,8 +1,7 @@
 """From logits to tokens, with each row's own settings, and the tokens of every row so far."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import torch
@@ -10,7 +9,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from k3.infer.engine import Sampling
-from k3.kernels.sample import sample
+from k3.kernels.dispatch import use_native
+from k3.kernels.sample import sample, sample_arrays
 from k3.kernels.transfer import download, upload
 from k3.model.cache import Ints
 
@@ -21,8 +21,7 @@ COLDEST = 1e-5
 """A lower temperature is greedy."""
 
 
-@dataclass(frozen=True)
-class Draws:
+class Draws(NamedTuple):
     tokens: Ints
     log_probs: NDArray[np.float32]
     entropies: NDArray[np.float32]
@@ -67,13 +66,15 @@ class Sampler:
 
     def _draw(self, logits: Tensor, rows: Ints, positions: Ints) -> Draws:
         """On a GPU, the host waits once."""
+        settings = (self.temperatures[rows], self.seeds[rows], positions)
+        if not len(ranked := self.ranks[rows].nonzero()[0]) and use_native(logits):
+            return Draws(*sample_arrays(logits, *settings), {})
         floors = torch.from_numpy(np.full(len(rows), -np.inf, np.float32))
         likeliest: Sequence[Tensor] = ()
-        if len(ranked := self.ranks[rows].nonzero()[0]):
+        if len(ranked):
             index = upload(torch.from_numpy(ranked), logits.device)
             lowest, *likeliest = self._rank(logits.index_select(0, index), rows[ranked])
             floors = upload(floors, logits.device).index_copy_(0, index, lowest)
-        settings = (self.temperatures[rows], self.seeds[rows], positions)
         temperatures, seeds, places = map(torch.from_numpy, settings)
         drawn = sample(logits, temperatures, floors, seeds, places)
         tokens, log_probs, entropies, *tops = download(*drawn, *likeliest)
@@ -130,33 +131,34 @@ class Written:
     def stopped(self, row: int) -> bool:
         return int(self.tokens[row, self.lengths[row] - 1]) in self.stops[row]
 
-    def goes_on(self, rows: Ints, guesses: Ints, ahead: int) -> NDArray[np.bool_]:
-        """Whether each guess is no stop, and its row has room for over `ahead` more tokens."""
-        has_room = self.lengths[rows] + ahead < self.limits[rows]
-        return np.asarray((guesses[:, None] != self.stops[rows]).all(1) & has_room)
+    def endings(self, rows: Ints) -> list[tuple[list[int], int]]:
+        """Each row's stops, and the tokens that it still has room for."""
+        room = self.limits[rows] - self.lengths[rows]
+        return list(zip(self.stops[rows].tolist(), room.tolist(), strict=True))
 
     def extend(self, rows: Ints, draws: Draws, valid: Ints | int = 1) -> Ints:
         """Each row has as many draws. Returns how many it keeps, up to a stop or its limit."""
-        tokens = draws.tokens.reshape(len(rows), -1)
-        column, width = rows[:, None], tokens.shape[1]
-        places = self.lengths[column] + np.arange(width)
-        if places.max() >= self.tokens.shape[1]:
+        tokens, lengths = draws.tokens.reshape(len(rows), -1), self.lengths[rows]
+        width = tokens.shape[1]
+        if max(lengths.tolist()) + width > self.tokens.shape[1]:
             more = [(0, 0), (0, self.tokens.shape[1] + width + 64)]
             self.tokens = np.pad(self.tokens, more)
             self.log_probs, self.entropies = (
                 np.pad(self.log_probs, more),
                 np.pad(self.entropies, more),
             )
-        self.tokens[column, places] = tokens
-        self.log_probs[column, places] = draws.log_probs.reshape(tokens.shape)
-        self.entropies[column, places] = draws.entropies.reshape(tokens.shape)
-        stops = (tokens[..., None] == self.stops[column]).any(2)
-        until_end = ((stops | (places + 1 >= self.limits[column])).cumsum(1) == 0).sum(1) + 1
+        places = (rows * self.tokens.shape[1] + lengths)[:, None] + np.arange(width)
+        self.tokens.put(places, tokens)
+        self.log_probs.put(places, draws.log_probs)
+        self.entropies.put(places, draws.entropies)
+        stops = (tokens[..., None] == self.stops[rows][:, None]).any(2)
+        until_stop = np.where(stops.any(1), stops.argmax(1), width) + 1
+        until_end = np.minimum(until_stop, self.limits[rows] - lengths)
         kept: Ints = np.minimum(until_end, valid)
         for draw, likeliest in draws.alternatives.items():
             if draw % width < kept[draw // width]:
                 self.alternatives[int(rows[draw // width])].append(likeliest)
-        self.lengths[rows] += kept
+        self.lengths[rows] = lengths + kept
         self.passes[rows] += 1
         self.open[rows] = kept < until_end
         return kept

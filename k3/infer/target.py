@@ -1,16 +1,23 @@
 """The model that is sampled from, with its KV cache: the one place that knows its kind."""
 
-from collections.abc import Callable, Sequence
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import cache, cached_property
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from k3.config.compute import Compute
 from k3.errors import UserError
+from k3.infer import compiled
+from k3.kernels.dispatch import use_native
 from k3.kernels.transfer import upload
 from k3.model import K3, Cache
 from k3.model.cache import Ints, PagedCache, Window
 from k3.model.causal import CausalLM, Output
+from k3.model.device import autocast
 from k3.model.eagle import Eagle, stack_outputs
 from k3.model.layer import MTP
 from k3.records.batch import Batch, offsets
@@ -42,6 +49,11 @@ def hidden_states(model: CausalLM, batch: Batch, most: int) -> Tensor:
     return torch.cat(parts)
 
 
+@cache
+def _warn_once(message: str) -> None:
+    logging.getLogger(__name__).warning(message)
+
+
 class Target:
     """Beside the keys and values, its cache holds what later steps need of each token."""
 
@@ -57,6 +69,43 @@ class Target:
             self._forward = decoder = choose_decoder(model, drafting)
             self.token_bytes = decoder.token_bytes
         self.cache = self.new_cache()
+        self.compiled: compiled.Compiled | None = None
+        """Takes the modules' place while the model is `held`."""
+
+    @contextmanager
+    def held(self, compute: Compute, serving: bool) -> Iterator[None]:
+        model, wish = self.model, compute.engine.serve.int8
+        compiles = self._compiles(compute)
+        wished = serving and (model.precision.weights if wish is None else wish)
+        in_int8 = wished and compiles and not isinstance(model, K3)
+        if wish and wished and not in_int8:
+            _warn_once("engine.serve.int8 is only for a compiled Llama-family model")
+        with ExitStack() as stack:
+            if not in_int8:
+                with autocast(compute):
+                    stack.enter_context(model.held())
+            if compiles:
+                self.compiled = compiled.Compiled(model, self.draft, self.recording, in_int8)
+                stack.callback(setattr, self, "compiled", None)
+            yield
+
+    def _compiles(self, compute: Compute) -> bool:
+        if not (compute.engine.compiled and use_native(next(self.model.parameters()))):
+            return False
+        obstacle = "compute.precision is bf16" if compute.precision == "bf16" else None
+        if obstacle := obstacle or compiled.obstacle(self.model) or self._compiled_fault:
+            _warn_once(f"decoding through Python, which is slower: {obstacle}")
+        return not obstacle
+
+    @cached_property
+    def _compiled_fault(self) -> str | None:
+        """`transformers` may change a layer from one release to the next."""
+        if isinstance(self.model, K3):
+            return None
+        from k3.infer.hf import stand_in_fault
+
+        forward = compiled.Compiled(self.model, None, recording=False, in_int8=False).forward
+        return stand_in_fault(self.model, forward)
 
     def new_cache(self, rows: int = 0) -> Cache:
         return (Cache if isinstance(self.model, K3) else PagedCache)(rows, self.model.device)
@@ -80,8 +129,10 @@ class Target:
         self.cache.states["hidden"].index_copy_(0, window.rows, hidden.float())
 
     def _pass(self, batch: Batch, window: Window) -> Tensor:
+        window.carry("hidden", self.model.hidden_size)
+        if self.compiled:
+            return self.compiled.forward(batch, window)
         output = self._forward(batch, window)
-        window.carry("hidden", output.hidden.shape[1])
         if isinstance(self.model, K3):
             window.append("experts", output.experts)
         if self.draft:
@@ -104,7 +155,7 @@ class Target:
 
     def _note(self, rows: Ints, hidden: Tensor, lasts: Ints) -> None:
         """The last output is a state like any other, so a cached prompt needs no pass at all."""
-        if len(hidden) > len(rows):
+        if hidden.shape[0] > len(rows):
             hidden = hidden.index_select(0, self._index(lasts))
         self.cache.states["hidden"].index_copy_(0, self._index(rows), hidden.float())
 
@@ -112,10 +163,22 @@ class Target:
         return self.logits(self.cache.states["hidden"].index_select(0, self._index(rows)))
 
     def logits(self, hidden: Tensor) -> Tensor:
+        if self.compiled:
+            return self.compiled.logits(hidden)
         logits: Tensor = self.model.lm_head(hidden)
         return logits.float()
 
+    def predict(self, features: Tensor, tokens: Tensor, window: Window) -> tuple[Tensor, Tensor]:
+        """The draft's step: its head's input, and the features for a further one."""
+        if self.compiled:
+            return self.compiled.predict(features, tokens, window)
+        assert self.draft is not None
+        embeddings = self.model.embed_tokens(tokens)
+        return self.draft.predict(features, embeddings, window.cu_seqlens, window)[:2]
+
     def draft_logits(self, hidden: Tensor) -> Tensor:
+        if self.compiled:
+            return self.compiled.draft_logits(hidden)
         return self.draft.logits(hidden) if isinstance(self.draft, Eagle) else self.logits(hidden)
 
     def _index(self, values: Ints) -> Tensor:

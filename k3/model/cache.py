@@ -1,8 +1,9 @@
 """KV caches: keys, values or latents for each token, and recurrent states for each sequence."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import accumulate
 from weakref import WeakSet
 
 import numpy as np
@@ -23,9 +24,16 @@ Block = tuple["Tensor | Pages", ...]
 
 def runs(firsts: Ints, counts: Ints) -> Ints:
     """`range(first, first + count)` for each pair, laid end to end."""
+    if len(counts) == 1:  # One stream, for which the rest would take longer than a small layer.
+        return np.arange(first := firsts.item(), first + counts.item())
     ends = counts.cumsum()
     places: Ints = np.arange(counts.sum()) + (firsts - ends + counts).repeat(counts)
     return places
+
+
+def bounds_of(counts: Ints) -> Ints:
+    """Where each run starts, and where the last ends."""
+    return np.array([0, *accumulate(counts.tolist())])
 
 
 class Cache:
@@ -65,12 +73,28 @@ class Cache:
         self._tentative = window if tentative else None
         return window
 
+    def ahead(self, rows: Ints, steps: int) -> Iterator["Window"]:
+        """Windows of one further token for each row, in turn, which leave the rows as they are.
+
+        Only for a model without recurrent states, such as a draft.
+        """
+        counts, index, bounds = (
+            np.full_like(rows, steps),
+            torch.from_numpy(rows),
+            torch.arange(len(rows) + 1),
+        )
+        self.lengths.numpy()[rows] = first = self.advance(rows, counts)
+        starts, slots = torch.from_numpy(self.starts[rows]), self._slots(rows, first, counts)
+        for step in range(steps):
+            past, own = torch.from_numpy(first + step), self._on_device(slots[step::steps].copy())
+            yield Window(self, bounds, index, past, starts, own, False)
+
     def advance(self, rows: Ints, counts: Ints) -> Ints:
         """Lengthens the rows by tokens that are yet to be written. Returns their old lengths."""
         lengths = self.lengths.numpy()
         past: Ints = lengths[rows]
         needed = past + counts
-        if (short := needed > self._rooms[rows]).any():
+        if np.count_nonzero(short := needed > self._rooms[rows]):
             self._make_room(rows[short], needed[short])
         lengths[rows] = needed
         return past
@@ -83,12 +107,27 @@ class Cache:
         tentative = self._tentative
         if tentative is None:
             raise RuntimeError("there are no tentative tokens to commit")
-        window = self.extend(
-            torch.from_numpy(np.append(0, counts.numpy().cumsum())), tentative.rows
+        self.lengths.numpy()[tentative.rows.numpy()] += (own := counts.numpy())
+        self._tentative = None
+        if not tentative.replays:
+            return
+        kept = self._on_device(runs(tentative.cu_seqlens.numpy()[:-1], own))
+        places = (
+            tentative.rows,
+            tentative.past,
+            tentative.starts,
+            tentative.slots.index_select(0, kept),
         )
-        kept = self._on_device(runs(tentative.cu_seqlens.numpy()[:-1], counts.numpy()))
+        window = Window(self, torch.from_numpy(bounds_of(own)), *places, False)
         for replay in tentative.replays:
             replay(window, kept)
+
+    def history(self, key: Hashable, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        """`shape` is a token's."""
+        if key not in self.histories:
+            size = (self.capacity, *shape)
+            self.histories[key] = torch.zeros(size, dtype=dtype, device=self.device)
+        return self.histories[key]
 
     def slots(self, rows: Ints, firsts: Ints, counts: Ints) -> Tensor:
         """Where the histories hold `counts[i]` tokens of each row, from position `firsts[i]`."""
@@ -300,7 +339,7 @@ class Window:
     @cached_property
     def sequences(self) -> Tensor:
         """[tokens]: the sequence that each belongs to."""
-        return torch.repeat_interleave(self.cu_seqlens.diff())
+        return torch.from_numpy(np.arange(len(self.rows)).repeat(np.diff(self.cu_seqlens.numpy())))
 
     @cached_property
     def positions(self) -> Tensor:
@@ -330,7 +369,5 @@ class Window:
 
     def append(self, key: Hashable, values: Tensor, slots: Tensor | None = None) -> Tensor:
         """Writes values: [tokens, ...] to a history, or some to `slots`. Returns all of it."""
-        histories = self.cache.histories
-        if key not in histories:
-            histories[key] = values.new_zeros(self.cache.capacity, *values.shape[1:])
-        return histories[key].index_copy_(0, self.slots if slots is None else slots, values)
+        history = self.cache.history(key, values.shape[1:], values.dtype)
+        return history.index_copy_(0, self.slots if slots is None else slots, values)

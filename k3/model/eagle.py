@@ -85,11 +85,15 @@ class EagleLayer(nn.Module):
         y: Tensor = x + self.mlp(self.post_attention_layernorm(x))
         return y
 
+    def turns(self, positions: Tensor) -> tuple[Tensor, Tensor]:
+        """RoPE's cosines and sines, each [..., head_dim / 2]."""
+        exponents = torch.arange(0, self.head_dim, 2, device=positions.device) / self.head_dim
+        angles = positions[..., None] * ROPE_BASE**-exponents
+        return angles.cos(), angles.sin()
+
     def _rotate(self, x: Tensor, positions: Tensor) -> Tensor:
         """Llama's RoPE, which pairs a channel with the one half a head away."""
-        exponents = torch.arange(0, self.head_dim, 2, device=x.device) / self.head_dim
-        angles = positions[:, None, None] * ROPE_BASE**-exponents
-        cos, sin, (a, b) = angles.cos(), angles.sin(), x.chunk(2, -1)
+        (cos, sin), (a, b) = self.turns(positions[:, None]), x.chunk(2, -1)
         return torch.cat([a * cos - b * sin, b * cos + a * sin], -1).to(x.dtype)
 
 
@@ -170,9 +174,12 @@ class Eagle(nn.Module):
         return self.norm(x), x, Signals()
 
     def logits(self, hidden: Tensor) -> Tensor:
-        """[tokens, vocab_size]: a token's sampling noise goes by its id in the target."""
-        whole = torch.full((len(hidden), self.shape.vocab_size), -torch.inf, device=hidden.device)
-        return whole.index_copy_(1, self.token_ids, self.lm_head(hidden).float())
+        return self.widen(self.lm_head(hidden).float())
+
+    def widen(self, logits: Tensor) -> Tensor:
+        """To [tokens, vocab_size]: a token's sampling noise goes by its id in the target."""
+        whole = torch.full((len(logits), self.shape.vocab_size), -torch.inf, device=logits.device)
+        return whole.index_copy_(1, self.token_ids, logits)
 
     def save(self, model_folder: Path) -> None:
         folder, shape = model_folder / FOLDER, self.shape

@@ -35,6 +35,14 @@ extern "C" void attn_res_forward(i64 count, i64 rows, i64 n, float eps, const fl
   }
 }
 
+// sources: [count, rows, n]
+extern "C" void attn_res_stacked(i64 count, i64 rows, i64 n, float eps, const float* sources,
+                                 const float* w, float* y) {
+  std::vector<const float*> each(count);
+  for (i64 i = 0; i < count; i++) each[i] = sources + i * rows * n;
+  attn_res_forward(count, rows, n, eps, each.data(), w, y);
+}
+
 extern "C" void attn_res_backward(i64 count, i64 rows, i64 n, float eps,
                                   const float* const* sources, const float* w, const float* dy,
                                   float* const* dsources, float* dw) {

@@ -60,17 +60,27 @@ def cast_once(weight: Tensor) -> Tensor:
     return copy
 
 
+def pack_panels(weight: Tensor) -> Tensor:
+    """[out, in], or a stack of those -> [groups, room, in], in the order that a product reads."""
+    groups, n, k = (1, *weight.shape)[-3:]
+    panels = torch.empty(groups, room := -(-n // 64) * 64, k)
+    call("pack_panels", groups, n, k, room, dense(weight), panels)
+    return panels
+
+
+def held_panels(weight: Tensor) -> Tensor | None:
+    """None for a weight that is not held."""
+    if id(weight) in _held and _held[id(weight)] is None:
+        _held[id(weight)] = pack_panels(weight)
+    return _held.get(id(weight))
+
+
 def _unrecorded(x: Tensor, weight: Tensor, offsets: Tensor | None, bf16: bool) -> Tensor:
-    if bf16 or id(weight) not in _held:
+    if bf16 or (panels := held_panels(weight)) is None:
         return _product(x, dense(weight), offsets, bf16, transposed=True)
-    (rows, k), (groups, n, depth) = x.shape, (1, *weight.shape)[-3:]
+    (rows, k), (groups, room, depth), n = x.shape, panels.shape, weight.shape[-2]
     if depth != k:
         raise ValueError(f"cannot multiply {rows} × {k} by {depth} × {n}")
-    room, panels = -(-n // 64) * 64, _held[id(weight)]
-    if panels is None:
-        panels = x.new_empty(groups, room, k)
-        call("pack_panels", groups, n, k, room, dense(weight), panels)
-        _held[id(weight)] = panels
     out = x.new_empty((rows, n))
     call("grouped_product", PANELS, groups, offsets, rows, n, k, x, panels, room * k, 1, k, 0, out)
     return out

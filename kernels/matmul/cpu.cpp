@@ -33,6 +33,14 @@ extern "C" void grouped_product(i64 format, i64 groups, const i64* offsets, i64 
   }
 }
 
+// c[rows, heads, n] = a[rows, heads, k] b[head], for a b from `pack_panels`.
+extern "C" void head_products(i64 rows, i64 heads, i64 n, i64 k, i64 room, const float* a,
+                              const float* b, float* c) {
+#pragma omp parallel for if (rows * heads * n * k > 64 * PARALLEL)
+  for (i64 h = 0; h < heads; h++)
+    gemm_panels(rows, n, k, {a + h * k, heads * k, 1}, {b + h * room * k}, c + h * n, heads * n, false);
+}
+
 // c[group, m, n] = a[rows of the group, m]^T b[rows of the group, n]
 extern "C" void grouped_outer(i64 bf16, i64 groups, const i64* offsets, i64 rows, i64 m, i64 n,
                               const float* a, const float* b, float* c) {

@@ -37,3 +37,16 @@ extern "C" void route(i64 tokens, i64 count, i64 chosen, i64 bins, float low, fl
     for (int32_t e = 0; e < n; e++) histogram[e * bins + bin[e]]++;
   }
 }
+
+// The rest of a router, for inference: `route`, and the weights of the chosen.
+extern "C" void route_and_weigh(i64 tokens, i64 count, i64 chosen, i64 renormalize, float scale,
+                                const float* scores, const float* bias, i64* experts, i64* loads,
+                                float* weights) {
+  std::fill_n(loads, count, 0);
+  route(tokens, count, chosen, 0, 0, 1, scores, bias, experts, loads, nullptr);
+  for (i64 t = 0; t < tokens; t++, scores += count, experts += chosen, weights += chosen) {
+    float sum = 1e-20f;
+    for (i64 j = 0; j < chosen; j++) sum += weights[j] = scores[experts[j]];
+    for (i64 j = 0; j < chosen; j++) weights[j] *= renormalize ? scale / sum : scale;
+  }
+}

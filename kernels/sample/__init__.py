@@ -4,7 +4,9 @@ A token's noise is a hash of the seed, the position and its id. So a sample does
 batch, and two close distributions that share the noise mostly draw the same token.
 """
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from k3.kernels.dispatch import use_native, use_triton
@@ -18,6 +20,19 @@ def sample_cpu(
     results = torch.empty_like(seeds), torch.empty_like(floors), torch.empty_like(floors)
     rows = (x.contiguous() for x in (temperatures, floors, seeds, positions))
     call("sample_tokens", *logits.shape, dense(logits), *rows, *results)
+    return results
+
+
+def sample_arrays(
+    logits: Tensor,
+    temperatures: NDArray[np.float32],
+    seeds: NDArray[np.int64],
+    positions: NDArray[np.int64],
+) -> tuple[NDArray[np.int64], NDArray[np.float32], NDArray[np.float32]]:
+    """`sample_cpu` without floors. For a small vocabulary, making tensors would take longer."""
+    results = np.empty_like(seeds), np.empty_like(temperatures), np.empty_like(temperatures)
+    settings = (temperatures, None, seeds, positions)
+    call("sample_tokens", *logits.shape, dense(logits), *settings, *results)
     return results
 
 

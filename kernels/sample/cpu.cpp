@@ -31,6 +31,7 @@ inline i64 argmax(const float* x, i64 size) {
 }
 }  // namespace sampling
 
+// The floors may be null.
 extern "C" void sample_tokens(i64 rows, i64 size, const float* logits, const float* temperatures,
                               const float* floors, const i64* seeds, const i64* positions,
                               i64* tokens, float* log_probs, float* entropies) {
@@ -62,7 +63,7 @@ extern "C" void sample_tokens(i64 rows, i64 size, const float* logits, const flo
       int any = 0;
       for (int j = 0; j < RUN; j++) any |= may_win(j);
       for (int j = 0; any && j < count; j++)
-        if (may_win(j) && x[start + j] >= floors[r] && score(start + j, p[j]) > best)
+        if (may_win(j) && (!floors || x[start + j] >= floors[r]) && score(start + j, p[j]) > best)
           best = score(token = start + j, p[j]);
     }
     tokens[r] = token;
