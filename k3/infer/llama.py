@@ -2,7 +2,7 @@
 
 import ctypes
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, Self
@@ -41,11 +41,12 @@ class LlamaCpp:
         *,
         sequences: int = 1,
         exact: bool = False,
+        unified: bool = False,
         overrides: Mapping[str, float] | None = None,
     ) -> None:
         """`context` is each sequence's. With `exact` the KV cache is F32, where llama.cpp's is F16.
 
-        `overrides` take the place of values in the file's metadata.
+        `unified` keeps all sequences in one cache. `overrides` replace the file's metadata.
         """
         lib.llama_backend_init()
         loading = lib.llama_model_default_params()
@@ -57,6 +58,7 @@ class LlamaCpp:
         options = lib.llama_context_default_params()
         options.n_ctx, options.n_seq_max, options.n_batch = context * sequences, sequences, BATCH
         options.n_threads = options.n_threads_batch = torch.get_num_threads()
+        options.kv_unified = unified
         if exact:
             options.type_k = options.type_v = lib.GGML_TYPE_F32
             options.flash_attn_type = lib.LLAMA_FLASH_ATTN_TYPE_DISABLED
@@ -98,10 +100,8 @@ class LlamaCpp:
     def logits(self, prompt: Sequence[int], reply: Sequence[int]) -> Tensor:
         """[reply, vocabulary]: before each of its tokens, which are fed one at a time."""
         self._clear()
-        rows = self._feed([(0, 0, prompt)])
-        for place, token in enumerate(reply[:-1], len(prompt)):
-            rows += self._feed([(0, place, [token])])
-        return torch.from_numpy(np.stack(rows))
+        runs = [(0, 0, prompt), *((0, i, [t]) for i, t in enumerate(reply[:-1], len(prompt)))]
+        return torch.from_numpy(np.stack([row.copy() for run in runs for row in self._feed([run])]))
 
     def greedy(self, prompts: Sequence[Sequence[int]], lengths: Sequence[int]) -> list[list[int]]:
         """Replies of so many tokens, decoded together."""
@@ -121,14 +121,19 @@ class LlamaCpp:
     def _clear(self) -> None:
         lib.llama_memory_clear(lib.llama_get_memory(self._state), False)
 
-    def _feed(self, runs: Sequence[tuple[int, int, Sequence[int]]]) -> list[NDArray[np.float32]]:
-        """runs: a sequence, a position, and tokens from there on -> the logits after each run."""
+    def _feed(
+        self, runs: Sequence[tuple[int, int, Sequence[int]]]
+    ) -> Iterator[NDArray[np.float32]]:
+        """runs: a sequence, a position, and tokens from there on.
+
+        Yields the logits after each run, in llama.cpp's own memory: use one before taking the next.
+        """
         entries = [
             (sequence, start + offset, token, offset == len(tokens) - 1)
             for sequence, start, tokens in runs
             for offset, token in enumerate(tokens)
         ]
-        batch, rows = self._batch, []
+        batch = self._batch
         for first in range(0, len(entries), BATCH):
             some = entries[first : first + BATCH]
             batch.n_tokens = len(some)
@@ -137,10 +142,17 @@ class LlamaCpp:
                 batch.n_seq_id[i], batch.seq_id[i][0] = 1, sequence
             if status := lib.llama_decode(self._state, batch):
                 raise RuntimeError(f"llama_decode returned {status}")
-            for i in (i for i, (*_, last) in enumerate(some) if last):
-                logits = lib.llama_get_logits_ith(self._state, i)
-                rows.append(np.ctypeslib.as_array(logits, (self._vocab_size,)).copy())
-        return rows
+            if count := sum(entry[3] for entry in some):
+                first_logit = lib.llama_get_logits(self._state).contents
+                logits = (ctypes.c_float * (count * self._vocab_size)).from_address(
+                    ctypes.addressof(first_logit)
+                )
+                yield from np.frombuffer(logits, np.float32).reshape(count, -1)
+
+
+def is_optimised(library: ctypes.CDLL = lib.llama_cpp._lib) -> bool:
+    """Only a build without inlining has a function for `std::vector<int>::size`."""
+    return not hasattr(library, "_ZNKSt6vectorIiSaIiEE4sizeEv")
 
 
 def write_q4_0(source: Path, path: Path) -> None:

@@ -1,7 +1,9 @@
 """GGUF exports. Those marked `real` fetch llama.cpp's converter, and run in llama.cpp itself."""
 
+import ctypes
 import importlib.util
 import json
+import subprocess
 import sys
 
 import pytest
@@ -133,6 +135,17 @@ def test_smollm2_keeps_its_precision_and_its_replies(tmp_path):
 
 
 @pytest.mark.real
+@pytest.mark.parametrize("level", [0, 2])
+def test_a_library_that_was_not_optimised_is_told_from_one_that_was(tmp_path, level):
+    from k3.infer.llama import is_optimised
+
+    source = "#include <vector>\nint count(std::vector<int>& tokens) { return tokens.size(); }"
+    command = ["g++", f"-O{level}", "-shared", "-fPIC", "-xc++", "-", "-o", tmp_path / "lib.so"]
+    subprocess.run(command, input=source, text=True, check=True)
+    assert is_optimised(ctypes.CDLL(tmp_path / "lib.so")) == bool(level)
+
+
+@pytest.mark.real
 def test_the_race_runs_and_llama_cpp_decodes_streams_together_as_it_does_alone(
     k3_folder, tmp_path, monkeypatch
 ):
@@ -141,6 +154,7 @@ def test_the_race_runs_and_llama_cpp_decodes_streams_together_as_it_does_alone(
 
     monkeypatch.setattr(llama, "STREAMS", 3)
     monkeypatch.setattr(llama, "REPLY", 4)
+    monkeypatch.setattr(llama, "SECONDS", 0)
     folder = k3_folder(norm_eps=1e-6)
     ratios = list(llama.race(folder, Compute(), tmp_path))
     assert [ratio.target for ratio in ratios] == [1.5, 1] and "Q4_0" in ratios[0].detail

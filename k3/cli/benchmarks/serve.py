@@ -35,7 +35,7 @@ from k3.chat import (
     tool_to_openai,
     train_tokenizer,
 )
-from k3.checkpoint import hub
+from k3.checkpoint import gguf, hub
 from k3.cli.benchmarks.ratio import Ratio
 from k3.config import load_recipe
 from k3.config.compute import Compute, ParallelConfig
@@ -223,12 +223,20 @@ def measure(compute: Compute, folder: Path | None = None) -> Iterator[Ratio]:
         # The load's questions and documents are made for a K3.
         if not hub.is_published(folder):
             yield from asyncio.run(_measure(folder, compute))
-        if importlib.util.find_spec("llama_cpp"):
-            from k3.cli.benchmarks.llama import race
+        if not importlib.util.find_spec("llama_cpp"):
+            print("llama-cpp-python is not installed, so there is no race with llama.cpp")
+            return
+        from k3.cli.benchmarks.llama import race
+        from k3.infer.llama import is_optimised
 
+        if is_optimised():
             yield from race(folder, compute, Path(scratch))
         else:
-            print("llama-cpp-python is not installed, so there is no race with llama.cpp")
+            print(
+                "this llama.cpp was built without optimisation, as `make test-real` builds it, so "
+                "there is no race with it; `pip install --force-reinstall --no-cache-dir --no-deps "
+                f"llama-cpp-python=={gguf.VERSION}` builds it as it ships"
+            )
 
 
 async def _measure(folder: Path, compute: Compute) -> list[Ratio]:
