@@ -117,9 +117,22 @@ class VLLMConfig(Section):
     gpu_memory: float = Field(0.5, gt=0, le=1)
     """The share of each GPU that vLLM takes. In RL the trainer's weights need the rest."""
     tensor_parallel: PositiveInt = 1
-    """GPUs that one engine spans."""
+    """GPUs that one engine spans. In a stage on ranks, each run of so many ranks shares one."""
+    expert_parallel: bool = False
+    """Those GPUs each hold whole experts, and not a slice of every expert."""
     context: PositiveInt = 40960
     """The most tokens in a prompt and its reply."""
+
+    def objection(self, parallel: ParallelConfig) -> str | None:
+        """Why these ranks cannot share engines, if they cannot."""
+        gpus, neighbours = self.tensor_parallel, parallel.ranks // parallel.nodes
+        uneven = parallel.ranks % gpus or (neighbours % gpus and gpus % neighbours)
+        if parallel.ranks == 1 or not uneven:
+            return None
+        return (
+            f"compute.engine.vllm.tensor_parallel is {gpus}; it must divide the {parallel.ranks} "
+            f"ranks, and divide or be a multiple of the {neighbours} on a machine"
+        )
 
 
 def objections(model: ModelConfig, vllm: VLLMConfig) -> list[str]:
@@ -199,7 +212,7 @@ class ServeConfig(Section):
 
 class EngineConfig(Section):
     name: Literal["builtin", "vllm"] = "builtin"
-    """`vllm` needs a GPU, and vLLM installed."""
+    """`vllm` needs vLLM installed, and for K3 a GPU."""
     cache_tokens: PositiveInt = 2**20
     """Tokens that running requests may claim together: their prompts and `max_tokens`."""
     kv_cache_mb: PositiveFloat | None = None

@@ -93,7 +93,7 @@ class LoadedModel:
         """On the site's engine, which gives the device back afterwards, for the next model."""
         engine = open_engine(self.model, self.compute, draft_tokens)
         yield Local(engine, self.chat, self.sandbox, self.judge)
-        engine.sleep()
+        engine.close()
 
 
 @dataclass(frozen=True)

@@ -10,8 +10,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from k3.checkpoint import stream
 from k3.config.compute import Compute
-from k3.infer.engine import Completion, Engine, Finish, Request, Sampling, require_idle
+from k3.infer.engine import Completion, Engine, Finish, Request, Sampling, Weights, require_idle
 from k3.infer.graphs import DecodeGraphs, capturable
 from k3.infer.sampler import Sampler, Written
 from k3.infer.scheduler import Chain, OpenRequest, Prompt, PromptLimits, Scheduler
@@ -41,8 +42,13 @@ def score(
     return scores
 
 
-def copy_weights(model: CausalLM, weights: Mapping[str, Tensor]) -> None:
-    """A trainer that samples from its own model passes the model's own tensors: nothing moves."""
+def copy_weights(model: CausalLM, weights: Weights) -> None:
+    """A trainer that samples from its own model passes that model or its state: nothing moves."""
+    if weights is model:
+        return
+    if not isinstance(weights, Mapping):
+        stream.load(model, stream.tensors(weights) if isinstance(weights, CausalLM) else weights)
+        return
     own = model.state_dict()
     if own.keys() != weights.keys() or any(
         tensor.data_ptr() != weights[name].data_ptr() for name, tensor in own.items()
@@ -96,7 +102,7 @@ class BuiltinEngine(Engine):
     def pressure(self) -> float:
         return self._scheduler.claimed / self._scheduler.room
 
-    def load_weights(self, weights: Mapping[str, Tensor]) -> None:
+    def load_weights(self, weights: Weights) -> None:
         require_idle(self._jobs)
         self._thaw()
         self._scheduler.prefixes.clear()

@@ -1,8 +1,8 @@
 """What rollouts, evaluation and serving ask of an engine: token ids in, token ids out."""
 
-from collections.abc import Collection, Mapping, Sequence, Sized
+from collections.abc import Collection, Iterable, Mapping, Sequence, Sized
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Literal, Protocol
+from typing import TYPE_CHECKING, Literal, Protocol, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,8 +13,11 @@ from k3.seeds import derive
 
 if TYPE_CHECKING:
     from k3.infer.steering import Steerer
+    from k3.model import CausalLM
 
 Finish = Literal["stop", "length", "paused"]
+Weights: TypeAlias = "CausalLM | Mapping[str, Tensor] | Iterable[tuple[str, Tensor]]"
+"""A model or a rank's shard of it, a `state_dict`, or what `checkpoint.stream.tensors` yields."""
 
 
 @dataclass(frozen=True)
@@ -45,13 +48,14 @@ class Sampling:
     top_k: int = 0
     """0 keeps every token."""
     alternatives: int = 0
-    """How many of the likeliest tokens to report at each position."""
+    """How many of the likeliest tokens to report at each position. vLLM refuses to report any
+    that `top_p` or `top_k` may cut off."""
     steerer: "Steerer | None" = None
     """Changes the logits of one request. Only the built-in engine takes one."""
     score_prompt: bool = False
     """Only the built-in engine does. It then reads the whole prompt, whatever is cached."""
     needs_log_probs: bool = True
-    """If not, they may be NaN. vLLM cannot give them together with `top_p` or `top_k`."""
+    """If not, they may be NaN."""
 
     @property
     def stop_ids(self) -> list[int]:
@@ -111,14 +115,21 @@ class Engine(Protocol):
     ) -> list[NDArray[np.float32]]:
         """The log-probability of each token but the first; 0 where the example's weight is 0."""
 
-    def load_weights(self, weights: Mapping[str, Tensor]) -> None:
-        """Also empties every cache, and wakes the engine. No request may be open."""
+    def load_weights(self, weights: Weights) -> None:
+        """Also empties every cache, and wakes the engine. No request may be open.
+
+        A stream is read a bucket at a time. All ranks call this, `sleep` and `close` together.
+        """
 
     def sleep(self) -> None:
         """Gives the device's memory back, for a trainer to use. No request may be open."""
 
     def wake(self) -> None:
         """Takes the memory again, with the same weights and empty caches. So does `submit`."""
+
+    def close(self) -> None:
+        """Gives back all that the engine holds, for good. No request may be open."""
+        self.sleep()
 
     def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[Completion]:
         """Runs requests to their end, each on a seed of its own. No other may be open."""

@@ -185,11 +185,8 @@ def _check_engine(model: ModelConfig | Path, site: Site, samples: bool) -> None:
         return
     if isinstance(model, ModelConfig) and (causes := objections(model, engine.vllm)):
         raise UserError(f"the site's compute.engine.name is vllm, and {'; '.join(causes)}")
-    if engine.vllm.tensor_parallel > 1 and site.compute.parallel.ranks > 1:
-        raise UserError(
-            "each rank samples on its own GPU, so a site with several ranks needs "
-            "compute.engine.vllm.tensor_parallel to be 1"
-        )
+    if cause := engine.vllm.objection(site.compute.parallel):
+        raise UserError(cause)
 
 
 def _check_registration(site: Site) -> None:

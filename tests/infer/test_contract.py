@@ -1,4 +1,7 @@
-"""What every engine owes its callers. vLLM takes part where there is a GPU and it is installed."""
+"""What every engine owes its callers. vLLM takes part where there is a GPU and it is installed.
+
+real_vllm/cases.py holds it to the same on a CPU, with a published model.
+"""
 
 import importlib.util
 from dataclasses import dataclass, replace
@@ -8,12 +11,13 @@ import pytest
 import torch
 
 from k3 import checkpoint
+from k3.checkpoint import stream
 from k3.config.compute import Compute
 from k3.errors import UserError
 from k3.infer.engine import Engine, Request, Sampling
 from k3.infer.site import open_engine, open_served
 from k3.infer.vllm import stand_in_tokenizer
-from k3.model import K3, Quantization
+from k3.model import K3, CausalLM, Quantization
 from k3.records.batch import Example
 
 NEVER = -1
@@ -32,9 +36,9 @@ FOR_VLLM = {
 @dataclass
 class Subject:
     engine: Engine
-    reference: K3
+    reference: CausalLM
     """The same weights, in fp32 on the CPU."""
-    other: K3
+    other: CausalLM
     tolerance: float
 
     def log_probs(self, request, tokens, temperature=1.0, model=None):
@@ -70,7 +74,7 @@ def subject(request, tiny):
         model.lm_head.weight.data *= 3
     engine = open_engine(models[0].to(compute.device), compute, draft_tokens)
     yield Subject(engine, *models[1:], tolerance)
-    engine.sleep()
+    engine.close()
 
 
 def test_greedy_tokens_are_the_models_likeliest(subject):
@@ -90,8 +94,10 @@ def test_samples_carry_the_trainers_log_probabilities_and_experts(subject):
     assert completions[0].tokens != completions[2].tokens
     for request, c in zip(requests, completions, strict=True):
         subject.check(request, c, 1.3)
-        tokens, config = [*request.tokens, *c.tokens], subject.reference.config
-        assert c.experts.shape == (len(tokens) - 1, config.layers - 1, config.moe.chosen)
+        tokens = [*request.tokens, *c.tokens]
+        if isinstance(subject.reference, K3):
+            config = subject.reference.config
+            assert c.experts.shape == (len(tokens) - 1, config.layers - 1, config.moe.chosen)
         (score,) = subject.engine.score([Example(tokens, experts=c.experts)], 1.3)
         assert np.abs(c.log_probs - score[-8:]).mean() < subject.tolerance
 
@@ -120,13 +126,17 @@ def test_a_paused_request_keeps_its_tokens_and_frees_its_claim(subject):
     assert (engine.pressure, engine.step()) == (0, {})
 
 
-@pytest.mark.parametrize("asleep", [False, True])
-def test_new_weights_leave_no_cached_prefix(subject, asleep):
+@pytest.mark.parametrize(
+    ("form", "asleep"), [("state", False), ("model", True), ("stream", False)], ids=str
+)
+def test_new_weights_leave_no_cached_prefix(subject, form, asleep):
     engine, request = subject.engine, Request([t % 50 for t in range(600)], 4)
     (first,) = engine.generate([request], Sampling(NEVER))
     if asleep:
         engine.sleep()
-    engine.load_weights(subject.other.state_dict())
+    other = subject.other
+    forms = {"state": other.state_dict(), "model": other, "stream": stream.tensors(other)}
+    engine.load_weights(forms[form])
     (second,) = engine.generate([request], Sampling(NEVER))
     subject.check(request, second, model=subject.other)
     assert (first.version, second.version, second.cached) == (0, 1, 0)
@@ -143,13 +153,14 @@ def test_waking_brings_back_the_same_weights_and_no_cached_prefix(subject):
     subject.check(request, woken)
 
 
-def test_log_probabilities_are_those_before_truncation_or_are_refused(subject):
-    request, sampling = Request(PROMPTS[0], 6), Sampling(NEVER, 1.3, top_k=2)
-    if subject.engine.compute.engine.name == "vllm":
-        with pytest.raises(UserError, match="top_p or top_k"):
-            subject.engine.submit(request, sampling)
-    else:
-        subject.check(request, *subject.engine.generate([request], sampling), 1.3)
+@pytest.mark.parametrize("limit", [{"top_k": 2, "alternatives": 2}, {"top_p": 0.3}], ids=str)
+def test_log_probabilities_are_those_before_truncation(subject, limit):
+    request = Request(PROMPTS[0], 6)
+    (completion,) = subject.engine.generate([request], Sampling(NEVER, 1.3, **limit))
+    table = subject.check(request, completion, 1.3)
+    likelier = table > completion.log_probs[:, None] + 10 * subject.tolerance
+    assert likelier.sum(1).max() < limit.get("top_k", np.inf)
+    assert (np.exp(table) * likelier).sum(1).max() < limit.get("top_p", 1)
 
 
 def test_the_same_tokens_with_another_picture_are_another_prompt(subject):
@@ -163,14 +174,15 @@ def test_the_same_tokens_with_another_picture_are_another_prompt(subject):
 
 
 def test_a_request_that_cannot_run_is_refused_alone(subject):
-    good, config = Request([1, 2], 2), subject.reference.config
+    good, model = Request([1, 2], 2), subject.reference
     faults = {
         "needs a prompt": replace(good, tokens=[]),
         "at least one token": replace(good, max_tokens=0),
         "limit of 4096": replace(good, max_tokens=4095),
-        "must lie between": replace(good, tokens=[config.vocab_size]),
-        "1 placeholders": replace(good, tokens=[config.placeholder]),
+        "must lie between": replace(good, tokens=[model.vocab_size]),
     }
+    if isinstance(model, K3):
+        faults["1 placeholders"] = replace(good, tokens=[model.config.placeholder])
     for cause, request in faults.items():
         with pytest.raises(UserError, match=cause):
             subject.engine.submit(request, Sampling(NEVER))

@@ -29,6 +29,7 @@ from k3.config import load_recipe
 from k3.config.compute import KDA_HEAD, MLA_SIZES, VERSION, Compute, VLLMConfig, objections
 from k3.errors import UserError
 from k3.infer import vllm as adapter
+from k3.infer import vllm_instance
 from k3.infer.site import open_engine
 from k3.model import Quantization, eagle
 from k3.records.message import Picture
@@ -85,6 +86,8 @@ def assigned(root, name):
 def parameters(definition):
     """Those of a function or a constructor, in order, and those of them that have no default."""
     if isinstance(definition, ast.ClassDef):
+        if own := [node for node in definition.body if getattr(node, "name", "") == "__init__"]:
+            return parameters(own[0])
         fields = [node for node in definition.body if isinstance(node, ast.AnnAssign)]
         return [f.target.id for f in fields], {f.target.id for f in fields if f.value is None}
     names = [a.arg for a in definition.args.args if a.arg not in ("self", "cls")]
@@ -94,7 +97,7 @@ def parameters(definition):
 
 @pytest.fixture
 def ours():
-    return ast.parse(Path(adapter.__file__).read_text())
+    return ast.parse("".join(Path(own.__file__).read_text() for own in (adapter, vllm_instance)))
 
 
 @pytest.fixture
@@ -139,16 +142,18 @@ def test_the_names_that_travel_as_strings_exist(ours, imported):
     def keys(root):
         return {key.value for node in nodes(root, ast.Dict) for key in node.keys}
 
-    (rpc,) = [c for c in nodes(ours, ast.Call) if ast.unparse(c.func).endswith("collective_rpc")]
-    method = member(member(tree("vllm.v1.worker.gpu_worker"), "Worker"), rpc.args[0].value)
-    assert keys(rpc) <= set(parameters(method)[0])
+    calls = [c for c in nodes(ours, ast.Call) if c.args and strings(c.args[0]) == {"rpc"}]
+    methods = strings(*(call.args[1] for call in calls))
+    worker = member(tree("vllm.v1.worker.gpu_worker"), "Worker")
+    assert len(methods) == 4 and all(member(worker, method) for method in methods)
+    ranks = strings(*assigned(tree("vllm.config.lora"), "MaxLoRARanks"))
+    assert set(adapter.LORA_RANKS) < ranks
     modes = strings(*assigned(tree("vllm.config.model"), "LogprobsMode"))
     assert strings(*assigned(ours, "logprobs_mode")) < modes
-    speculative, (draft,) = tree("vllm.config.speculative"), assigned(ours, "draft")
+    speculative = tree("vllm.config.speculative")
+    (draft,) = [value for value in assigned(ours, "draft") if isinstance(value, ast.Dict)]
     assert keys(draft) <= set(parameters(member(speculative, "SpeculativeConfig"))[0])
-    (choice,) = [value for value in assigned(ours, "method") if isinstance(value, ast.IfExp)]
-    assert choice.body.value in strings(*assigned(speculative, "MTPModelTypes"))
-    assert choice.orelse.value == eagle.FOLDER
+    assert draft.values[0].value in strings(*assigned(speculative, "MTPModelTypes"))
     assert eagle.FOLDER in strings(*assigned(speculative, "EagleModelTypes"))
     assert {"stop", "length"} < strings(
         *assigned(tree("vllm.v1.engine.__init__"), "FINISH_REASON_STRINGS")

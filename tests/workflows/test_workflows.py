@@ -257,13 +257,13 @@ def test_a_mesh_that_cannot_be_built_is_refused_before_any_work(bench, capsys, p
     assert message in capsys.readouterr().err and not bench.jobs
 
 
-def test_vllm_that_spans_gpus_is_refused_beside_ranks(bench, capsys):
+def test_vllm_that_the_ranks_cannot_share_is_refused(bench, capsys):
     engine = {"name": "vllm", "vllm": {"tensor_parallel": 2}}
-    bench.change_site(compute={"parallel": {"data": 2}, "engine": engine})
+    bench.change_site(compute={"parallel": {"data": 3}, "engine": engine})
     with pytest.raises(SystemExit, match="2"):
         sizes = "{kv_rank: 512, key_dim: 128, shared_key_dim: 64, value_dim: 128}"
         bench.run(sets=[f"model.mla={sizes}"])
-    assert "tensor_parallel to be 1" in capsys.readouterr().err and not bench.jobs
+    assert "it must divide the 3 ranks" in capsys.readouterr().err and not bench.jobs
 
 
 def test_a_run_tells_its_stages_own_time_from_the_rest(bench):

@@ -76,7 +76,7 @@ def _fresh_draft(
     examples = _write(player, train, job.seed, config.temperature)
     draft = objective.add_draft(examples, job.seed)
     held_out = _write(player, dev, job.seed, config.temperature)
-    engine.sleep()
+    engine.close()
 
     def save(folder: Path) -> None:
         """The target's files are copied, so its weights keep their types and their packing."""
@@ -122,7 +122,7 @@ def _fit(
 def _tokens_per_pass(player: Player, dev: Sequence[Assignment], seed: int) -> Metrics:
     """Of greedy replies that are really decoded with the draft: in all, and by domain."""
     played = player.play(dev, seed, temperature=0)
-    player.engine.sleep()
+    player.engine.close()
     groups = {"tokens_per_pass": played}
     for assignment, trajectory in zip(dev, played, strict=True):
         groups.setdefault(f"tokens_per_pass/{assignment.task.domain}", []).append(trajectory)

@@ -19,6 +19,7 @@ from k3.eval.gates import verdicts, with_targets
 from k3.eval.model import Profile, profile
 from k3.eval.plan import EvalPlan
 from k3.eval.statistics import Values
+from k3.infer.vllm import reusing_engines
 from k3.model import K3, Quantization
 from k3.pipeline.job import Job, Metrics
 from k3.pipeline.stages.demonstrations import specimens
@@ -31,7 +32,8 @@ MIXED_EXAMPLES = 32
 
 
 def run(job: Job, settings: EvaluateSettings) -> Metrics:
-    results = _Evaluation(job, settings).results()
+    with reusing_engines():
+        results = _Evaluation(job, settings).results()
     (job.out / RESULTS_FILE).write_bytes(results.dumps())
     values = {metric_name(f): f.value for f in results.findings if math.isfinite(f.value)}
     missed = sum(finding.met is False for finding in results.findings)

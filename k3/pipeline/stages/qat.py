@@ -132,7 +132,7 @@ def _write(
         count = config.episodes
         prompts = rng.choices(passages, k=count) + rng.choices(spare, k=config.validation_episodes)
         played = teacher.ranks.first(_replies(engine, chat, prompts, job.seed))
-    engine.sleep()
+    engine.close()
     episodes = [Example(own.tokens, own.example().weights) for own in played]
     labelled = (teacher.label(_sorted(*own), HELD_OUT_TOP_K) for own in (episodes[count:], spare))
     return Texts(episodes[:count], passages), Texts(*labelled)

@@ -27,6 +27,7 @@ from k3.config.optimizer import LoopConfig, ReplayConfig
 from k3.config.recipe import QATConfig
 from k3.errors import UserError
 from k3.infer.site import open_engine
+from k3.infer.vllm import reusing_engines
 from k3.model import K3, CausalLM, Quantization
 from k3.model.device import peak_memory
 from k3.model.lora import AdaptedPackedStack
@@ -90,7 +91,7 @@ def player_of(learner: Learner, chat: Renderer) -> Iterator[Player]:
     """For the weights as they are now. All ranks call this, and the player's `play`, together."""
     engine = open_engine(learner.replica(), learner.compute)
     yield Player(engine, chat, learner.compute.sandbox, ranks=learner.mesh.world)
-    engine.sleep()
+    engine.close()
 
 
 def play_validation(
@@ -169,7 +170,8 @@ def fit(job: Job, learner: Learner, training: Training) -> Metrics:
 
     Returns the last step's metrics, with the validation of the weights that were kept.
     """
-    return _TrainingLoop(job, learner, training).run()
+    with reusing_engines():
+        return _TrainingLoop(job, learner, training).run()
 
 
 def checkpoint_interval(model: CausalLM) -> float:
