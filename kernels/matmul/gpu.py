@@ -112,4 +112,4 @@ class _GroupedLinear(torch.autograd.Function):
 
 def grouped_linear(x: Tensor, weight: Tensor, offsets: Tensor) -> Tensor:
     x = x.to(activation_dtype(x)).contiguous()
-    return run(_GroupedLinear, x, weight.contiguous(), offsets.to(x.device))
+    return run(_GroupedLinear, x, weight.contiguous(), offsets.to(x.device, non_blocking=True))

@@ -58,12 +58,12 @@ def _product(
 
 
 def packed_linear(x: Tensor, codes: Tensor, scales: Tensor, offsets: Tensor) -> Tensor:
-    x = x.to(activation_dtype(x)).contiguous()
+    x, offsets = x.to(activation_dtype(x)).contiguous(), offsets.to(x.device, non_blocking=True)
     (rows, k), (groups, n, _) = x.shape, codes.shape
     y, depth = x.new_empty(rows, n), 256 // x.dtype.itemsize
     size = min(depth, padded(2 * rows // groups))
     _product[most_tiles(rows, groups, size) * triton.cdiv(n, COLUMNS),](
-        x, codes.contiguous(), scales.contiguous(), y, offsets.to(x.device), groups, n, k,
+        x, codes.contiguous(), scales.contiguous(), y, offsets, groups, n, k,
         size, COLUMNS, depth, num_warps=8 if size == depth else 4, num_stages=2,
     )  # fmt: skip
     return y

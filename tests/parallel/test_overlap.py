@@ -3,9 +3,13 @@
 import exchanges
 import pytest
 import torch
-from on_ranks import compute
+from on_ranks import SHAPE, compute
 
 from k3.cli.benchmarks.overlap import Span, Trace, overlap
+from k3.config.site import Hardware
+from k3.model.parallel import experts
+from k3.pipeline.sizing import cost
+from k3.pipeline.sizing.workload import Workload, shape_of
 
 EVERY = list(range(16))
 SKEWED = [0, 1, 2, 3, 4, 9]
@@ -71,3 +75,23 @@ def test_the_benchmark_counts_no_wait_for_a_late_rank_and_weighs_by_bytes():
     sender = Trace({"gloo:send": [Span(4, 50, 1)]}, [Span(0, 50)])
     receiver = Trace({"gloo:recv": [Span(0, 8, 1)]}, [Span(0, 5)])
     assert overlap(sender, receiver, ("gloo:",)) == 0.25
+
+
+@pytest.mark.parametrize(
+    ("mesh", "share"),
+    [
+        ({"expert": 2}, cost.OVERLAP["expert"]),
+        ({"context": 2}, cost.OVERLAP["ring"]),
+        ({"pipeline": 2, "virtual_stages": 2}, cost.OVERLAP["pipeline"]),
+        ({"data": 2, "zero": 3}, cost.OVERLAP["zero 3"]),
+        ({"pipeline": 2}, 0),
+        ({"data": 2, "zero": 2}, 0),
+    ],
+)
+def test_the_plan_hides_no_more_than_was_traced_or_than_is_computed(mesh, share):
+    assert (cost.CHUNKS, cost.CHUNK_PAIRS) == (experts.CHUNKS, experts.CHUNK_PAIRS)
+    load, site = Workload(8192, "all", 1, 2**20), compute(8192, **mesh)
+    slow, fast = (cost.step_seconds(shape_of(SHAPE), load, site, Hardware(), r) for r in (1, 1e20))
+    sending = slow.exposed + slow.hidden
+    assert 0.9 * share <= slow.hidden / sending <= share + 1e-9
+    assert fast.hidden <= fast.computing and fast.exposed == pytest.approx(sending, rel=1e-3)

@@ -17,6 +17,7 @@ from k3.model.moe import Experts, LatentMoE, PackedStack, Routing, StackedLinear
 from k3.model.parallel.mesh import Exchange, RankGroup, RowCounts
 
 # MoonEP's plan: which rank computes which token-expert pairs, so that all compute as many.
+# The device has only a few milliseconds of work meanwhile, so this keeps to the cells that are set.
 
 Counts = NDArray[np.int64]
 
@@ -28,22 +29,34 @@ def plan(loads: Counts, ranks: int) -> Counts:
     overloaded rank, which may be underloaded after that; so it borrows at most E/R experts. If the
     pairs do not divide evenly, the first ranks get one more.
     """
-    own = len(loads) // ranks
-    homes = np.arange(len(loads)) // own
-    work = np.where(homes == np.arange(ranks)[:, None], loads, 0)
+    work, own = _at_home(loads, ranks), len(loads) // ranks
     even, spare = divmod(int(loads.sum()), ranks)
-    excess = work.sum(1) - even - (np.arange(ranks) < spare)
-    while excess.any():
-        borrower, lender = excess.argmin(), excess.argmax()
-        wanted = -excess[borrower]
-        # The busiest experts first, since each one that is borrowed costs its weights in traffic.
-        experts = lender * own + np.argsort(-work[lender, homes == lender], kind="stable")
-        taken = np.diff(np.minimum(work[lender, experts].cumsum(), wanted), prepend=0)
-        work[lender, experts] -= taken
-        work[borrower, experts] += taken
+    excess = loads.reshape(ranks, own).sum(1) - even - (np.arange(ranks) < spare)
+    while wanted := -int(excess[borrower := excess.argmin()]):
+        lender = excess.argmax()
         excess[lender] -= wanted
         excess[borrower] = 0
+        left = work[lender, lender * own : (lender + 1) * own]
+        while wanted:
+            # The busiest first, since each expert that is borrowed costs its weights in traffic.
+            taken = min(wanted, int(left[seat := left.argmax()]))
+            left[seat] -= taken
+            work[borrower, lender * own + seat] = taken
+            wanted -= taken
     return work
+
+
+def _at_home(loads: Counts, ranks: int) -> Counts:
+    work, experts = np.zeros((ranks, len(loads)), np.int64), np.arange(len(loads))
+    work[experts * ranks // len(loads), experts] = loads
+    return work
+
+
+def _cells(work: Counts) -> tuple[Counts, Counts]:
+    """The ranks and the experts of those that are set, in the order of the experts."""
+    ranks, experts = np.divmod(np.flatnonzero(work > 0), work.shape[1])
+    order = experts.argsort(kind="stable")
+    return ranks[order], experts[order]
 
 
 def transfers(counts: Counts, work: Counts, rank: int) -> tuple[Counts, Counts]:
@@ -52,13 +65,22 @@ def transfers(counts: Counts, work: Counts, rank: int) -> tuple[Counts, Counts]:
     counts: the pairs that each rank's tokens make; work: the plan. All four are [ranks, experts].
     An expert's pairs stand in line by their rank, and the ranks take theirs from the front.
     """
+    (ranks, experts), loads = _cells(work), counts.sum(0)
+    ends, fronts = work[ranks, experts].cumsum(), loads.cumsum() - loads
+    starts = ends - work[ranks, experts]
 
-    def overlap(mine: Counts, theirs: Counts) -> Counts:
-        end, ends = mine.cumsum(0)[rank], theirs.cumsum(0)
-        shared: Counts = np.minimum(end, ends) - np.maximum(end - mine[rank], ends - theirs)
-        return shared.clip(min=0)
+    def shared(first: Counts, count: Counts, cells: Any) -> Any:
+        last = np.minimum(first + count, ends[cells])
+        return np.maximum(last - np.maximum(first, starts[cells]), 0)
 
-    return overlap(counts, work), overlap(work, counts)
+    sent, received = np.zeros((2, *work.shape), np.int64)
+    sent[ranks, experts] = shared(
+        (fronts + counts[:rank].sum(0))[experts], counts[rank, experts], ...
+    )
+    own = experts[ranks == rank]
+    theirs = counts[:, own]
+    received[:, own] = shared(fronts[own] + theirs.cumsum(0) - theirs, theirs, ranks == rank)
+    return sent, received
 
 
 # What that plan means for one rank: its loans, and the chunks in which the pairs travel.
@@ -79,55 +101,59 @@ class Dispatch:
 
         Without `level`, experts are borrowed only if that saves more time than it takes.
         """
-        (ranks, experts), loads = counts.shape, counts.sum(0)
-        own, even = experts // ranks, int(loads.sum()) // ranks
-        homes, seats = np.divmod(np.arange(experts), own)
-        at_home = homes == np.arange(ranks)[:, None]
-        work = np.where(at_home, loads, 0)
-        spared = work.sum(1).max() - even
-        if level or spared > LOAN_PAIRS:
-            levelled = plan(loads, ranks)
-            borrows = (levelled > 0) & ~at_home
-            busiest = max(borrows.sum(1).max(), borrows.sum(0).reshape(ranks, own).sum(1).max())
-            if level or spared > LOAN_PAIRS * busiest:
-                work = levelled
-        self.sent, self.received = transfers(counts, work, rank)
+        self.size, loads = len(counts), counts.sum(0)
+        own, even = len(loads) // self.size, int(loads.sum()) // self.size
+        work = plan(loads, self.size) if level else _worth_the_loans(loads, self.size)
+        sent, self._received = transfers(counts, work, rank)
+        ranks, experts = _cells(work)
+        self._ranks, self._sent = ranks, sent[ranks, experts]
 
         runs = min(max(1, even // CHUNK_PAIRS), CHUNKS, own)
         self.runs: list[int] = np.bincount(np.arange(own) * runs // own).tolist()
         """How many of its own experts a rank has in each chunk."""
-        self.chunk_of = np.where(at_home, seats * runs // own, runs)
-        self.chunks: list[int] = np.unique(self.chunk_of[work > 0]).tolist()
+        homes, seats = np.divmod(experts, own)
+        self._chunk = np.where(homes == ranks, seats * runs // own, runs)
+        self.chunks: list[int] = np.flatnonzero(np.bincount(self._chunk)).tolist()
         """Those in which any rank has a pair."""
-
-        borrows = (work > 0) & ~at_home
-        lent = borrows[:, at_home[rank]]
-        self.lent: Counts = lent.nonzero()[1]
+        borrowed, lent = (ranks == rank) & (homes != rank), (homes == rank) & (ranks != rank)
+        self.lent: Counts = seats[lent][ranks[lent].argsort(kind="stable")]
         """This rank's experts, in the order of their borrowers."""
-        self.loans = RowCounts(
-            lent.sum(1).tolist(), np.bincount(homes[borrows[rank]], minlength=ranks).tolist()
-        )
-        self._computed = np.where(at_home[rank] | borrows[rank], self.chunk_of[rank], -1)
+        self.loans = RowCounts(self._by_rank(ranks[lent]), self._by_rank(homes[borrowed]))
+        at_home = np.split(rank * own + np.arange(own), np.cumsum(self.runs)[:-1])
+        self._experts = [*at_home, experts[borrowed]]
+
+    def _by_rank(self, ranks: Counts, counts: Counts | None = None) -> list[int]:
+        sums: list[int] = np.bincount(ranks, counts, self.size).astype(np.int64).tolist()
+        return sums
 
     def split(self, chunk: int) -> RowCounts:
-        sent = self.sent.sum(1, where=self.chunk_of == chunk)
-        return RowCounts(sent.tolist(), self._arrivals(chunk).sum(1).tolist())
+        sent = self._by_rank(self._ranks, self._sent * (self._chunk == chunk))
+        return RowCounts(sent, self._received[:, self._experts[chunk]].sum(1).tolist())
 
     def departures(self, device: torch.device) -> Tensor:
         """For each pair in the order of experts, its place in the order of chunks and ranks."""
-        experts, ranks = self.sent.T.nonzero()
-        keys = self.chunk_of[ranks, experts] * len(self.sent) + ranks
-        return _places(keys, self.sent[ranks, experts], device)
+        return _places(self._chunk * self.size + self._ranks, self._sent, device)
 
     def arrivals(self, chunk: int, device: torch.device) -> tuple[Tensor, Tensor]:
-        """For each pair that arrives, its place in the order of experts; and where each starts."""
-        received = self._arrivals(chunk)
-        experts = received.nonzero()[1]
-        offsets = np.cumsum([0, *received.sum(0)])
-        return _places(experts, received[received > 0], device), _upload(offsets, device)
+        """For each pair that arrives, its place in the order of experts; and where each starts.
 
-    def _arrivals(self, chunk: int) -> Counts:
-        return self.received[:, self._computed == chunk]
+        The offsets stay on the host, where packed experts read them.
+        """
+        received = self._received[:, self._experts[chunk]]
+        places = _places(received.nonzero()[1], received[received > 0], device)
+        return places, _staged(np.cumsum([0, *received.sum(0)]), device)
+
+
+def _worth_the_loans(loads: Counts, ranks: int) -> Counts:
+    """The plan, if it spares the busiest rank more time than the most loans of a rank take."""
+    spared = loads.reshape(ranks, -1).sum(1).max() - loads.sum() // ranks
+    if spared > LOAN_PAIRS:
+        computing, experts = _cells(work := plan(loads, ranks))
+        homes = experts * ranks // len(loads)
+        loans = np.bincount(np.stack([computing, homes])[:, computing != homes].flatten())
+        if spared > LOAN_PAIRS * loans.max():
+            return work
+    return _at_home(loads, ranks)
 
 
 def _places(keys: Counts, counts: Counts, device: torch.device) -> Tensor:
@@ -140,11 +166,15 @@ def _places(keys: Counts, counts: Counts, device: torch.device) -> Tensor:
     return torch.add(shifts, torch.arange(rows, device=device))
 
 
-def _upload(values: Counts, device: torch.device) -> Tensor:
-    """A plain copy would hold the host until the device has done all that it was given."""
+def _staged(values: Counts, device: torch.device) -> Tensor:
+    """In memory that the device can copy from without holding the host."""
     staged = torch.empty(values.shape, dtype=torch.int64, pin_memory=device.type == "cuda")
     staged.numpy()[...] = values
-    return staged.to(device, non_blocking=True)
+    return staged
+
+
+def _upload(values: Counts, device: torch.device) -> Tensor:
+    return _staged(values, device).to(device, non_blocking=True)
 
 
 def _all_loads(group: RankGroup, loads: Tensor) -> Callable[[], Counts]:
@@ -155,7 +185,7 @@ def _all_loads(group: RankGroup, loads: Tensor) -> Callable[[], Counts]:
     def wait() -> Counts:
         with torch.get_device_module(loads.device).stream(_side_stream(loads.device)):
             work.wait()
-            return every.cpu().numpy().astype(np.int64)
+            return every.cpu().numpy().astype(np.int64, copy=False)
 
     return wait
 
