@@ -29,6 +29,8 @@ from k3.train import Learner, loading
 from k3.train.next_token import NextToken
 
 STEPS = 5
+BLOCKING = 0.02
+"""The most that the trace may find behind traffic that is waited for at once: its control."""
 SHAPE = ModelConfig.model_validate(
     {
         "vocab_size": 512,
@@ -92,7 +94,8 @@ def measure(compute: Compute) -> Iterator[Ratio]:
     two = Compute(threads=1, parallel=ParallelConfig(data=2))
     for name, shares in call_on_ranks(two, functools.partial(_run, CASES, STEPS)).items():
         detail = f"from {min(shares):.2f} to {max(shares):.2f} in {len(shares)} steps"
-        yield Ratio(f"overlap: {name}", median(shares), OVERLAP.get(name, 0), detail)
+        target, blocks = OVERLAP.get(name, BLOCKING), name not in OVERLAP
+        yield Ratio(f"overlap: {name}", median(shares), target, detail, at_most=blocks)
 
 
 def overlap(first: Trace, second: Trace, names: tuple[str, ...]) -> float:
