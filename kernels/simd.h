@@ -49,6 +49,14 @@ constexpr i64 ROWS = 64;
 // Below this many elements, waking a second thread costs more than it saves.
 constexpr i64 PARALLEL = 8192;
 
+// Calls work(thread, threads) on each thread. OpenMP makes a system call even for a team of one.
+template <class F>
+INLINE void on_threads(bool worth_it, F work) {
+  if (!worth_it || omp_get_max_threads() == 1) return work(0, 1);
+#pragma omp parallel
+  work(omp_get_thread_num(), omp_get_num_threads());
+}
+
 INLINE vec& at(float* p) { return *reinterpret_cast<vec*>(p); }
 INLINE const vec& at(const float* p) { return *reinterpret_cast<const vec*>(p); }
 

@@ -89,7 +89,7 @@ class BuiltinEngine(Engine):
         self._sampler = Sampler(rows)
         # Read back as an input, a sampled placeholder would claim an image that is not there.
         self._written = Written(rows, self._limits.placeholder)
-        self._pace = Pace(len(self.model.layers)) if self.serving else None
+        self._pace = Pace.of(target) if self.serving else None
         self._speculator = Speculator(
             self._target, self._sampler, self._written, self.draft_tokens, self._pace
         )

@@ -103,22 +103,21 @@ class Compiled:
         self._head(hidden.shape[0], {"x": hidden.contiguous(), "logits": logits})
         return logits
 
-    def predict(self, features: Tensor, tokens: Tensor, window: Window) -> tuple[Tensor, Tensor]:
-        """The draft's own `predict`, from the next tokens' ids."""
-        hidden, further = torch.empty_like(features), torch.empty_like(features)
-        values: Values = {"x": features, "index": tokens, "table": self._table}
-        if isinstance(self.draft, Eagle):
-            values |= _paged(window, *self.draft.midlayer.turns(window.positions))
+    def guess(
+        self, features: Tensor, tokens: Tensor, window: Window, ends: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """As `Target.guess`."""
+        eagle, count = self.draft if isinstance(self.draft, Eagle) else None, ends.shape[0]
+        logits = torch.empty(
+            count, eagle.shape.draft_vocab_size if eagle else self.model.vocab_size
+        )
+        further = torch.empty(count, self.model.hidden_size)
         writer, run = self._guessing
-        run(tokens.shape[0], writer.bind(window) | values | {"result": hidden, "further": further})
-        return hidden, further
-
-    def draft_logits(self, hidden: Tensor) -> Tensor:
-        if not isinstance(self.draft, Eagle):
-            return self.logits(hidden)
-        logits = torch.empty(hidden.shape[0], self.draft.shape.draft_vocab_size)
-        self._draft_head(hidden.shape[0], {"x": hidden, "logits": logits})
-        return self.draft.widen(logits)
+        values = writer.bind(window) | {"x": features, "table": self._table, "index": tokens}
+        if eagle:
+            values |= _paged(window, *eagle.midlayer.turns(window.positions))
+        run(tokens.shape[0], values | {"lasts": ends, "logits": logits, "further": further})
+        return eagle.widen(logits) if eagle else logits, further
 
     def matrix(self, projection: Any) -> Tensor | Int8Matrix:
         if projection not in self._matrices:
@@ -168,26 +167,19 @@ class Compiled:
         w, size, draft = _Writer(self.matrix), self.model.hidden_size, self.draft
         assert draft is not None
         inputs = (w.named("x", size), w.embed(size))
-        hidden, further = (
-            w.mtp(draft, *inputs) if isinstance(draft, MTP) else w.eagle(draft, *inputs)
-        )
-        w.copy(hidden, w.named("result", size))
-        w.copy(further, w.named("further", size))
+        if isinstance(draft, MTP):
+            head, (hidden, further) = self.model.lm_head, w.mtp(draft, *inputs)
+        else:
+            head, (hidden, further) = draft.lm_head, w.eagle(draft, *inputs)
+        lasts, count = w.variables("lasts", "sequences")
+        w.copy(further, w.named("further", size), take=lasts, rows=count)
+        w.head(w.copy(hidden, take=lasts, rows=count), head, count)
         return w, w.finish()
 
     @cached_property
     def _head(self) -> Run:
-        return self._write_head(getattr(self.model.lm_head, "projection", self.model.lm_head))
-
-    @cached_property
-    def _draft_head(self) -> Run:
-        assert isinstance(self.draft, Eagle)
-        return self._write_head(self.draft.lm_head)
-
-    def _write_head(self, head: nn.Module) -> Run:
-        w = _Writer(self.matrix)
-        logits = w.linear(w.named("x", self.model.hidden_size), head)
-        w.copy(logits, w.named("logits", logits.width))
+        w, head = _Writer(self.matrix), self.model.lm_head
+        w.head(w.named("x", self.model.hidden_size), getattr(head, "projection", head), TOKENS)
         return w.finish()
 
 
@@ -286,6 +278,10 @@ class _Writer(Program):
     def mlp(self, x: Rows, mlp: Any) -> Rows:
         gate, up = self.project(x, mlp.gate_proj, mlp.up_proj)
         return self.linear(self.glu(gate, up, getattr(mlp, "caps", None)), mlp.down_proj)
+
+    def head(self, x: Rows, head: nn.Module, rows: Operand) -> None:
+        (logits,) = self.linears(x, self.matrix(head), rows=rows)
+        self.copy(logits, self.named("logits", logits.width), rows=rows)
 
     def features(self, draft: MTP | Eagle, taps: Sequence[Rows]) -> Rows:
         if isinstance(draft, Eagle):

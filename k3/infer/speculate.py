@@ -18,12 +18,11 @@ from k3.infer.sampler import Sampler, Written
 from k3.infer.target import Target
 from k3.kernels.transfer import upload
 from k3.model.cache import Ints, bounds_of
+from k3.model.eagle import Eagle
 from k3.records.batch import Batch
 
-CHECK = 1.4
-"""The cost of a pass over several guesses, with its replay."""
-GUESS_LAYERS = 1.3
-"""A guess costs as much as so many layers: the draft's own, and the head."""
+CHECK, GUESS_LAYERS = 1.4, 1.1
+"""K3's pass over several guesses, with its replay; and its guess, as so many layers."""
 EDGES = [math.log(chance) for chance in (0.2, 0.5, 0.8, 0.95, 0.99)]
 """Guesses are graded by the log-probability that the draft gave them."""
 MEMORY = 0.99
@@ -37,12 +36,21 @@ class Pace:
     It sees a few rows at most, for which lists are quicker than arrays.
     """
 
-    def __init__(self, layers: int) -> None:
-        self.guess = GUESS_LAYERS / layers
-        self.floor = min(0.7, 1.7 * self.guess)
+    def __init__(self, guess: float, check: float) -> None:
+        """The cost of each guess, and of the pass that checks them."""
+        self.guess, self.check = guess, check
+        self.floor = min(0.7, 1.7 * guess)
         """The least chance that a line of guesses stands, for which one more is worth its cost."""
         self._right, self._tried = ([0.0] * (len(EDGES) + 1) for _ in range(2))
         self._balance, self._pause = 0.0, 0
+
+    @classmethod
+    def of(cls, target: Target) -> "Pace":
+        if not isinstance(target.draft, Eagle):
+            return cls(GUESS_LAYERS / len(target.model.layers), CHECK)
+        own, whole = (sum(w.numel() for w in m.parameters()) for m in (target.draft, target.model))
+        # A guess reads the draft's weights, and checking it takes a little more than that again.
+        return cls(2.5 * own / whole, 1.0)
 
     def paused(self) -> bool:
         """Asked once a pass."""
@@ -62,7 +70,7 @@ class Pace:
             for place, log_prob in enumerate(line[: right + 1]):
                 self._tried[grade := bisect(EDGES, log_prob)] += 1
                 self._right[grade] += place < right
-        gain = sum(accepted) / len(accepted) + 1 - CHECK - self.guess * len(log_probs[0])
+        gain = sum(accepted) / len(accepted) + 1 - self.check - self.guess * len(log_probs[0])
         self._balance = 0.9 * self._balance + gain
         if self._balance < -DEBT:
             self._balance, self._pause = 0.0, PAUSE
@@ -82,6 +90,7 @@ class Speculator:
         self.cache = target.new_cache(len(sampler.seeds))
         self._read = np.zeros_like(sampler.seeds)
         """How far the draft has followed each row."""
+        self._indices = torch.arange(len(sampler.seeds), device=self.cache.device)
 
     def release(self, rows: Ints) -> None:
         self.cache.release(rows)
@@ -111,13 +120,13 @@ class Speculator:
         [guesses, rows]."""
         line, confidence = [self.written.last(rows)], []
         endings, standing = self.written.endings(rows), [1.0] * len(rows)
-        hidden, features = self._catch_up(rows, known, line[0])
-        windows = self.cache.ahead(rows, self.depth - 1)
+        logits, features = self._catch_up(rows, known, line[0])
+        windows, each_row = self.cache.ahead(rows, self.depth - 1), self._indices[: len(rows)]
         for ahead in range(1, self.depth + 1):
             if ahead > 1:
                 tokens = upload(torch.from_numpy(line[-1]), self.cache.device)
-                hidden, features = self.target.predict(features, tokens, next(windows))
-            draws = self.sampler.draw(self.target.draft_logits(hidden), rows, known + ahead)
+                logits, features = self.target.guess(features, tokens, next(windows), each_row)
+            draws = self.sampler.draw(logits, rows, known + ahead)
             line.append(draws.tokens)
             if not self.pace:
                 continue
@@ -138,10 +147,7 @@ class Speculator:
         return np.array(line).T.copy(), confidence
 
     def _catch_up(self, rows: Ints, known: Ints, unread: Ints) -> tuple[Tensor, Tensor]:
-        """The draft reads the target's true features for all that was accepted since it last did.
-
-        Returns `predict`'s results for each row's last token.
-        """
+        """The first guess, from the target's true features for all that was accepted lately."""
         histories, device = self.target.cache.histories, self.cache.device
         behind = known - self._read[rows]
         if np.count_nonzero(far := behind > CONTEXT):
@@ -154,5 +160,4 @@ class Speculator:
         tokens = histories["tokens"].index_select(0, slots).roll(-1)
         tokens.index_copy_(0, ends, upload(torch.from_numpy(unread), device))
         window = self.cache.extend(torch.from_numpy(bounds), torch.from_numpy(rows))
-        hidden, features = self.target.predict(features, tokens, window)
-        return hidden.index_select(0, ends), features.index_select(0, ends)
+        return self.target.guess(features, tokens, window, ends)

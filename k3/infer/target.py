@@ -168,18 +168,18 @@ class Target:
         logits: Tensor = self.model.lm_head(hidden)
         return logits.float()
 
-    def predict(self, features: Tensor, tokens: Tensor, window: Window) -> tuple[Tensor, Tensor]:
-        """The draft's step: its head's input, and the features for a further one."""
+    def guess(
+        self, features: Tensor, tokens: Tensor, window: Window, ends: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """The draft's step: at each sequence's end, its logits and the features for another."""
         if self.compiled:
-            return self.compiled.predict(features, tokens, window)
-        assert self.draft is not None
-        embeddings = self.model.embed_tokens(tokens)
-        return self.draft.predict(features, embeddings, window.cu_seqlens, window)[:2]
-
-    def draft_logits(self, hidden: Tensor) -> Tensor:
-        if self.compiled:
-            return self.compiled.draft_logits(hidden)
-        return self.draft.logits(hidden) if isinstance(self.draft, Eagle) else self.logits(hidden)
+            return self.compiled.guess(features, tokens, window, ends)
+        draft, embeddings = self.draft, self.model.embed_tokens(tokens)
+        assert draft is not None
+        hidden, features, _ = draft.predict(features, embeddings, window.cu_seqlens, window)
+        if len(hidden) > len(ends):
+            hidden, features = hidden.index_select(0, ends), features.index_select(0, ends)
+        return draft.logits(hidden) if isinstance(draft, Eagle) else self.logits(hidden), features
 
     def _index(self, values: Ints) -> Tensor:
         return upload(torch.from_numpy(values), self.cache.device)

@@ -90,10 +90,10 @@ void multiply(i64 rows, i64 blocks, const Block* x, const uint8_t* codes, const 
 
 }  // namespace int8
 
-extern "C" void int8_round(i64 blocks, const float* x, int8::Block* rounded) {
+extern "C" void int8_round(i64 rows, i64 blocks, const float* x, int8::Block* rounded) {
   using namespace int8;
-#pragma omp parallel for if (blocks * BLOCK > PARALLEL)
-  for (i64 b = 0; b < blocks; b++) {
+#pragma omp parallel for if (rows * blocks * BLOCK > PARALLEL)
+  for (i64 b = 0; b < rows * blocks; b++) {
     const float* own = x + b * BLOCK;
     int32_t top = 0, sum = 0;
 #pragma omp simd reduction(max : top)

@@ -12,10 +12,8 @@ extern "C" void grouped_product(i64 format, i64 groups, const i64* offsets, i64 
                                 const float* a, const float* b, i64 b_group, i64 b_row,
                                 i64 b_column, i64 add, float* c) {
   const auto multiply = format == 2 ? gemm_panels : format ? gemm<Bf16> : gemm<Fp32>;
-#pragma omp parallel if ((rows + 16) * n * k > 64 * PARALLEL)
-  {
+  on_threads((rows + 16) * n * k > 64 * PARALLEL, [=](i64 thread, i64 threads) {
     FlushSubnormals flush;
-    const i64 threads = omp_get_num_threads(), thread = omp_get_thread_num();
     // Few rows take less time than reading b does, so then the threads share b's columns out.
     const i64 panels = (n + tile::WIDTH - 1) / tile::WIDTH;
     const bool by_columns = rows < 64 * threads * groups && panels >= threads;
@@ -30,7 +28,7 @@ extern "C" void grouped_product(i64 format, i64 groups, const i64* offsets, i64 
         multiply(to - from, right - left, k, {a + from * k, k, 1},
                  {b + g * b_group + left * b_column, b_row, b_column}, c + from * n + left, n, add);
     }
-  }
+  });
 }
 
 // c[rows, heads, n] = a[rows, heads, k] b[head], for a b from `pack_panels`.

@@ -189,26 +189,27 @@ class Program:
         return y
 
     def linears(
-        self, x: Rows, *weights: Tensor | Int8Matrix, offsets: Tensor | None = None
+        self,
+        x: Rows,
+        *weights: Tensor | Int8Matrix,
+        offsets: Tensor | None = None,
+        rows: Operand | None = None,
     ) -> list[Rows]:
-        """As `linears`, or with `offsets` as `grouped_linear`."""
-        products, k, rounded = [], x.width, None
+        """As `linears`, or with `offsets` as `grouped_linear`; of so many `rows`."""
+        products, rows, k, rounded = [], rows or x.rows, x.width, None
         for w in weights:
             if isinstance(w, Int8Matrix):
                 panels, blocks, bits = w.codes.shape[:3]
                 if rounded is None:
                     rounded = self.empty(blocks * BLOCK_WORDS, x.count)
-                    self.call("int8_round", x.view(BLOCK).rows, x, rounded)
-                y = self.empty(panels * PANEL, x.count)
-                sizes = (bits, x.rows, y.width, blocks)
-                self.call("int8_product", *sizes, rounded, w.codes, w.scales, y)
+                    self.call("int8_round", rows, blocks, x, rounded)
+                y, matrix = self.empty(n := panels * PANEL, x.count), (w.codes, w.scales)
+                self.call("int8_product", bits, rows, n, blocks, rounded, *matrix, y)
             else:
                 (groups, n), held = (1, *w.shape)[-3:-1], held_panels(w)
                 layout, b = (0, w) if held is None else (PANELS, held)
                 y, strided = self.empty(n, x.count), (b, b.numel() // groups, 1, k)
-                self.call(
-                    "grouped_product", layout, groups, offsets, x.rows, n, k, x, *strided, 0, y
-                )
+                self.call("grouped_product", layout, groups, offsets, rows, n, k, x, *strided, 0, y)
             products.append(y)
         return products
 

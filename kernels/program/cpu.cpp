@@ -56,8 +56,11 @@ extern "C" void add_rows(i64 rows, i64 n, float* x, const float* other, i64 pitc
 
 // gate = sigmoid(gate) · a · b, where a and b may be null. SwiGLU has the gate itself for a.
 extern "C" void sigmoid_times(i64 n, float* gate, const float* a, const float* b) {
+  on_threads(n > PARALLEL, [=](i64 thread, i64 threads) {
 #pragma omp simd
-  for (i64 i = 0; i < n; i++) gate[i] = sigmoid(gate[i]) * (a ? a[i] : 1) * (b ? b[i] : 1);
+    for (i64 i = n * thread / threads; i < n * (thread + 1) / threads; i++)
+      gate[i] = sigmoid(gate[i]) * (a ? a[i] : 1) * (b ? b[i] : 1);
+  });
 }
 
 // Llama's RoPE, in place. x: [rows, heads, 2 * half]; cos, sin: [rows, half].

@@ -2,16 +2,16 @@
 
 extern "C" void rms_norm_forward(i64 rows, i64 n, float eps, const float* x, const float* w,
                                  const float* gate, float* y) {
-#pragma omp parallel for if (rows * n > PARALLEL)
-  for (i64 row = 0; row < rows; row++) {
-    const i64 p = row * n;
-    const float scale = 1.f / std::sqrt(dot(x + p, x + p, n) / n + eps);
+  on_threads(rows * n > PARALLEL, [=](i64 thread, i64 threads) {
+    for (i64 p = rows * thread / threads * n; p < rows * (thread + 1) / threads * n; p += n) {
+      const float scale = 1.f / std::sqrt(dot(x + p, x + p, n) / n + eps);
 #pragma omp simd
-    for (i64 c = 0; c < n; c++) y[p + c] = x[p + c] * scale * w[c];
-    if (!gate) continue;
+      for (i64 c = 0; c < n; c++) y[p + c] = x[p + c] * scale * w[c];
+      if (!gate) continue;
 #pragma omp simd
-    for (i64 c = 0; c < n; c++) y[p + c] *= sigmoid(gate[p + c]);
-  }
+      for (i64 c = 0; c < n; c++) y[p + c] *= sigmoid(gate[p + c]);
+    }
+  });
 }
 
 extern "C" void rms_norm_backward(i64 rows, i64 n, float eps, const float* x, const float* w,

@@ -34,14 +34,14 @@ def trace(model, compiled, monkeypatch):
     guesses, recorded = [], []
     compute = Compute(max_sequences=3, micro_batch_tokens=12, engine={"compiled": compiled})
     engine = BuiltinEngine(model, compute, 2, record=lambda _, outputs: recorded.append(outputs))
-    draft_logits = engine._target.draft_logits
+    guess = engine._target.guess
 
-    def noted(hidden):
+    def noted(*arguments):
         assert bool(engine._target.compiled) == compiled
-        guesses.append(draft_logits(hidden))
-        return guesses[-1]
+        guesses.append(torch.cat(results := guess(*arguments), 1))
+        return results
 
-    monkeypatch.setattr(engine._target, "draft_logits", noted)
+    monkeypatch.setattr(engine._target, "guess", noted)
     return engine.generate(REQUESTS, SAMPLING), torch.cat(guesses), torch.cat(recorded)
 
 

@@ -16,7 +16,7 @@ def test_a_useless_draft_guesses_little_and_mostly_rests(tiny, fed):
 
 
 def test_chances_follow_how_often_guesses_of_that_confidence_stood():
-    pace, rng = Pace(layers=4), np.random.default_rng(0)
+    pace, rng = Pace(guess=0.3, check=1.4), np.random.default_rng(0)
     confidence = np.log(np.float32([0.999, 0.6, 0.1]))
     for _ in range(200):
         right = rng.random((8, 3)) < [0.9, 0.8, 0.5]
