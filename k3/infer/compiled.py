@@ -271,8 +271,9 @@ class _Writer(Program):
 
     def glu(self, gate: Rows, up: Rows, caps: Caps) -> Rows:
         if caps is None:
-            return self.sigmoid(gate, gate, up)
-        self.call("situ_glu_forward", gate.numel, *caps, gate, up, gate)
+            self.call("swiglu", gate.numel, gate, up)
+        else:
+            self.call("situ_glu_forward", gate.numel, *caps, gate, up, gate)
         return gate
 
     def mlp(self, x: Rows, mlp: Any) -> Rows:

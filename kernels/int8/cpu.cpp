@@ -96,12 +96,11 @@ extern "C" void int8_round(i64 rows, i64 blocks, const float* x, int8::Block* ro
   for (i64 b = 0; b < rows * blocks; b++) {
     const float* own = x + b * BLOCK;
     int32_t top = 0, sum = 0;
-#pragma omp simd reduction(max : top)
     for (int i = 0; i < BLOCK; i++) top = std::max(top, bits<int32_t>(own[i]) & 0x7fffffff);
     const float scale = bits<float>(top) / 127, inverse = scale > 1e-30f ? 1 / scale : 0;
-    int8_t* codes = reinterpret_cast<int8_t*>(rounded[b].steps);
-#pragma omp simd reduction(+ : sum)
+    int8_t codes[BLOCK];
     for (int i = 0; i < BLOCK; i++) sum += codes[i] = int32_t(std::nearbyint(own[i] * inverse));
+    std::memcpy(rounded[b].steps, codes, BLOCK);
     rounded[b].start = -ZERO * sum, rounded[b].scale = scale;
   }
 }

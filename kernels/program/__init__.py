@@ -173,9 +173,9 @@ class Program:
         self.call("add_rows", x.rows, x.width, x, other, x.width * isinstance(other, Rows))
         return x
 
-    def sigmoid(self, x: Rows, times: Rows | None = None, also: Rows | None = None) -> Rows:
+    def sigmoid(self, x: Rows, times: Rows | None = None) -> Rows:
         """In place."""
-        self.call("sigmoid_times", x.numel, x, times, also)
+        self.call("sigmoid_times", x.numel, x, times)
         return x
 
     def rms_norm(self, x: Rows, weight: Tensor, eps: float, gate: Rows | None = None) -> Rows:

@@ -54,13 +54,19 @@ extern "C" void add_rows(i64 rows, i64 n, float* x, const float* other, i64 pitc
   }
 }
 
-// gate = sigmoid(gate) · a · b, where a and b may be null. SwiGLU has the gate itself for a.
-extern "C" void sigmoid_times(i64 n, float* gate, const float* a, const float* b) {
-  on_threads(n > PARALLEL, [=](i64 thread, i64 threads) {
+// gate = sigmoid(gate) · x, where x may be null.
+extern "C" void sigmoid_times(i64 n, float* gate, const float* x) {
 #pragma omp simd
-    for (i64 i = n * thread / threads; i < n * (thread + 1) / threads; i++)
-      gate[i] = sigmoid(gate[i]) * (a ? a[i] : 1) * (b ? b[i] : 1);
-  });
+  for (i64 i = 0; i < n; i++) gate[i] = sigmoid(gate[i]);
+  if (!x) return;
+#pragma omp simd
+  for (i64 i = 0; i < n; i++) gate[i] *= x[i];
+}
+
+// In the gate's place.
+extern "C" void swiglu(i64 n, float* gate, const float* up) {
+#pragma omp parallel for simd schedule(simd : static) if (parallel : n > PARALLEL)
+  for (i64 i = 0; i < n; i++) gate[i] = gate[i] * sigmoid(gate[i]) * up[i];
 }
 
 // Llama's RoPE, in place. x: [rows, heads, 2 * half]; cos, sin: [rows, half].

@@ -1,16 +1,19 @@
 #include "simd.h"
 
+inline void normalize(i64 n, float eps, const float* x, const float* w, const float* gate, float* y) {
+  const float scale = 1.f / std::sqrt(dot(x, x, n) / n + eps);
+#pragma omp simd
+  for (i64 c = 0; c < n; c++) y[c] = x[c] * scale * w[c];
+  if (!gate) return;
+#pragma omp simd
+  for (i64 c = 0; c < n; c++) y[c] *= sigmoid(gate[c]);
+}
+
 extern "C" void rms_norm_forward(i64 rows, i64 n, float eps, const float* x, const float* w,
                                  const float* gate, float* y) {
   on_threads(rows * n > PARALLEL, [=](i64 thread, i64 threads) {
-    for (i64 p = rows * thread / threads * n; p < rows * (thread + 1) / threads * n; p += n) {
-      const float scale = 1.f / std::sqrt(dot(x + p, x + p, n) / n + eps);
-#pragma omp simd
-      for (i64 c = 0; c < n; c++) y[p + c] = x[p + c] * scale * w[c];
-      if (!gate) continue;
-#pragma omp simd
-      for (i64 c = 0; c < n; c++) y[p + c] *= sigmoid(gate[p + c]);
-    }
+    for (i64 p = rows * thread / threads * n; p < rows * (thread + 1) / threads * n; p += n)
+      normalize(n, eps, x + p, w, gate ? gate + p : nullptr, y + p);
   });
 }
 
