@@ -116,7 +116,11 @@ class BuiltinEngine(Engine):
         self._empty()
 
     def wake(self) -> None:
-        """The caches grow back as they are used."""
+        """The caches grow back as they are used. A server's weights are laid out at once."""
+        if self.serving:
+            with self._standing_still():
+                if compiled := self._target.compiled:
+                    compiled.write_programs()
 
     def score(
         self, examples: Sequence[Example], temperature: float = 1.0

@@ -4,8 +4,8 @@ Each layer is written here a second time, as calls of a `Program`, for weights t
 modules' own `forward` is the reference, and runs whatever `obstacle` finds that this cannot.
 """
 
-from collections.abc import Callable, Collection, Hashable, Sequence
-from functools import cached_property, partial
+from collections.abc import Hashable, Sequence
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -54,44 +54,62 @@ def obstacle(model: CausalLM) -> str | None:
     return None
 
 
+class _Matrices:
+    """What each projection multiplies by, made once for all of a model's programs."""
+
+    def __init__(self, model: Any, in_int8: bool) -> None:
+        mlps = set() if isinstance(model, K3) else {m.owner for m in model.rounded_matrices}
+        self.mxfp4 = mlps if model.precision.weights else set()
+        self.mxfp8_inputs = mlps if model.precision.activations else set()
+        self._in_int8 = in_int8
+        self._made: dict[nn.Module, Tensor | Int8Matrix] = {}
+
+    def of(self, projection: Any) -> Tensor | Int8Matrix:
+        if projection not in self._made:
+            self._made[projection] = self._make(projection.weight, projection in self.mxfp4)
+        return self._made[projection]
+
+    def _make(self, weight: Tensor, mxfp4: bool) -> Tensor | Int8Matrix:
+        if not (self._in_int8 and int8.fits(weight)):
+            return weight
+        return Int8Matrix.of_mxfp4(*pack_mxfp4(weight)) if mxfp4 else Int8Matrix.rounded(weight)
+
+
 class Compiled:
     """A model's programs, each written when it is first run. Drop it before a weight changes."""
 
     def __init__(
         self, model: CausalLM, draft: MTP | Eagle | None, recording: bool, in_int8: bool
     ) -> None:
-        self.model, self.draft, self.recording, self.in_int8 = model, draft, recording, in_int8
-        self._matrices: dict[nn.Module, Tensor | Int8Matrix] = {}
-        self._mxfp4: set[nn.Module] = set()
-        self._mxfp8: set[nn.Module] = set()
+        self.model, self.draft, self.recording = model, draft, recording
+        self._matrices = _Matrices(model, in_int8)
+        self._table = model.embed_tokens.get_parameter("weight")
         if not isinstance(model, K3):
             published: Any = model
-            mlps = {matrix.owner for matrix in published.rounded_matrices}
-            self._mxfp4 = mlps if model.precision.weights else set()
-            self._mxfp8 = mlps if model.precision.activations else set()
-            self._decoder = published.module.get_decoder()
+            self._decoder, self._tapped = published.module.get_decoder(), published.tap_layers
+
+    def write_programs(self) -> None:
+        """Rounding a large model's weights takes longer than a client would wait for a token."""
+        _ = self._reading, self._head, self.draft and (self._checking, self._guessing)
 
     def forward(self, batch: Batch, window: Window) -> Tensor:
         """Returns the head's input, and appends to the histories all that `Target` keeps."""
-        tokens, model = batch.tokens, self.model
-        hidden = torch.empty(tokens.shape[0], model.hidden_size)
+        tokens, model, count = batch.tokens, self.model, batch.tokens.shape[0]
+        hidden = torch.empty(count, model.hidden_size)
         values: Values = {"ids": tokens, "table": self._table, "index": tokens, "result": hidden}
         if not isinstance(model, K3):
             cos, sin = self._decoder.rotary_emb(hidden, window.positions[None])
             values |= _paged(window, cos[0].chunk(2, 1)[0], sin[0].chunk(2, 1)[0])
         elif batch.images:
-            values["table"] = model.start(batch).depth.running
-            values["index"] = torch.arange(tokens.shape[0])
+            values |= {"table": model.start(batch).depth.running, "index": torch.arange(count)}
         if self.recording:
-            values["stack"] = stack = torch.empty(tokens.shape[0], 4, model.hidden_size)
+            values["stack"] = stack = torch.empty(count, 4, model.hidden_size)
         writer, run, replay = self._checking if window.tentative else self._reading
-        run(tokens.shape[0], writer.bind(window) | values)
+        run(count, writer.bind(window) | values)
         if replay:
 
             def again(kept: Window, places: Tensor) -> None:
-                replay(
-                    tokens.shape[0], writer.bind(kept) | {"kept": places, "count": places.shape[0]}
-                )
+                replay(count, writer.bind(kept) | {"kept": places, "count": places.shape[0]})
 
             window.replays.append(again)
         if self.recording:
@@ -108,33 +126,14 @@ class Compiled:
     ) -> tuple[Tensor, Tensor]:
         """As `Target.guess`."""
         eagle, count = self.draft if isinstance(self.draft, Eagle) else None, ends.shape[0]
-        logits = torch.empty(
-            count, eagle.shape.draft_vocab_size if eagle else self.model.vocab_size
-        )
-        further = torch.empty(count, self.model.hidden_size)
+        size = eagle.shape.draft_vocab_size if eagle else self.model.vocab_size
+        logits, further = torch.empty(count, size), torch.empty(count, self.model.hidden_size)
         writer, run = self._guessing
         values = writer.bind(window) | {"x": features, "table": self._table, "index": tokens}
         if eagle:
             values |= _paged(window, *eagle.midlayer.turns(window.positions))
         run(tokens.shape[0], values | {"lasts": ends, "logits": logits, "further": further})
         return eagle.widen(logits) if eagle else logits, further
-
-    def matrix(self, projection: Any) -> Tensor | Int8Matrix:
-        if projection not in self._matrices:
-            matrix = weight = projection.weight
-            if self.in_int8 and int8.fits(weight):
-                packs = projection in self._mxfp4
-                matrix = (
-                    Int8Matrix.of_mxfp4(*pack_mxfp4(weight))
-                    if packs
-                    else Int8Matrix.rounded(weight)
-                )
-            self._matrices[projection] = matrix
-        return self._matrices[projection]
-
-    @cached_property
-    def _table(self) -> Tensor:
-        return self.model.embed_tokens.get_parameter("weight")
 
     @cached_property
     def _reading(self) -> tuple["_Writer", Run, Run | None]:
@@ -146,11 +145,11 @@ class Compiled:
 
     def _write_pass(self, tentative: bool) -> tuple["_Writer", Run, Run | None]:
         model, size = self.model, self.model.hidden_size
-        w = _Writer(self.matrix, self._mxfp8, tentative)
+        w = _Writer(self._matrices, tentative)
         if isinstance(model, K3):
             hidden, taps = w.k3(model)
         else:
-            hidden, taps = w.llama(self._decoder, size, vars(model)["tap_layers"])
+            hidden, taps = w.llama(self._decoder, size, self._tapped)
         w.copy(hidden, w.named("result", size))
         if self.draft:
             w.append("tokens", w.named("ids", 1, 8), (), torch.int64)
@@ -158,13 +157,13 @@ class Compiled:
         if self.recording:
             w.copy(w.cat(*taps, hidden), w.named("stack", 4 * size))
         run = w.finish()
-        for replay in w.replays:
-            replay()
-        return w, run, w.finish() if w.replays else None
+        for kda, inputs in w.recurrences:
+            w.replay(kda, inputs)
+        return w, run, w.finish() if w.recurrences else None
 
     @cached_property
     def _guessing(self) -> tuple["_Writer", Run]:
-        w, size, draft = _Writer(self.matrix), self.model.hidden_size, self.draft
+        w, size, draft = _Writer(self._matrices), self.model.hidden_size, self.draft
         assert draft is not None
         inputs = (w.named("x", size), w.embed(size))
         if isinstance(draft, MTP):
@@ -178,7 +177,7 @@ class Compiled:
 
     @cached_property
     def _head(self) -> Run:
-        w, head = _Writer(self.matrix), self.model.lm_head
+        w, head = _Writer(self._matrices), self.model.lm_head
         w.head(w.named("x", self.model.hidden_size), getattr(head, "projection", head), TOKENS)
         return w.finish()
 
@@ -199,16 +198,11 @@ def _paged(window: Window, cos: Tensor, sin: Tensor) -> Values:
 class _Writer(Program):
     """Each method writes what the `forward` of the module that it is given does."""
 
-    def __init__(
-        self,
-        matrix: Callable[[nn.Module], Tensor | Int8Matrix],
-        rounds_inputs: Collection[nn.Module] = (),
-        tentative: bool = False,
-    ) -> None:
+    def __init__(self, matrices: _Matrices, tentative: bool = False) -> None:
         super().__init__()
-        self.matrix, self.rounds_inputs, self.tentative = matrix, rounds_inputs, tentative
-        self.replays: list[Callable[[], object]] = []
-        """They write the recurrences again, for those of the tentative tokens that stay."""
+        self.matrices, self.tentative = matrices, tentative
+        self.recurrences: list[tuple[KDA, Sequence[Rows]]] = []
+        """Of a tentative pass, with their inputs."""
         self._states: dict[Hashable, tuple[int, ...]] = {}
         self._histories: dict[Hashable, tuple[tuple[int, ...], torch.dtype]] = {}
         self._bound: Cache | None = None
@@ -253,8 +247,8 @@ class _Writer(Program):
         return self.copy(self.named("table", size), to, take=self.variable("index"))
 
     def project(self, x: Rows, *projections: nn.Module) -> list[Rows]:
-        x = self.round_mxfp8(x) if projections[0] in self.rounds_inputs else x
-        products = self.linears(x, *map(self.matrix, projections))
+        x = self.round_mxfp8(x) if projections[0] in self.matrices.mxfp8_inputs else x
+        products = self.linears(x, *map(self.matrices.of, projections))
         for y, projection in zip(products, projections, strict=True):
             if (bias := getattr(projection, "bias", None)) is not None:
                 self.add(y, bias)
@@ -281,7 +275,7 @@ class _Writer(Program):
         return self.linear(self.glu(gate, up, getattr(mlp, "caps", None)), mlp.down_proj)
 
     def head(self, x: Rows, head: nn.Module, rows: Operand) -> None:
-        (logits,) = self.linears(x, self.matrix(head), rows=rows)
+        (logits,) = self.linears(x, self.matrices.of(head), rows=rows)
         self.copy(logits, self.named("logits", logits.width), rows=rows)
 
     def features(self, draft: MTP | Eagle, taps: Sequence[Rows]) -> Rows:
@@ -378,11 +372,12 @@ class _Writer(Program):
         inputs = (q, k, v, self.linear(z, kda.f_b_proj), self.sigmoid(beta))
         o = self.recur(kda, inputs, update=not self.tentative)
         if self.tentative:
-            self.replays.append(partial(self.replay, kda, inputs))
+            self.recurrences.append((kda, inputs))
         gate = gate if kda.config.full_rank_gate else self.linear(gate, kda.g_b_proj)
         return self.linear(self.norm(o, kda.o_norm, gate), kda.o_proj)
 
     def replay(self, kda: KDA, inputs: Sequence[Rows]) -> None:
+        """The recurrence again, over those of the tentative tokens that stay."""
         kept, count = self.variables("kept", "count")
         self.recur(kda, [self.copy(x, take=kept, rows=count) for x in inputs], update=True)
 

@@ -27,7 +27,9 @@ def open_served(folder: Path, compute: Compute, *, draft: bool = True) -> Engine
         return VLLMEngine(folder, compute, tokens, serving=True)
     packed = not hub.is_published(folder) and read_description(folder).packed
     model = checkpoint.load(folder, prepare(compute), keep_packed=packed)
-    return BuiltinEngine(model, compute, tokens, serving=True)
+    engine = BuiltinEngine(model, compute, tokens, serving=True)
+    engine.wake()
+    return engine
 
 
 def has_draft(folder: Path) -> bool:

@@ -1,5 +1,8 @@
 """Compiled passes against the modules that they stand in for."""
 
+import gc
+import weakref
+
 import numpy as np
 import pytest
 import torch
@@ -11,6 +14,7 @@ from k3.infer import target
 from k3.infer.builtin import BuiltinEngine
 from k3.infer.engine import Request, Sampling
 from k3.kernels import dispatch
+from k3.kernels.matmul import held_copies
 from k3.model import Quantization
 from k3.model.eagle import Eagle, EagleShape
 from k3.model.lora import add_lora
@@ -134,6 +138,19 @@ def test_what_cannot_be_compiled_runs_in_python_and_says_so(tiny, published, cap
         engine = BuiltinEngine(model, Compute(), serving=True)
         engine.generate(REQUESTS[:1], SAMPLING)
         assert engine._target.compiled is None and cause in caplog.text
+
+
+def test_no_copy_of_a_weight_outlives_the_requests_or_waits_for_the_collector(tiny):
+    engine = BuiltinEngine(tiny(), Compute(), 2)
+    gc.disable()
+    try:
+        ticket = engine.submit(REQUESTS[0], SAMPLING)
+        engine.step(), engine.step()
+        copies = list(map(weakref.ref, held_copies(engine.model.parameters())))
+        engine.pause([ticket])
+        assert copies and all(copy() is None for copy in copies)
+    finally:
+        gc.enable()
 
 
 def test_only_a_served_mxfp4_model_is_in_int8_and_no_batch_or_draft_changes_its_bits(published):
