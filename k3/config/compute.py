@@ -50,6 +50,11 @@ class ParallelConfig(Section):
         return self.data * self.expert * self.context * self.pipeline
 
     @property
+    def context_first(self) -> bool:
+        """Whether neighbours share a context. Experts this wide gain little from a node's link."""
+        return self.expert >= 4 * self.ranks // self.nodes
+
+    @property
     def stages(self) -> int:
         return self.pipeline * self.virtual_stages
 

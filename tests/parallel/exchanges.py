@@ -14,6 +14,7 @@ from torch.profiler import ProfilerActivity, profile
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from k3.cli.benchmarks import overlap
+from k3.config.compute import ParallelConfig
 from k3.config.model import LoRAConfig, MoEConfig
 from k3.kernels.dispatch import select
 from k3.model.attention import MLA
@@ -162,6 +163,15 @@ def ring_transfers():
         o.square().sum().backward()
     MLA(24, config).attend(*qkv.requires_grad_(), documents)[0].square().sum().backward()
     return watch.transfers, own.grad, qkv.grad.chunk(4, 1)[group.rank]
+
+
+def with_context_first(parent):
+    """Four ranks are too few to get this layout by themselves."""
+    site = on_ranks.compute(expert=2, context=2, nodes=2)
+    with patch.object(ParallelConfig, "context_first", True):
+        mesh = Mesh.of(site.parallel)
+    trained = on_ranks.train(parent, site, on_ranks.Training(steps=1))
+    return (mesh.context.members, mesh.expert.members), trained
 
 
 def reductions(site, sequences):

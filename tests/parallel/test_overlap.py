@@ -3,9 +3,10 @@
 import exchanges
 import pytest
 import torch
-from on_ranks import SHAPE, compute
+from on_ranks import SHAPE, Training, compute, train
 
 from k3.cli.benchmarks.overlap import Span, Trace, overlap
+from k3.config.compute import ParallelConfig
 from k3.config.site import Hardware
 from k3.model.parallel import experts
 from k3.pipeline.sizing import cost
@@ -66,6 +67,17 @@ def test_sampling_borrows_experts_only_where_that_pays(ranks, kind):
 def test_zero_1_reduces_once_a_step_and_zero_2_for_each_micro_batch(ranks, zero, reductions):
     traced = ranks(exchanges.reductions, compute(data=4, zero=zero), 8)
     assert traced == pytest.approx([reductions] * 4, rel=0.02)
+
+
+def test_beside_wide_experts_a_context_lies_within_a_node(ranks, parent):
+    wide, narrow = (ParallelConfig(expert=n, context=2, nodes=n // 4) for n in (32, 16))
+    assert wide.context_first and not narrow.context_first
+    metrics, weights = train(parent, compute(), Training(steps=1))
+    results = ranks(exchanges.with_context_first, parent)
+    assert [groups for groups, _ in results[1:3]] == [((0, 1), (1, 3)), ((2, 3), (0, 2))]
+    for _, (own_metrics, own_weights) in results:
+        assert own_metrics[0] == pytest.approx(metrics[0], rel=1e-4)
+        torch.testing.assert_close(own_weights, weights, atol=1e-4, rtol=0)
 
 
 def test_the_benchmark_counts_no_wait_for_a_late_rank_and_weighs_by_bytes():

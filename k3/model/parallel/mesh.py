@@ -101,7 +101,10 @@ class RankGroup:
 
 @dataclass(frozen=True)
 class Mesh:
-    """Ranks are laid out as [pipeline, data, context, expert]: neighbours trade the most."""
+    """Ranks are laid out as [pipeline, data, context, expert]: neighbours trade the most.
+
+    With `config.context_first`, the last two change places.
+    """
 
     config: ParallelConfig
     world: RankGroup
@@ -131,15 +134,16 @@ class Mesh:
             return Mesh(config, alone, alone, alone, alone, alone, alone, alone, data_rank=0)
         if not distributed.is_initialized() or distributed.get_world_size() != config.ranks:
             raise RuntimeError(f"this process is not one of {config.ranks} ranks; see ranks.py")
-        shape = (config.pipeline, config.data, config.context, config.expert)
-        grid = np.arange(config.ranks).reshape(shape)
+        grid = np.arange(config.ranks).reshape(config.pipeline, config.data, config.context, -1)
+        if config.context_first:
+            grid = grid.reshape(config.pipeline, config.data, config.expert, -1).swapaxes(2, 3)
 
         def along(ranks: NDArray[np.int64], *axes: int) -> RankGroup:
             lines = np.moveaxis(ranks, axes, range(-len(axes), 0))
-            lines = lines.reshape(-1, np.prod([ranks.shape[axis] for axis in axes]))
+            lines = np.sort(lines.reshape(-1, np.prod([ranks.shape[axis] for axis in axes])))
             return _group(tuple(map(tuple, lines.tolist())), config.timeout_seconds)
 
-        _, data, _, expert = map(int, np.unravel_index(distributed.get_rank(), shape))
+        _, data, _, expert = map(int, np.argwhere(grid == distributed.get_rank())[0])
         return Mesh(
             config,
             world=along(grid, 0, 1, 2, 3),

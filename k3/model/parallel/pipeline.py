@@ -9,6 +9,7 @@ from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor, distributed
+from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from k3.config.compute import Precision
 from k3.model.causal import Output
@@ -124,11 +125,16 @@ class _Visit:
     """What a stage keeps of a micro-batch between its forward and its backward pass."""
 
     received: list[Tensor] = field(default_factory=list)
-    sent: list[Tensor] = field(default_factory=list)
+    sent: list[GradientEdge | None] = field(default_factory=list)
+    """Where their gradients enter. The running sum itself is let go."""
     blocks: tuple[Tensor, ...] = ()
     kept: tuple[Tensor, ...] = ()
     """The blocks again, as the inputs of this rank's next stage, which leaves gradients on them."""
     loss: Tensor | None = None
+
+
+def _edge(x: Tensor) -> GradientEdge | None:
+    return get_gradient_edge(x) if x.requires_grad else None
 
 
 class Pipeline:
@@ -136,7 +142,7 @@ class Pipeline:
 
     A message is the blocks that its receiver has not seen in an earlier stage, the running sum
     and, for a draft, the taps. Gradients go back for the same tensors. Both travel in the site's
-    precision.
+    precision, and blocks stay in it.
     """
 
     def __init__(
@@ -199,11 +205,12 @@ class Pipeline:
         message, arrival = self.arriving.pop(work)
         if arrival:
             arrival.wait()
-        return [tensor.detach() for tensor in message.float()]
+        return [tensor.detach() for tensor in message]
 
     def _forward(self, work: Pass) -> list[Tensor]:
         model, (index, stage, _) = self.model, work
         visit = self.visits[index, stage] = _Visit()
+        sent: list[Tensor] = []
 
         def forward(batch: Batch) -> Output:
             start = self._resume(work, visit) if stage else model.start(batch)
@@ -214,7 +221,8 @@ class Pipeline:
             if torch.is_grad_enabled() == self.training:
                 self.observe(index, passage.signals)
             depth, (known, _, taps) = passage.depth, self._layout(stage + 1)
-            visit.sent = [*depth.blocks[known:], depth.running, *passage.taps[:taps]]
+            sent.extend([*depth.blocks[known:], depth.running, *passage.taps[:taps]])
+            visit.sent = list(map(_edge, sent))
             if stage + self.group.size < self.config.stages:
                 visit.blocks = depth.blocks
                 visit.kept = tuple(b.detach().requires_grad_(b.requires_grad) for b in depth.blocks)
@@ -226,14 +234,14 @@ class Pipeline:
             del self.visits[index, stage - self.group.size]
         if stage < self.trained_from and stage + self.group.size >= self.config.stages:
             del self.visits[index, stage]
-        return visit.sent
+        return sent
 
     def _resume(self, work: Pass, visit: _Visit) -> Passage:
         index, stage, _ = work
-        visit.received = self._take(Pass(index, stage - 1, False))
-        for tensor in visit.received:
-            tensor.requires_grad_(stage > self.trained_from)
         known, new, _ = self._layout(stage)
+        for place, tensor in enumerate(self._take(Pass(index, stage - 1, False))):
+            own = tensor.to(self.dtype if place < new else torch.float32, copy=True)
+            visit.received.append(own.requires_grad_(stage > self.trained_from))
         kept = self.visits[index, stage - self.group.size].kept if known else ()
         running, *taps = visit.received[new:]
         if not self.fuses:
@@ -247,9 +255,9 @@ class Pipeline:
         else:
             pairs = [
                 *zip(visit.sent, self._take(work._replace(stage=work.stage + 1)), strict=True),
-                *zip(visit.blocks, (block.grad for block in visit.kept), strict=True),
+                *zip(map(_edge, visit.blocks), (block.grad for block in visit.kept), strict=True),
             ]
-            roots = [(y, dy) for y, dy in pairs if y.requires_grad and dy is not None]
+            roots = [(y, dy) for y, dy in pairs if y is not None and dy is not None]
             torch.autograd.backward([y for y, _ in roots], [dy for _, dy in roots])
         self.after_backward(work.stage)
         return [torch.zeros_like(x) if x.grad is None else x.grad for x in visit.received]

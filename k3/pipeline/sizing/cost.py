@@ -119,13 +119,15 @@ def step_seconds(
     per_flop = bubble * split.batches * split.tokens / (peak * hardware.training_share)
     computing = per_flop * busiest
 
-    # Ranks lie in the order expert, context, data, pipeline, so the first axes stay in a node.
+    # Expert and context come first among the ranks, then data, so those may stay in a node.
     sent, node = traffic(shape, load, compute), p.ranks // p.nodes
     near, far = 1e9 * hardware.link_gb_per_second, 1e9 * hardware.network_gb_per_second
     # An all-to-all reaches the neighbours directly. A ring is as slow as its slowest link.
-    abroad = max(0, p.expert - node) / max(1, p.expert - 1)
+    neighbours = max(1, node // p.context) if p.context_first else node
+    abroad = max(0, p.expert - neighbours) / max(1, p.expert - 1)
     expert = bubble * sent.expert * (abroad / far + (1 - abroad) / near)
-    along_context = bubble / (far if p.expert * p.context > node else near)
+    leaves = node % p.context if p.context_first else p.expert * p.context > node
+    along_context = bubble / (far if leaves else near)
     context = sent.context * along_context
     pipeline = bubble * sent.pipeline / (far if p.nodes > 1 else near)
     data = sent.data / (far if p.expert * p.context * p.data > node else near)
