@@ -9,12 +9,17 @@ import signal
 import site
 import tempfile
 import threading
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import Future
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import k3.local  # noqa: F401
-from k3.errors import UserError
+from k3.errors import InfrastructureError, UserError
+
+if TYPE_CHECKING:
+    from k3.model.parallel.mesh import RankGroup
 
 
 @contextmanager
@@ -25,18 +30,77 @@ def ray_session(address: str | None = None, cpus: int | None = None) -> Iterator
     if ray.is_initialized():
         yield
         return
-    # Ray would answer SIGTERM by exiting, and cost a stage its last checkpoint.
-    on_stop = signal.getsignal(signal.SIGTERM)
     try:
-        if address:
-            _join(address)
-        else:
-            _start(cpus)
-        if on_stop is not None and threading.current_thread() is threading.main_thread():
-            signal.signal(signal.SIGTERM, on_stop)
+        _connect(address, cpus)
         yield
     finally:
         ray.shutdown()
+
+
+@contextmanager
+def shared_session(
+    address: str | None, ranks: "RankGroup", gpus: Sequence[str] | None = None
+) -> Iterator[None]:
+    """One Ray for all ranks. Without an address the first starts it, with only these GPUs."""
+    import ray
+
+    if address or ranks.size == 1:
+        with ExitStack() as session:
+            with _environment({} if address else _visible(gpus)):
+                session.enter_context(ray_session(address))
+            yield
+        return
+    home: dict[str, str] = {}
+    if ranks.rank == 0:
+        with _environment(_visible(gpus)):
+            _connect(None, None)
+        address, home = ray.get_runtime_context().gcs_address, _private_home()
+    address, home = ranks.first((address, home))
+    if ranks.rank:
+        with _environment(home):  # It holds the token.
+            _connect(address, None)
+    # After an error Ray ends with the processes. Ended now, it would take the other ranks with it,
+    # and their deaths would hide the cause.
+    yield
+    if ranks.rank:
+        ray.shutdown()
+    ranks.wait()
+    ray.shutdown()
+
+
+def future_of(call: Any, actor: str) -> Future[Any]:
+    """Of a call on an actor. It raises what the actor raised, or that the actor died."""
+    from ray.exceptions import RayTaskError
+
+    result: Future[Any] = Future()
+
+    def relay(done: Future[Any]) -> None:
+        error = done.exception()
+        if error is None:
+            result.set_result(done.result())
+        elif isinstance(error, RayTaskError):
+            error.cause.add_note(str(error))  # The traceback on the actor.
+            result.set_exception(error.cause)
+        else:
+            result.set_exception(InfrastructureError(f"{actor} died: {error}"))
+
+    call.future().add_done_callback(relay)
+    return result
+
+
+def _connect(address: str | None, cpus: int | None) -> None:
+    # Ray would answer SIGTERM by exiting, and cost a stage its last checkpoint.
+    on_stop = signal.getsignal(signal.SIGTERM)
+    if address:
+        _join(address)
+    else:
+        _start(cpus)
+    if on_stop is not None and threading.current_thread() is threading.main_thread():
+        signal.signal(signal.SIGTERM, on_stop)
+
+
+def _visible(gpus: Sequence[str] | None) -> dict[str, str]:
+    return {} if gpus is None else {"CUDA_VISIBLE_DEVICES": ",".join(gpus)}
 
 
 def _join(address: str) -> None:

@@ -144,6 +144,13 @@ def load(folder: Path, device: str | torch.device = "cpu") -> TransformersLM:
     return _wrap(folder, torch.nn.Module.to(module, device))
 
 
+def blank(folder: Path, device: torch.device) -> TransformersLM:
+    """From config.json alone. Its weights are drawn, since the probes need some."""
+    module = _unfilled(folder)
+    module.init_weights()
+    return _wrap(folder, torch.nn.Module.to(module, device))
+
+
 def _wrap(
     folder: Path, module: PreTrainedModel, place: Callable[[TransformersLM], None] | None = None
 ) -> TransformersLM:

@@ -122,13 +122,21 @@ class PolicyConfig(Section):
 class RolloutsConfig(Section):
     finish: float = Field(1.0, gt=0, le=1)
     """The share of the episodes in flight that a step waits for; the rest pause until the next."""
-    max_staleness: PositiveInt | None = None
-    """A step also waits for the groups that started this many steps before it."""
+    max_staleness: NonNegativeInt | None = None
+    """A step also waits for the groups that started this many steps before it; 0 is on-policy.
+
+    Null is 0 if `finish` is 1, and else no limit. A site's samplers work this far ahead.
+    """
     tool_passes: NonNegativeInt | None = 8
     """Passes that the engine makes while an environment answers, before it waits for the answer.
 
     Null never waits, and a run is then no longer reproducible.
     """
+
+    @property
+    def staleness(self) -> int | None:
+        """The most steps between sampling a token and training on it."""
+        return 0 if self.max_staleness is None and self.finish == 1 else self.max_staleness
 
 
 class SpecialistConfig(Section):

@@ -18,16 +18,19 @@ from k3.envs.prompts import TrainerState
 from k3.infer.builtin import BuiltinEngine
 from k3.infer.engine import Engine
 from k3.infer.site import open_engine
+from k3.model import CausalLM
 from k3.records.batch import Example
 from k3.rl import partial
 from k3.rl.advantages import log_probs_under
+from k3.rl.asynchronous import AsyncRollouts
 from k3.rl.diagnostics import GroupStats, Monitor, group_stats, means
 from k3.rl.distillation import Replay
 from k3.rl.episode import RolloutScheduler, score_rewards
-from k3.rl.groups import PromptSampler
+from k3.rl.groups import PromptSampler, ScoredGroup
 from k3.rl.hosts import Hosts
 from k3.rl.loss import kl_estimate
 from k3.rl.partial import RolloutGroup, Rollouts
+from k3.rl.samplers import Samplers
 from k3.train import Learner
 from k3.train.batching import Outline, Scattered, outlines
 
@@ -57,40 +60,52 @@ class OnPolicy:
         self,
         learner: Learner,
         chat: Renderer,
-        hosts: Hosts,
+        players: Hosts | Samplers,
         sampler: PromptSampler,
         config: RolloutsConfig,
         reference: Engine | None = None,
         replay: Replay | None = None,
     ) -> None:
-        """`reference` is the starting model, which `policy.kl` needs."""
+        """With environments' hosts the ranks play the episodes themselves, and else samplers do.
+
+        `reference` is the starting model, which `policy.kl` needs.
+        """
         self.learner, self.sampler, self.policy = learner, sampler, sampler.policy
         self.reference, self.replay, self.monitor = reference, replay, Monitor()
-        self.engine = open_engine(learner.replica(), learner.compute)
-        scheduler = RolloutScheduler(
-            self.engine, chat, hosts, self.policy.temperature, config.tool_passes
-        )
-        world = learner.mesh.world
-        self.rollouts = Rollouts(scheduler, sampler.prompts, config, world.rank, world.size)
+        self.engine: Engine | None = None
+        """On the trainer's devices, unless samplers have the site's engine."""
+        self.rollouts: Rollouts | AsyncRollouts
+        if isinstance(players, Samplers):
+            self.rollouts = AsyncRollouts(players, learner.model, sampler.prompts, config)
+        else:
+            self.engine, world = open_engine(self._sampled(), learner.compute), learner.mesh.world
+            scheduler = RolloutScheduler(
+                self.engine, chat, players, self.policy.temperature, config.tool_passes
+            )
+            self.rollouts = Rollouts(scheduler, sampler.prompts, config, world.rank, world.size)
+        self._rescores = sampler.rescores and config.staleness != 0
         self.latest: list[RolloutGroup] = []
         """This rank's groups of the last step."""
         self._probes: list[Example] = []
         """Responses of the starting model, by which its KL is measured without a copy of it."""
         self._lost = 0
 
+    def awake(self) -> Engine:
+        """An engine on the trainer's devices, with the weights as they are. Let it sleep after."""
+        if self.engine is None:
+            return BuiltinEngine(self.learner.replica(), self.learner.compute)
+        self.engine.load_weights(self._sampled())
+        return self.engine
+
     def step(self, index: int) -> dict[str, float]:
-        started, model = time.perf_counter(), self.learner.replica()
-        self.engine.load_weights(model.state_dict())
-        state = TrainerState(index, self.learner.steps // self.policy.updates)
-        probing = index % PROBE_EVERY == 1 or index in (0, state.max_steps - 1)
-        drift = {"kl_from_start": self._drift()} if probing else {}
+        started, engine = time.perf_counter(), self.engine and self.awake()
         groups = self.latest = self.rollouts.collect(index)
-        self.engine.sleep()
+        if engine:
+            engine.sleep()
         sampled = time.perf_counter()
-        score_rewards((episode for group in groups for episode in group.episodes), state)
-        stale = any(group.first_step < index for group in groups)
-        moved = BuiltinEngine(model, self.learner.compute) if stale else None
-        scored = list(zip(groups, self.sampler.grade(groups, moved), strict=True))
+        scored, drift = self._grade(groups, index)
+        if not isinstance(engine, BuiltinEngine):
+            self.learner.drop_replica()
         examples = {group.number: self._with_reference(s.examples) for group, s in scored}
         own = [
             _Report(
@@ -127,6 +142,29 @@ class OnPolicy:
     def warnings(self, final: bool) -> Iterator[tuple[str, str]]:
         return self.monitor.warnings(final)
 
+    def close(self) -> None:
+        if self.engine:
+            self.engine.close()
+
+    def _sampled(self) -> CausalLM:
+        """vLLM takes its weights from any mesh, and the built-in engine may need a replica."""
+        uses_vllm = self.learner.compute.engine.name == "vllm"
+        return self.learner.model if uses_vllm else self.learner.replica()
+
+    def _grade(
+        self, groups: Sequence[RolloutGroup], index: int
+    ) -> tuple[list[tuple[RolloutGroup, ScoredGroup]], dict[str, float]]:
+        """Every few steps it also measures the drift, since both may score with the policy."""
+        state = TrainerState(index, self.learner.steps // self.policy.updates)
+        score_rewards((episode for group in groups for episode in group.episodes), state)
+        probing = index % PROBE_EVERY == 1 or index in (0, state.max_steps - 1)
+        policy = self.engine if isinstance(self.engine, BuiltinEngine) else None
+        if policy is None and (probing or self._rescores):
+            policy = BuiltinEngine(self.learner.replica(), self.learner.compute)
+        drift = {"kl_from_start": self._drift(policy)} if probing and policy else {}
+        moved = policy if any(group.first_step < index for group in groups) else None
+        return list(zip(groups, self.sampler.grade(groups, moved), strict=True)), drift
+
     def _update(
         self, groups: Sequence[_Report], own: Mapping[int, Sequence[Example]]
     ) -> dict[str, float]:
@@ -155,11 +193,11 @@ class OnPolicy:
         scores = log_probs_under(self.reference, examples, self.policy.temperature)
         return [replace(e, reference_log_probs=s) for e, s in zip(examples, scores, strict=True)]
 
-    def _drift(self) -> float:
+    def _drift(self, policy: Engine) -> float:
         """KL(starting model ‖ policy), in nats a token."""
         if not self._probes:
             return 0.0
-        now = np.concatenate(log_probs_under(self.engine, self._probes, self.policy.temperature))
+        now = np.concatenate(log_probs_under(policy, self._probes, self.policy.temperature))
         start = np.concatenate([np.asarray(probe.log_probs) for probe in self._probes])
         used = np.flatnonzero(np.concatenate([np.asarray(probe.weights) for probe in self._probes]))
         # These few responses were trained on, and one rare token's gain would swamp the rest.

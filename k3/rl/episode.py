@@ -15,7 +15,7 @@ from typing import Any
 from k3.chat import Renderer
 from k3.chat.images import patchify
 from k3.config.tasks import Effort
-from k3.envs import InfrastructureError, Problem, Step, Task, Work
+from k3.envs import Content, InfrastructureError, Problem, Step, Task, Work
 from k3.envs.play import apply_rewards
 from k3.envs.prompts import PromptReply, TrainerState
 from k3.envs.task import PROMPTS
@@ -50,10 +50,16 @@ class Episode:
     work: Work | None = None
     """What it ended with, if that is for a judge to score."""
     done: bool = False
+    snapshot: Content | None = None
+    """Its environment, as of the last time that it was saved."""
 
     @property
     def started(self) -> bool:
         return bool(self.trajectory.segments)
+
+    @property
+    def under_way(self) -> bool:
+        return self.started and not self.done
 
     @property
     def allowance(self) -> int:
@@ -182,33 +188,46 @@ class RolloutScheduler:
         self._asked: list[_Question] = []
         self._starting = 0
 
-    def play(self, groups: Iterable[Sequence[Episode]], version: int = 0) -> Iterator[Episode]:
-        """Yields episodes as they end. To stop early, leave the loop and `pause`.
+    @property
+    def busy(self) -> bool:
+        return bool(self._unstarted or self._outside or self._decoding or self._asked)
 
-        Those under way go first. A group starts together, so that its prompt is read once.
-        """
-        self._passes, self._version = 0, version
+    def play(self, groups: Iterable[Sequence[Episode]], version: int = 0) -> Iterator[Episode]:
+        """Yields episodes as they end. To stop early, leave the loop and `pause`."""
+        self._passes = 0
+        self.add(groups, version)
+        while self.busy:
+            yield from self.advance()
+
+    def add(self, groups: Iterable[Sequence[Episode]], version: int) -> None:
+        """Those under way go first. A group starts together, so that its prompt is read once."""
+        self._version = version
         asked = {question.episode for question in self._asked}
         for group in groups:
             waiting = [e for e in group if not e.done and e not in asked]
             self._outside += [e for e in waiting if e.started]
             if unstarted := [e for e in waiting if not e.started]:
                 self._unstarted.append(unstarted)
-        while self._unstarted or self._outside or self._decoding or self._asked:
-            self._start()
-            ended = []
-            for episode in self._answered():
-                if episode.done:
-                    ended.append(episode)
-                elif episode.written:
-                    self._submit(episode)
-                else:
-                    self._outside.append(episode)
-            yield from ended
-            while self._outside and self._has_room():
-                self._submit(self._outside.popleft())
-            if self._decoding:
-                self._decode()
+
+    def advance(self, interrupt: Future[Any] | None = None) -> Iterator[Episode]:
+        """One pass of the engine, before which it yields the episodes that have ended.
+
+        With nothing to decode it waits for an answer, or without `tool_passes` for `interrupt`.
+        """
+        self._start()
+        ended = []
+        for episode in self._answered(interrupt):
+            if episode.done:
+                ended.append(episode)
+            elif episode.written:
+                self._submit(episode)
+            else:
+                self._outside.append(episode)
+        yield from ended
+        while self._outside and self._has_room():
+            self._submit(self._outside.popleft())
+        if self._decoding:
+            self._decode()
 
     def pause(self) -> None:
         """Empties the engine. Environments go on with what they were asked, during the update."""
@@ -224,6 +243,30 @@ class RolloutScheduler:
         asked, self._asked = self._asked, []
         for question in asked:
             self._hear(question)
+
+    def snapshot(self, episodes: Iterable[Episode]) -> None:
+        """After a pause, gives each episode under way its environment's state."""
+        self.settle()
+        asked = {e: self.hosts(EnvHost.snapshot, e.seed) for e in episodes if e.under_way}
+        for episode, snapshot in asked.items():
+            try:
+                episode.snapshot = snapshot.result()
+            except InfrastructureError as error:
+                episode.mask(str(error))
+                self.hosts(EnvHost.end, episode.seed)
+
+    def resume(self, episodes: Iterable[Episode]) -> None:
+        """Opens their environments from their snapshots."""
+        asked = {
+            e: self.hosts(EnvHost.resume, e.seed, e.assignment.problem, e.snapshot)
+            for e in episodes
+            if e.under_way
+        }
+        for episode, resumed in asked.items():
+            try:
+                resumed.result()
+            except InfrastructureError as error:
+                episode.mask(str(error))
 
     def _start(self) -> None:
         while self._unstarted and not self._outside:
@@ -260,11 +303,12 @@ class RolloutScheduler:
         due = self._passes + (self.tool_passes or 0)
         self._asked.append(_Question(episode, self.hosts(method, episode.seed, *arguments), due))
 
-    def _answered(self) -> list[Episode]:
+    def _answered(self, interrupt: Future[Any] | None) -> list[Episode]:
         idle = bool(self._asked) and not (self._decoding or self._outside)
         if self.tool_passes is None:
             if idle:
-                wait([question.answer for question in self._asked], return_when=FIRST_COMPLETED)
+                awaited = [question.answer for question in self._asked]
+                wait([*awaited, interrupt] if interrupt else awaited, return_when=FIRST_COMPLETED)
             ready = [question.answer.done() for question in self._asked]
         else:
             if idle:

@@ -46,6 +46,10 @@ class PromptSampler(Protocol):
     @property
     def policy(self) -> PolicyConfig: ...
 
+    @property
+    def rescores(self) -> bool:
+        """Whether `grade` uses `moved`."""
+
     def grade(self, groups: Sequence[RolloutGroup], moved: Engine | None) -> list[ScoredGroup]:
         """`moved` is the policy, if some of the tokens come from earlier weights."""
 
@@ -67,6 +71,7 @@ class Rewards:
     seed: int
     judge: tuple[Judge, JudgeConfig] | None = None
     policy: PolicyConfig = field(default_factory=PolicyConfig)
+    rescores = False
 
     @property
     def prompts(self) -> PromptSource:
@@ -134,6 +139,7 @@ class Teachers:
         """`ranks` grade together, and ask for the same teachers in the same order."""
         self.teacher, self.config, self.policy = teacher, config, config.policy
         self.ranks = ranks
+        self.rescores = not config.top_k
         self.max_tokens = max(task.config.max_tokens for task, _ in specialties)
         size = sum(config.problems_at(effort) for _, effort in specialties)
 

@@ -14,7 +14,7 @@ from k3.envs import Content, InfrastructureError, Problem, Step
 from k3.envs.guard import DaemonPool
 from k3.envs.play import Session
 from k3.records.message import Message, Tool
-from k3.workers import ray_session
+from k3.workers import future_of, ray_session
 
 ACTOR_THREADS = 4
 """So that one slow tool does not hold up an actor's other episodes."""
@@ -75,17 +75,23 @@ class Hosts(Protocol):
 
 
 @contextmanager
-def open_hosts(sandbox: SandboxConfig | None, ray: RayConfig | None = None) -> Iterator[Hosts]:
-    workers = ray.rollout_workers if ray else None
-    with _actors(sandbox, ray.address, workers) if ray and workers else _threads(sandbox) as hosts:
+def open_hosts(
+    sandbox: SandboxConfig | None, ray: RayConfig | None = None, threads: int | None = None
+) -> Iterator[Hosts]:
+    """Each actor, or this process, runs up to `threads` calls at once."""
+    if ray and ray.rollout_workers:
+        opened = _actors(sandbox, ray.address, ray.rollout_workers, threads or ACTOR_THREADS)
+    else:
+        # No more than there are cores: programs that crowd each other would pass their time limits.
+        cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+        opened = _threads(sandbox, threads or max(2, cores))
+    with opened as hosts:
         yield hosts
 
 
 @contextmanager
-def _threads(sandbox: SandboxConfig | None) -> Iterator[Hosts]:
-    # No more than there are cores: programs that crowd each other would pass their time limits.
-    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-    host, pool = EnvHost(sandbox), DaemonPool("k3-env", max(2, cores))
+def _threads(sandbox: SandboxConfig | None, threads: int) -> Iterator[Hosts]:
+    host, pool = EnvHost(sandbox), DaemonPool("k3-env", threads)
     patience: float | None = PARTING_SECONDS
     try:
         yield lambda method, key, *arguments: pool.submit(method, host, key, *arguments)
@@ -106,33 +112,22 @@ class _Actor:
 
 
 @contextmanager
-def _actors(sandbox: SandboxConfig | None, address: str | None, workers: int) -> Iterator[Hosts]:
+def _actors(
+    sandbox: SandboxConfig | None, address: str | None, workers: int, threads: int
+) -> Iterator[Hosts]:
     import ray
-    from ray.exceptions import RayError, RayTaskError
+    from ray.exceptions import RayError
 
     def call(method: Callable[..., Any], key: int, /, *arguments: Any) -> Future[Any]:
-        result: Future[Any] = Future()
-
-        def relay(done: Future[Any]) -> None:
-            error = done.exception()
-            if error is None:
-                result.set_result(done.result())
-            elif isinstance(error, RayTaskError):
-                error.cause.add_note(str(error))  # The traceback on the actor.
-                result.set_exception(error.cause)
-            else:
-                result.set_exception(InfrastructureError(f"a rollout worker died: {error}"))
-
         sent = actors[key % workers].call.remote(method.__name__, key, *arguments)
-        sent.future().add_done_callback(relay)
-        return result
+        return future_of(sent, "a rollout worker")
 
     with ray_session(address, workers):
         # An actor reserves no core, so a small cluster runs slowly where it would wait for ever.
         declared: Any = ray.remote(_Actor)
         declared = declared.options(
             num_cpus=0,
-            max_concurrency=ACTOR_THREADS,
+            max_concurrency=threads,
             max_restarts=-1,
             # A call waits for a restart. The episode is gone by then, so no step runs twice.
             max_task_retries=1,

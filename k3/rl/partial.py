@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
@@ -12,12 +12,11 @@ from numpy.typing import NDArray
 from safetensors.numpy import load_file, save_file
 
 from k3.config.rl import RolloutsConfig
-from k3.envs import InfrastructureError, Work
+from k3.envs import Work
 from k3.errors import UserError
 from k3.records.batch import Segment, Trajectory
 from k3.records.message import Image, Message, Tool, ToolCall
 from k3.rl.episode import Assignment, Episode, RolloutScheduler
-from k3.rl.hosts import EnvHost
 from k3.seeds import derive
 
 FORMAT_VERSION = 1
@@ -107,9 +106,67 @@ class RolloutGroup:
         """Those that are not masked."""
         return [episode for episode in self.episodes if not episode.trajectory.failure]
 
+    def is_due(self, index: int, max_staleness: int | None) -> bool:
+        """Whether step `index` is the last that may train on it."""
+        return max_staleness is not None and index - self.first_step >= max_staleness
+
+
+class PromptShare:
+    """One rank's share of the problems: the next to draw, and the file of those in flight."""
+
+    def __init__(self, prompts: PromptSource, rank: int, ranks: int) -> None:
+        self.prompts = prompts
+        self._places = range(rank, prompts.problems, ranks)
+        self._name = f"rollouts-{rank}-of-{ranks}.json"
+        self._drawn = 0
+
+    @property
+    def problems(self) -> int:
+        return len(self._places)
+
+    def draw(self, index: int) -> RolloutGroup:
+        """The next group, which starts in step `index`."""
+        prompts = self.prompts
+        block, place = divmod(self._drawn, self.problems)
+        number = block * prompts.problems + self._places[place]
+        self._drawn += 1
+        assignment = prompts.assignment(number)
+        seeds = (derive(prompts.seed, number, sample) for sample in range(prompts.samples))
+        return RolloutGroup(number, index, [Episode(assignment, seed) for seed in seeds])
+
+    def save(self, folder: Path, groups: Iterable[RolloutGroup]) -> None:
+        """Each episode under way has its snapshot."""
+        saved = [[g.number, g.first_step, [_saved(e) for e in g.episodes]] for g in groups]
+        write(folder / self._name, {"drawn": self._drawn, "share": self.problems, "groups": saved})
+
+    def restore(self, folder: Path) -> list[RolloutGroup]:
+        """Another number of ranks deals the groups out again, and starts on a new block."""
+        rank, ranks = self._places.start, self._places.step
+        if (own := folder / self._name).exists():
+            state = read(own)
+            self._drawn, saved = state["drawn"], state["groups"]
+        else:
+            states = [read(path) for path in folder.glob("rollouts-*.json")]
+            blocks = max(math.ceil(s["drawn"] / s["share"]) for s in states if s["share"])
+            self._drawn = blocks * self.problems
+            saved = sorted(group for s in states for group in s["groups"])[rank::ranks]
+        groups = []
+        for number, first_step, parts in saved:
+            assignment = self.prompts.assignment(number)
+            episodes = [Episode(assignment, **progress, snapshot=env) for progress, env in parts]
+            groups.append(RolloutGroup(number, first_step, episodes))
+        return groups
+
+
+def _saved(episode: Episode) -> list[Any]:
+    """Its progress and its environment. Its assignment follows from its number."""
+    names = [own.name for own in fields(episode) if own.name not in ("assignment", "snapshot")]
+    progress = {name: getattr(episode, name) for name in names}
+    return [progress, episode.snapshot if episode.under_way else None]
+
 
 class Rollouts:
-    """One rank's share of the prompts. With `finish` at 1, each step plays all of it to its end."""
+    """A rank plays its share of the prompts itself. With `finish` at 1, a step ends them all."""
 
     def __init__(
         self,
@@ -121,9 +178,7 @@ class Rollouts:
     ) -> None:
         self.scheduler, self.prompts, self.config = scheduler, prompts, config
         self.groups: list[RolloutGroup] = []
-        self._places = range(rank, prompts.problems, ranks)
-        self._name = f"rollouts-{rank}-of-{ranks}.json"
-        self._drawn = 0
+        self._share = PromptShare(prompts, rank, ranks)
 
     @property
     def unfinished(self) -> int:
@@ -133,9 +188,10 @@ class Rollouts:
         """Samples step `index` under the engine's weights, and returns the complete groups."""
         if self.config.tool_passes is not None:
             self.scheduler.settle()
-        in_flight = self._top_up(index)
-        wanted, limit = math.ceil(self.config.finish * in_flight), self.config.max_staleness
-        overdue = [g for g in self.groups if limit is not None and index - g.first_step >= limit]
+        room = self._share.problems * self.prompts.samples - self.unfinished
+        self.groups += [self._share.draw(index) for _ in range(room // self.prompts.samples)]
+        wanted = math.ceil(self.config.finish * self.unfinished)
+        overdue = [g for g in self.groups if g.is_due(index, self.config.max_staleness)]
         ending = self.scheduler.play([group.episodes for group in self.groups], index)
         for ended, _ in enumerate(ending, 1):
             if (
@@ -149,65 +205,11 @@ class Rollouts:
         self.groups = [group for group in self.groups if group.unfinished]
         return complete
 
-    def _top_up(self, index: int) -> int:
-        work, share = self.prompts, len(self._places)
-        in_flight = self.unfinished
-        while in_flight + work.samples <= share * work.samples:
-            block, place = divmod(self._drawn, share)
-            number = block * work.problems + self._places[place]
-            assignment = work.assignment(number)
-            seeds = (derive(work.seed, number, sample) for sample in range(work.samples))
-            self.groups.append(RolloutGroup(number, index, [Episode(assignment, s) for s in seeds]))
-            self._drawn += 1
-            in_flight += work.samples
-        return in_flight
-
     def save(self, folder: Path) -> None:
         """The paused episodes with their environments, and the ended ones of their groups."""
-        self.scheduler.settle()
-        paused = [e for group in self.groups for e in group.episodes if e.started and not e.done]
-        asked = {e: self.scheduler.hosts(EnvHost.snapshot, e.seed) for e in paused}
-        snapshots = {}
-        for episode, snapshot in asked.items():
-            try:
-                snapshots[episode] = snapshot.result()
-            except InfrastructureError as error:
-                episode.mask(str(error))
-                self.scheduler.hosts(EnvHost.end, episode.seed)
-        groups = [
-            [g.number, g.first_step, [[_progress(e), snapshots.get(e)] for e in g.episodes]]
-            for g in self.groups
-        ]
-        state = {"drawn": self._drawn, "share": len(self._places), "groups": groups}
-        write(folder / self._name, state)
+        self.scheduler.snapshot(episode for group in self.groups for episode in group.episodes)
+        self._share.save(folder, self.groups)
 
     def restore(self, folder: Path) -> None:
-        """Another number of ranks deals the groups out again, and starts on a new block."""
-        rank, ranks = self._places.start, self._places.step
-        if (own := folder / self._name).exists():
-            state = read(own)
-            self._drawn, groups = state["drawn"], state["groups"]
-        else:
-            states = [read(path) for path in folder.glob("rollouts-*.json")]
-            blocks = max(math.ceil(s["drawn"] / s["share"]) for s in states if s["share"])
-            self._drawn = blocks * len(self._places)
-            groups = sorted(group for s in states for group in s["groups"])[rank::ranks]
-        resuming = {}
-        for number, first_step, saved in groups:
-            assignment = self.prompts.assignment(number)
-            episodes = [Episode(assignment, **progress) for progress, _ in saved]
-            self.groups.append(RolloutGroup(number, first_step, episodes))
-            for e, (_, snapshot) in zip(episodes, saved, strict=True):
-                if snapshot:
-                    problem = assignment.problem
-                    resuming[e] = self.scheduler.hosts(EnvHost.resume, e.seed, problem, snapshot)
-        for episode, resumed in resuming.items():
-            try:
-                resumed.result()
-            except InfrastructureError as error:
-                episode.mask(str(error))
-
-
-def _progress(episode: Episode) -> dict[str, Any]:
-    """Its assignment follows from its number."""
-    return {f.name: getattr(episode, f.name) for f in fields(episode) if f.name != "assignment"}
+        self.groups = self._share.restore(folder)
+        self.scheduler.resume(episode for group in self.groups for episode in group.episodes)

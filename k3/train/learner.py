@@ -1,5 +1,6 @@
 """One optimiser step, whatever the objective and the number of ranks."""
 
+import gc
 import math
 import time
 import zlib
@@ -148,6 +149,13 @@ class Learner:
         self._replica = self._replica or loading.sampling_copy(self.model, self.compute)
         stream.load(self._replica, stream.tensors(self.model))
         return self._replica
+
+    def drop_replica(self) -> None:
+        """Frees that copy, once nothing else refers to it."""
+        if self._replica:
+            self.mesh.world.wait()
+            self._replica = None
+            gc.collect()  # It is in a cycle with its hooks.
 
     def save_optimizer(self, folder: Path) -> None:
         entries = (

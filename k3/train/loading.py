@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 import torch
 
 from k3.checkpoint import hub
+from k3.checkpoint.description import read_description
 from k3.checkpoint.read import fill, meta_model, skeleton, stays_packed, worth_packing
 from k3.checkpoint.write import describe
 from k3.config.compute import Compute
@@ -92,6 +93,21 @@ def frozen(folder: Path, compute: Compute, *, master: bool = True) -> CausalLM:
     model = meta_model(folder, keep_packed=packed).requires_grad_(False)
     fill(model := _build(model, compute), folder)
     return model
+
+
+def blank(folder: Path, compute: Compute, precision: Quantization) -> CausalLM:
+    """On one device and from the folder's config alone, for `stream.load` to fill."""
+    model: CausalLM
+    if hub.is_published(folder):
+        from k3.checkpoint import published  # Late, since `transformers` takes seconds to import.
+
+        model = published.blank(folder, prepare(compute))
+    else:
+        description = read_description(folder)
+        model = skeleton(description, packed=precision.weights and worth_packing(description.model))
+        allocate(model, prepare(compute))
+    model.quantize(precision)
+    return model.eval().requires_grad_(False)
 
 
 def sampling_copy(model: Shard, compute: Compute) -> K3:

@@ -16,7 +16,7 @@ from toy_engine import tally
 
 from k3 import checkpoint
 from k3.chat import ChatFormat
-from k3.cli.benchmarks.rollouts import TASK, baseline_model
+from k3.cli.benchmarks.rollouts import TASK
 from k3.cli.main import main
 from k3.config import load_recipe
 from k3.config.compute import Compute
@@ -39,15 +39,6 @@ from k3.rl.rollout import Assignment, Player
 
 OPTIMIZER = OptimizerConfig(lr=1e-3, momentum=0.5, final_lr=1, weight_decay=0)
 ESSAYS = Task("agent", DomainConfig(envs=[{"name": "toy_envs:Essay"}], max_tokens=32))
-
-
-@pytest.fixture(scope="module")
-def sft(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("sft")
-    model, chat = baseline_model(Compute(), 80)
-    checkpoint.save(model, folder)
-    chat.save(folder)
-    return folder
 
 
 def specialise(bench, job, task=TASK, steps=4, finish=0.5, judge=None, problems=None, **keys):

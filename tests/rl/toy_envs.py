@@ -1,7 +1,10 @@
 """Environments that go wrong, or take their time, on request."""
 
 import os
+import signal
 import threading
+from contextlib import suppress
+from pathlib import Path
 
 import numpy as np
 
@@ -56,6 +59,23 @@ class Tally(Env):
     def close(self):
         OPEN.discard(id(self))
         super().close()
+
+
+class Mined(Tally):
+    """The first episode to reach a second turn while the file `mine` exists kills its process."""
+
+    def __init__(self, mine):
+        self.mine = mine
+
+    def prompt(self, problem):
+        return [Message("user", "0")]
+
+    def step(self, reply):
+        if self.state["said"]:
+            with suppress(FileNotFoundError):
+                Path(self.mine).unlink()
+                os.kill(os.getpid(), signal.SIGKILL)
+        return super().step(reply)
 
 
 class Essay(Env):

@@ -1,28 +1,30 @@
-"""Partial rollouts against the synchronous loop, each training the same model on long tails.
+"""Partial rollouts and separate samplers against the synchronous loop, on long tails.
 
-Both keep as many episodes in flight on Ray actors, and update on about half as many: the
-synchronous loop shares each step's groups between two updates, and the partial one waits for half.
-They take turns until each has trained on as many tokens.
+All train the same model on as many tokens, in updates on about half of `PROBLEMS`: the synchronous
+loop shares each step's groups between two updates, and the others wait for half of them.
 """
 
 import copy
+import tempfile
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import Path
 from random import Random
 
 import numpy as np
 from numpy.typing import NDArray
 
+from k3 import checkpoint
 from k3.chat import ChatFormat, text_pieces, train_tokenizer
 from k3.cli.benchmarks.ratio import Ratio
-from k3.config.compute import Compute, ParallelConfig
+from k3.config.compute import Compute, ParallelConfig, RayConfig
 from k3.config.model import ModelConfig
 from k3.config.optimizer import OptimizerConfig
 from k3.config.rl import PolicyConfig, RolloutsConfig
 from k3.config.tasks import DomainConfig, EnvConfig
 from k3.envs import Content, Env, Step, Task
-from k3.infer.site import open_engine
+from k3.infer.builtin import BuiltinEngine
 from k3.model import K3, CausalLM
 from k3.model.device import prepare
 from k3.model.initialize import initialize
@@ -33,6 +35,7 @@ from k3.rl.driver import OnPolicy
 from k3.rl.groups import Rewards
 from k3.rl.hosts import Hosts, open_hosts
 from k3.rl.rollout import Assignment, Player
+from k3.rl.samplers import Samplers, SamplerSetup, open_samplers
 from k3.train import Learner
 from k3.train.next_token import NextToken
 
@@ -63,6 +66,17 @@ class Quiz(Env):
         if len(right) == len(digits):
             return Step(reward=sum(right) / len(right))
         return Step((Message("user", str(digits[len(right)])),))
+
+
+class SlowQuiz(Quiz):
+    """Each reply waits for a tool."""
+
+    def __init__(self, seconds: float) -> None:
+        self.seconds = seconds
+
+    def step(self, reply: Message) -> Step:
+        time.sleep(self.seconds)
+        return super().step(reply)
 
 
 def answer(digit: int) -> str:
@@ -119,6 +133,10 @@ def baseline_model(compute: Compute, steps: int) -> tuple[K3, ChatFormat]:
 
 SFT_STEPS, RL_STEPS, PROBLEMS, SAMPLES, POOL, HELD_OUT = 140, 8, 16, 4, 1024, 400
 OPTIMIZER = OptimizerConfig(lr=5e-4, momentum=0.5, final_lr=1, weight_decay=0)
+SAMPLER_STEPS, STALENESS = 16, 8
+"""The synchronous steps that samplers are compared over, and their `max_staleness`."""
+ENV_THREADS = 2 * PROBLEMS * SAMPLES
+"""No episode waits for another's tool."""
 
 
 @dataclass
@@ -127,57 +145,116 @@ class _Loop:
     steps: int = 0
     seconds: float = 0.0
     tokens: float = 0.0
+    longest_turns: int = 0
+    """Of each step's longest episode, in all."""
 
     def step(self) -> None:
         started = time.perf_counter()
         self.tokens += self.driver.step(self.steps)["trained_tokens"]
         self.seconds += time.perf_counter() - started
         self.steps += 1
+        episodes = (episode for group in self.driver.latest for episode in group.episodes)
+        self.longest_turns += max(len(episode.trajectory.parsed) for episode in episodes)
 
     @property
     def speed(self) -> float:
         return self.tokens / self.seconds
 
 
+@dataclass(frozen=True)
+class _Race:
+    start: K3
+    chat: ChatFormat
+    compute: Compute
+    seed: int = 0
+
+    def partial_rollouts(self) -> Iterator[Ratio]:
+        """The two loops take turns, each with its environments on an actor."""
+        ray, sandbox = self.compute.ray, self.compute.sandbox
+        ray = ray.model_copy(update={"rollout_workers": ray.rollout_workers or 1})
+        with open_hosts(sandbox, ray) as first, open_hosts(sandbox, ray) as second:
+            # These tools answer at once, and the synchronous loop should not wait for them.
+            synchronous = self._loop(first, RolloutsConfig(tool_passes=0), RL_STEPS)
+            partial = self._loop(second, RolloutsConfig(finish=0.5, tool_passes=0), RL_STEPS)
+            for _ in range(RL_STEPS):
+                synchronous.step()
+                while partial.tokens < synchronous.tokens:
+                    partial.step()
+        yield from self._compare("partial rollouts", partial, synchronous, 1.5)
+
+    def separate_samplers(self) -> Iterator[Ratio]:
+        """One loop after the other, since a sampler would go on in the other's turn.
+
+        A synchronous step waits once for each turn of its longest episode. So a run without waits
+        says how long a tool must take for them to double its time.
+        """
+        instant = self._synchronous(0.0)
+        wait = instant.seconds / instant.longest_turns
+        synchronous = self._synchronous(wait)
+        separate = self._separate(wait, synchronous.tokens)
+        share = 1 - instant.seconds / synchronous.seconds
+        waits = f"; tools of {1000 * wait:.0f} ms take {share:.0%} of the synchronous loop's time"
+        yield from self._compare("separate samplers", separate, synchronous, 2, waits)
+
+    def _synchronous(self, wait: float) -> _Loop:
+        with open_hosts(self.compute.sandbox, threads=ENV_THREADS) as hosts:
+            # In each case the faster way to read the tools' answers.
+            rollouts = RolloutsConfig(tool_passes=None if wait else 0)
+            loop = self._loop(hosts, rollouts, SAMPLER_STEPS, wait)
+            for _ in range(SAMPLER_STEPS):
+                loop.step()
+        return loop
+
+    def _separate(self, wait: float, tokens: float) -> _Loop:
+        ray = RayConfig(address=self.compute.ray.address, samplers=self.compute.ray.samplers or 1)
+        site = self.compute.model_copy(update={"ray": ray, "env_threads": ENV_THREADS})
+        with tempfile.TemporaryDirectory() as folder:
+            checkpoint.save(self.start, folder)
+            setup = SamplerSetup.of(Path(folder), self.start, self.chat, site, temperature=1.0)
+        with open_samplers(setup, self.start.mesh.world) as samplers:
+            samplers.publish(self.start, 0)  # Their start is not timed, as no engine's is.
+            rollouts = RolloutsConfig(finish=0.5, max_staleness=STALENESS)
+            loop = self._loop(samplers, rollouts, SAMPLER_STEPS, wait)
+            while loop.tokens < tokens:
+                loop.step()
+        return loop
+
+    def _loop(
+        self, players: Hosts | Samplers, rollouts: RolloutsConfig, steps: int, wait: float = 0.0
+    ) -> _Loop:
+        problems = TASK.distinct("train", POOL)
+        if wait:
+            slow = EnvConfig(name=f"{__name__}:SlowQuiz", options={"seconds": wait})
+            problems = [replace(problem, source=slow) for problem in problems]
+        pool = [Budgeted(problem) for problem in problems]
+        policy = PolicyConfig(updates=round(2 * rollouts.finish))
+        sampler = Rewards(TASK, "max", pool, None, PROBLEMS, SAMPLES, self.seed, policy=policy)
+        learner = Learner(copy.deepcopy(self.start), OPTIMIZER, 2 * steps, self.compute)
+        return _Loop(OnPolicy(learner, self.chat, players, sampler, rollouts))
+
+    def _compare(
+        self, name: str, loop: _Loop, synchronous: _Loop, target: float, remark: str = ""
+    ) -> Iterator[Ratio]:
+        speeds = f"{loop.speed:.0f} and {synchronous.speed:.0f} tokens a second{remark}"
+        yield Ratio(f"{name}: trained tokens", loop.speed / synchronous.speed, target, speeds)
+        learners = loop.driver.learner, synchronous.driver.learner
+        before, ours, theirs = map(self._rewards, (self.start, *(own.model for own in learners)))
+        error = (ours - theirs).std(ddof=1) / np.sqrt(HELD_OUT)
+        detail = (
+            f"from {before.mean():.3f} to {ours.mean():.3f} and {theirs.mean():.3f}, with a "
+            f"standard error of {error:.3f} for their difference, after {loop.tokens:.0f} and "
+            f"{synchronous.tokens:.0f} tokens in {learners[0].done} and {learners[1].done} updates"
+        )
+        yield Ratio(f"{name}: held-out reward", float(ours.mean() / theirs.mean()), 1, detail)
+
+    def _rewards(self, model: CausalLM) -> NDArray[np.float64]:
+        held_out = [Assignment(TASK, problem, "max") for problem in TASK.distinct("test", HELD_OUT)]
+        played = Player(BuiltinEngine(model, self.compute), self.chat).play(held_out, 0)
+        return np.array([trajectory.reward for trajectory in played])
+
+
 def measure(compute: Compute) -> Iterator[Ratio]:
     compute = compute.model_copy(update={"parallel": ParallelConfig()})
-    ray = compute.ray.model_copy(update={"rollout_workers": compute.ray.rollout_workers or 1})
-    start, chat = baseline_model(compute, SFT_STEPS)
-    with open_hosts(compute.sandbox, ray) as first, open_hosts(compute.sandbox, ray) as second:
-        synchronous = _loop(start, chat, compute, first, updates=2, finish=1.0)
-        partial = _loop(start, chat, compute, second, updates=1, finish=0.5)
-        for _ in range(RL_STEPS):
-            synchronous.step()
-            while partial.tokens < synchronous.tokens:
-                partial.step()
-    speeds = f"{partial.speed:.0f} and {synchronous.speed:.0f} tokens a second"
-    yield Ratio("partial rollouts: trained tokens", partial.speed / synchronous.speed, 1.5, speeds)
-
-    held_out = [Assignment(TASK, problem, "max") for problem in TASK.distinct("test", HELD_OUT)]
-
-    def rewards(model: CausalLM) -> NDArray[np.float64]:
-        return np.array(
-            [t.reward for t in Player(open_engine(model, compute), chat).play(held_out, 0)]
-        )
-
-    learners = partial.driver.learner, synchronous.driver.learner
-    before, ours, theirs = map(rewards, (start, *(learner.model for learner in learners)))
-    error = (ours - theirs).std(ddof=1) / np.sqrt(HELD_OUT)
-    detail = (
-        f"from {before.mean():.3f} to {ours.mean():.3f} and {theirs.mean():.3f}, with a standard "
-        f"error of {error:.3f} for their difference, after {partial.tokens:.0f} and "
-        f"{synchronous.tokens:.0f} tokens in {learners[0].done} and {learners[1].done} updates"
-    )
-    yield Ratio("partial rollouts: held-out reward", float(ours.mean() / theirs.mean()), 1, detail)
-
-
-def _loop(
-    start: K3, chat: ChatFormat, compute: Compute, hosts: Hosts, updates: int, finish: float
-) -> _Loop:
-    pool = [Budgeted(problem) for problem in TASK.distinct("train", POOL)]
-    policy = PolicyConfig(updates=updates)
-    sampler = Rewards(TASK, "max", pool, None, PROBLEMS, SAMPLES, seed=0, policy=policy)
-    learner = Learner(copy.deepcopy(start), OPTIMIZER, 2 * RL_STEPS, compute)
-    # These tools answer at once, and the synchronous loop should not wait for them.
-    rollouts = RolloutsConfig(finish=finish, tool_passes=0)
-    return _Loop(OnPolicy(learner, chat, hosts, sampler, rollouts))
+    race = _Race(*baseline_model(compute, SFT_STEPS), compute)
+    yield from race.partial_rollouts()
+    yield from race.separate_samplers()

@@ -1,6 +1,7 @@
 """What RL and distillation share: the steps, with their actors, validation and transcripts."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from functools import partial
 from statistics import fmean
 
@@ -22,9 +23,10 @@ from k3.records.batch import Trajectory
 from k3.rl.diagnostics import sample, transcripts
 from k3.rl.driver import OnPolicy
 from k3.rl.groups import PromptSampler
-from k3.rl.hosts import open_hosts
+from k3.rl.hosts import Hosts, open_hosts
 from k3.rl.judges import Judge
 from k3.rl.rollout import Assignment, Player
+from k3.rl.samplers import Samplers, SamplerSetup, open_samplers
 from k3.train import Learner
 
 TRANSCRIPT_STEPS = 25
@@ -46,8 +48,8 @@ def train_on_policy(
     replay = open_replay(job, model, chat, config.replay)
     reference = BuiltinEngine(starting_model(job, model).model, job.compute) if policy.kl else None
     learner = Learner(model, config.optimizer, steps * policy.updates, job.compute)
-    with open_hosts(job.compute.sandbox, job.compute.ray) as hosts:
-        driver = OnPolicy(learner, chat, hosts, sampler, config.rollouts, reference, replay)
+    with _players(job, model, chat, policy.temperature) as players:
+        driver = OnPolicy(learner, chat, players, sampler, config.rollouts, reference, replay)
 
         def step(index: int) -> Metrics:
             metrics = driver.step(index)
@@ -58,10 +60,9 @@ def train_on_policy(
             return metrics
 
         def validate() -> Metrics:
-            driver.engine.load_weights(learner.replica().state_dict())
-            player = Player(driver.engine, chat, job.compute.sandbox, judge, world)
+            player = Player(driver.awake(), chat, job.compute.sandbox, judge, world)
             by_domain = play_validation(player, dev, temperature=0)
-            driver.engine.sleep()
+            player.engine.sleep()
             if not (played := [trajectory for own in by_domain.values() for trajectory in own]):
                 return {}
             success = fmean(trajectory.reward for trajectory in played)
@@ -85,4 +86,16 @@ def train_on_policy(
             extra=driver,
             warnings=driver.warnings,
         )
-        return fit(job, learner, training)
+        metrics = fit(job, learner, training)
+        driver.close()
+        return metrics
+
+
+def _players(
+    job: Job, model: CausalLM, chat: Renderer, temperature: float
+) -> AbstractContextManager[Hosts | Samplers]:
+    site = job.compute
+    if not site.ray.samplers:
+        return open_hosts(site.sandbox, site.ray, site.env_threads)
+    setup = SamplerSetup.of(job.parents["model"], model, chat, site, temperature)
+    return open_samplers(setup, model.mesh.world)
