@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from itertools import count
 
 import numpy as np
@@ -118,7 +118,7 @@ class BuiltinEngine(Engine):
     def wake(self) -> None:
         """The caches grow back as they are used. A server's weights are laid out at once."""
         if self.serving:
-            with self._standing_still():
+            with self._standing_still(), torch.no_grad():
                 if compiled := self._target.compiled:
                     compiled.write_programs()
 
@@ -141,7 +141,7 @@ class BuiltinEngine(Engine):
         if not self._jobs:
             return {}
         scheduler, written = self._scheduler, self._written
-        with self._standing_still(), torch.inference_mode(), autocast(self.compute):
+        with self._standing_still(), torch.inference_mode(), self._precision():
             rows = active = written.open.nonzero()[0]
             ready, chunks = scheduler.admit(), scheduler.chunks()
             if self._worth_drafting(len(rows)):
@@ -180,15 +180,19 @@ class BuiltinEngine(Engine):
 
         Only a server holds it longer, or each request would lay the weights out again.
         """
-        with torch.no_grad():
-            if not self._frozen:
+        if not self._frozen:
+            with torch.no_grad():
                 self._hold.enter_context(self._target.held(self.compute, self.serving))
-                self._frozen = True
-            try:
-                yield
-            finally:
-                if not self._jobs and not self.serving:
-                    self._thaw()
+            self._frozen = True
+        try:
+            yield
+        finally:
+            if not self._jobs and not self.serving:
+                self._thaw()
+
+    def _precision(self) -> AbstractContextManager[object]:
+        """A compiled pass has its own, and entering autocast would be a good part of its time."""
+        return nullcontext() if self._target.compiled else autocast(self.compute)
 
     def _thaw(self) -> None:
         if self._graphs:

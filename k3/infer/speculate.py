@@ -21,7 +21,7 @@ from k3.model.cache import Ints, bounds_of
 from k3.model.eagle import Eagle
 from k3.records.batch import Batch
 
-CHECK, GUESS_LAYERS = 1.4, 1.1
+CHECK, GUESS_LAYERS = 1.8, 1.3
 """K3's pass over several guesses, with its replay; and its guess, as so many layers."""
 EDGES = [math.log(chance) for chance in (0.2, 0.5, 0.8, 0.95, 0.99)]
 """Guesses are graded by the log-probability that the draft gave them."""
