@@ -113,3 +113,18 @@ def published(tmp_path_factory):
 @pytest.fixture(params=ARCHITECTURES)
 def architecture(request):
     return request.param
+
+
+@pytest.fixture
+def fed(monkeypatch):
+    """The number of tokens in each forward pass of the target."""
+    from k3.infer.target import Target
+
+    sizes, feed = [], Target.feed
+
+    def counting(self, rows, batch, **options):
+        sizes.append(len(batch.tokens))
+        return feed(self, rows, batch, **options)
+
+    monkeypatch.setattr(Target, "feed", counting)
+    return sizes

@@ -56,7 +56,8 @@ class Router(nn.Module):
             experts, loads, histogram = route(scores, bias, c.chosen, histogram=balancing)
         else:
             experts, histogram = replay.long(), None
-            loads = experts.flatten().bincount(minlength=c.experts)
+            flat = experts.flatten()  # On a GPU, `bincount` would make the host wait.
+            loads = flat.new_zeros(c.experts).scatter_add_(0, flat, torch.ones_like(flat))
         weights = scores.gather(1, experts)
         if c.renormalize and c.chosen > 1:
             weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)

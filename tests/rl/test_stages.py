@@ -119,15 +119,14 @@ def test_the_engine_samples_the_same_tokens_across_pauses(sft):
     assert max(max(t.segments[0].versions) for t in paused) > 0
 
 
-def test_a_groups_prompt_and_its_earlier_turns_are_read_once(sft):
-    model, read = checkpoint.load(sft), []
-    model.embed_tokens.register_forward_hook(lambda module, tokens, x: read.append(len(x)))
+def test_a_groups_prompt_and_its_earlier_turns_are_read_once(sft, fed):
+    model = checkpoint.load(sft)
     problem = next(p for p in TASK.distinct("train", 64) if len(p.content["digits"]) == 3)
     player = Player(BuiltinEngine(model, Compute()), ChatFormat.load(sft))
     played = player.play([Assignment(TASK, problem, "max")] * 8, 0)
     prompt = played[0].sampled.index(True)
     assert max(len(t.parsed) for t in played) == 3
-    assert sum(read) <= sum(len(t.tokens) - 1 for t in played) - 7 * prompt
+    assert prompt < sum(fed) <= sum(len(t.tokens) - 1 for t in played) - 7 * prompt
 
 
 def test_models_are_compared_on_prompts_where_no_problem_has_a_demonstration(sft):
