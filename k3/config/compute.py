@@ -203,8 +203,8 @@ class ServeConfig(Section):
     """The most tokens that the draft guesses for a pass."""
     draft_sequences: PositiveInt = 4
     """With more sequences than this, the built-in engine pauses speculation."""
-    int8: bool | None = None
-    """On a CPU, a Llama-family model multiplies in 8-bit integers; null means if it is MXFP4."""
+    int8: bool = False
+    """On a CPU, a Llama-family model multiplies in 8-bit integers: faster, and not exact."""
 
     @model_validator(mode="after")
     def _classes_fit(self) -> Self:

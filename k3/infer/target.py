@@ -74,11 +74,10 @@ class Target:
 
     @contextmanager
     def held(self, compute: Compute, serving: bool) -> Iterator[None]:
-        model, wish = self.model, compute.engine.serve.int8
-        compiles = self._compiles(compute)
-        wished = serving and (model.precision.weights if wish is None else wish)
+        model, compiles = self.model, self._compiles(compute)
+        wished = serving and compute.engine.serve.int8
         in_int8 = wished and compiles and not isinstance(model, K3)
-        if wish and wished and not in_int8:
+        if wished and not in_int8:
             _warn_once("engine.serve.int8 is only for a compiled Llama-family model")
         with ExitStack() as stack:
             if not in_int8:

@@ -153,12 +153,12 @@ def test_no_copy_of_a_weight_outlives_the_requests_or_waits_for_the_collector(ti
         gc.enable()
 
 
-def test_only_a_served_mxfp4_model_is_in_int8_and_no_batch_or_draft_changes_its_bits(published):
+def test_only_a_server_that_asks_is_in_int8_and_no_batch_or_draft_changes_its_bits(published):
     model = with_draft(checkpoint.load(published(hidden_size=64)))
     model.quantize(Quantization(weights=True))
 
-    def log_probs(draft_tokens=0, serving=True, int8=None, **compute):
-        compute = Compute(engine={"serve": {"int8": int8}}, **compute)
+    def log_probs(draft_tokens=0, serving=True, int8=True, **compute):
+        compute = Compute(engine={"serve": {"int8": True}} if int8 else {}, **compute)
         engine = BuiltinEngine(model, compute, draft_tokens, serving=serving)
         done = engine.generate(REQUESTS, Sampling(-1, 0))
         return np.stack([completion.log_probs for completion in done])

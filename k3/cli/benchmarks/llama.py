@@ -18,7 +18,7 @@ import torch
 
 from k3 import checkpoint
 from k3.chat import load_renderer
-from k3.checkpoint import gguf
+from k3.checkpoint import gguf, hub
 from k3.cli.benchmarks.ratio import Ratio
 from k3.cli.benchmarks.serve import questions
 from k3.config.compute import Compute
@@ -41,7 +41,9 @@ def race(folder: Path, compute: Compute, scratch: Path) -> Iterator[Ratio]:
     asked = [Dialogue(tuple(q.messages)) for q in questions("test", 2 * STREAMS) if not q.tools]
     prompts = [chat.render(dialogue.messages).tokens for dialogue in asked[:STREAMS]]
     off = {"name": "builtin", "prefix_cache_mb": 0, "host_pool_mb": 0}
-    engine = compute.engine.model_copy(update=off)
+    # As llama.cpp does beside quantized weights. k3 has no such products for K3.
+    serve = compute.engine.serve.model_copy(update={"int8": hub.is_published(folder)})
+    engine = compute.engine.model_copy(update={**off, "serve": serve})
     compute = compute.model_copy(update={"engine": engine, "device": "cpu"})
     files, ours = _files(folder, scratch), open_served(folder, compute)
     assert isinstance(ours, BuiltinEngine)
