@@ -16,6 +16,10 @@ class InfrastructureError(Exception):
     """A sandbox, a judge or a server failed. It is retried or masked, and is never a reward."""
 
 
+class Stopped(BaseException):
+    """After SIGTERM. Like `KeyboardInterrupt` it is no `Exception`, so no handler swallows it."""
+
+
 def causes(error: BaseException | None) -> Iterator[BaseException]:
     """The error, and those that led to it. Libraries wrap each other's."""
     while error:

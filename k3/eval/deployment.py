@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import chain
 from typing import Any, cast
 
 import numpy as np
@@ -13,12 +14,12 @@ from k3.config.tasks import Effort
 from k3.eval.evaluator import EpisodeResult, EvalSet, LoadedModel
 from k3.eval.plan import DRAFT_SPEED
 from k3.eval.statistics import Values, ratio, share
-from k3.eval.text import HEAD_TOKENS
+from k3.eval.text import HEAD_TOKENS, own_batches
 from k3.infer.engine import Completion, Engine, Request, Sampling
 from k3.model import Quantization
 from k3.model.causal import CausalLM
 from k3.model.device import autocast
-from k3.records.batch import Batch, Example, Trajectory, micro_batches
+from k3.records.batch import Batch, Example, Trajectory
 from k3.records.results import Finding
 from k3.rl.rollout import Player
 
@@ -29,11 +30,11 @@ FEW_EXAMPLES = 4
 def largest_logit_difference(a: CausalLM, b: CausalLM, examples: Sequence[Example]) -> float:
     largest = []
     with a.frozen(), b.frozen():
-        for batch in micro_batches(examples, LOGIT_TOKENS):
-            rows = (m(batch.to(m.device)).hidden.split(HEAD_TOKENS) for m in (a, b))
+        for batch in own_batches(a, examples, LOGIT_TOKENS):
+            rows = (m(batch).hidden.split(HEAD_TOKENS) for m in (a, b))
             for ours, theirs in zip(*rows, strict=True):
                 largest.append(float((a.lm_head(ours) - b.lm_head(theirs)).abs().max()))
-    return float(np.max(largest))
+        return float(np.max(list(chain(*a.mesh.world.gather(largest)))))
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,7 @@ class Rounding:
     ) -> list["Rounding"]:
         """`full`'s master weights, against other models or against themselves, plainly rounded."""
         model, trained, found = full.model, full.model.precision, []
-        batches = [batch.to(model.device) for batch in micro_batches(examples, LOGIT_TOKENS)]
+        batches = own_batches(model, examples, LOGIT_TOKENS)
         with autocast(full.compute):
             model.quantize(Quantization())
             exact = _hidden(model, batches)
@@ -61,14 +62,18 @@ class Rounding:
                 other = model if isinstance(how, Quantization) else how
                 triples = zip(batches, exact, _hidden(other, batches), strict=True)
                 sums = [own for b, x, y in triples for own in _costs(b, (model, x), (other, y))]
-                found.append(cls(*torch.stack(sums, 1).numpy()))
+                shares = full.ranks.gather([own.numpy() for own in sums])
+                found.append(cls(*np.stack(list(chain(*shares)), 1)))
         model.quantize(trained)
         return found
 
 
 def _hidden(model: CausalLM, batches: Sequence[Batch]) -> list[Tensor]:
     with model.frozen():
-        return [model(batch).hidden for batch in batches]
+        hidden = [model(batch).hidden for batch in batches]
+        # Other ranks' tokens pass through this rank's experts, which must not be requantised yet.
+        model.mesh.world.wait()
+    return hidden
 
 
 @torch.no_grad()
@@ -171,7 +176,9 @@ def draft_findings(
     pairs = zip(plain, speculative, strict=True)
     same = share("draft", "greedy output unchanged by it", [a.tokens == b.tokens for a, b in pairs])
     findings = [_speed(DRAFT_SPEED, "", played), replace(same, key="draft/unchanged")]
-    return findings, acceptance(list(watched.strides.values()), depth)
+    # In an order that no division among ranks changes, since the interval resamples by position.
+    strides = sorted(chain(*drafted.ranks.gather(list(watched.strides.values()))))
+    return findings, acceptance(strides, depth)
 
 
 def untuned_draft(

@@ -2,27 +2,28 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import astuple, dataclass, field, replace
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from k3 import checkpoint
 from k3.chat import Renderer, load_renderer
 from k3.config.compute import Compute
 from k3.config.sandbox import SandboxConfig
 from k3.config.tasks import EFFORTS, Effort
 from k3.envs import Problem, Task
+from k3.infer.results import ResultCache
 from k3.infer.site import open_engine
 from k3.model.causal import CausalLM
-from k3.model.device import prepare
-from k3.records.batch import Trajectory
-from k3.records.message import Message
+from k3.model.parallel.mesh import RankGroup
+from k3.records.message import Image, Message, ToolCall
+from k3.rl.episode import Episode
 from k3.rl.judges import Judge
-from k3.rl.rollout import Assignment, Player
+from k3.rl.rollout import Assignment, Player, require_sound
 from k3.seeds import derive
+from k3.train import loading
 
 
 @dataclass(frozen=True)
@@ -38,18 +39,42 @@ class EpisodeResult:
     """Tokens that the first reply follows."""
     parsed: Sequence[bool] = ()
     messages: Sequence[Message] = ()
+    """Their images are left empty."""
     rewards: Mapping[str, float | None] = field(default_factory=dict)
     """Each reward function's own."""
     tokens: Sequence[int] = ()
     """The whole episode's ids. An endpoint gives none."""
 
-    @classmethod
-    def of(cls, played: Trajectory) -> "EpisodeResult":
-        sampled = played.sampled
-        messages = [message for segment in played.segments for message in segment.messages]
-        prompt = [*sampled, True].index(True)
-        counts = played.spent, sum(sampled), prompt
-        return cls(played.reward, *counts, played.parsed, messages, played.rewards, played.tokens)
+
+def _summary(episode: Episode) -> dict[str, Any]:
+    """`EpisodeResult`'s fields in JSON."""
+    played, sampled = episode.trajectory, episode.trajectory.sampled
+    return {
+        "reward": float(played.reward),
+        "spent": played.spent,
+        "written": sum(sampled),
+        "prompt": [*sampled, True].index(True),
+        "parsed": played.parsed,
+        "messages": [_plain(m) for segment in played.segments for m in segment.messages],
+        "rewards": played.rewards,
+        "tokens": played.tokens,
+    }
+
+
+def _plain(message: Message) -> list[Any]:
+    content: Any = message.content
+    if not isinstance(content, str):
+        content = [part if isinstance(part, str) else None for part in content]
+    return [message.role, content, message.thinking, list(map(astuple, message.tool_calls))]
+
+
+def _result(summary: dict[str, Any]) -> EpisodeResult:
+    empty, messages = Image(np.zeros((0, 0, 0, 3), np.uint8)), []
+    for role, content, thinking, calls in summary["messages"]:
+        if not isinstance(content, str):
+            content = tuple(empty if part is None else part for part in content)
+        messages.append(Message(role, content, thinking, tuple(ToolCall(*call) for call in calls)))
+    return EpisodeResult(**summary | {"messages": messages})
 
 
 class Evaluated(Protocol):
@@ -64,20 +89,36 @@ class Local(Player):
     def attempt(
         self, assignments: Sequence[Assignment], seed: int, temperature: float
     ) -> list[EpisodeResult]:
-        return [EpisodeResult.of(played) for played in self.play(assignments, seed, temperature)]
+        played = self.summaries(assignments, seed, temperature, _summary)
+        for assignment, (failure, _) in zip(assignments, played, strict=True):
+            require_sound(assignment, failure)
+        return [_result(summary) for _, summary in played]
 
 
 @dataclass(frozen=True)
 class LoadedModel:
+    """This rank's shard of it. All ranks measure it together, and each gets all results."""
+
     model: CausalLM
     chat: Renderer
     compute: Compute
     judge: Judge | None = None
+    cache: ResultCache = field(default_factory=ResultCache)
 
     @classmethod
-    def load(cls, folder: Path, compute: Compute, judge: Judge | None = None) -> "LoadedModel":
-        model = checkpoint.load_frozen(folder, prepare(compute))
-        return cls(model, load_renderer(folder), compute, judge)
+    def load(
+        cls,
+        folder: Path,
+        compute: Compute,
+        judge: Judge | None = None,
+        cache: ResultCache | None = None,
+    ) -> "LoadedModel":
+        model = loading.frozen(folder, compute)
+        return cls(model, load_renderer(folder), compute, judge, cache or ResultCache())
+
+    @property
+    def ranks(self) -> RankGroup:
+        return self.model.mesh.world
 
     @property
     def sandbox(self) -> SandboxConfig:
@@ -92,7 +133,7 @@ class LoadedModel:
     def playing(self, draft_tokens: int = 0) -> Iterator[Local]:
         """On the site's engine, which gives the device back afterwards, for the next model."""
         engine = open_engine(self.model, self.compute, draft_tokens)
-        yield Local(engine, self.chat, self.sandbox, self.judge)
+        yield Local(engine, self.chat, self.sandbox, self.judge, self.ranks, self.cache)
         engine.close()
 
 

@@ -2,12 +2,13 @@
 
 import lzma
 import math
-from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Generator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from itertools import pairwise
+from functools import partial
+from itertools import chain, pairwise
 from pydoc_data.topics import topics
+from typing import Any
 
 import numpy as np
 import torch
@@ -26,13 +27,15 @@ from k3.model.basic import Linear, RMSNorm
 from k3.model.causal import CausalLM
 from k3.model.device import autocast
 from k3.model.layer import Depth, Layer
-from k3.records.batch import Example, micro_batches
+from k3.records.batch import Batch, Example, micro_batches
 from k3.records.results import Finding, Mix
-from k3.train.next_token import read
+from k3.train.next_token import cross_entropy
 
 HEAD_TOKENS = 256
 """Rows of logits that are held at once."""
 BATCH_TOKENS = 2048
+DOCUMENTS_A_RESULT = 8
+"""So many are read as one item of work, since K3's loads are too many numbers to keep for each."""
 PASSAGE = 1024
 CHARACTERS_A_TOKEN = 4
 UNSCORED = 4
@@ -58,13 +61,17 @@ class Readings:
 
     @classmethod
     def of(cls, loaded: LoadedModel, documents: Sequence[CorpusEntry], context: int) -> "Readings":
-        model, tokenizer = loaded.model, loaded.chat.tokenizer
-        bits, tokens, loads = [], 0, torch.zeros(())
-        for document in documents:
-            reading = read(model, windows(tokenizer, document.text, context), loaded.compute)
-            bits.append(reading.nats / math.log(2))
-            tokens, loads = tokens + int(reading.tokens), loads + reading.loads
-        return cls(documents, np.array(bits), tokens, loads)
+        texts, size = [document.text for document in documents], DOCUMENTS_A_RESULT
+        items = [(context, texts[start : start + size]) for start in range(0, len(texts), size)]
+
+        def work(places: Sequence[int]) -> Generator[dict[int, Any], None, None]:
+            return ({place: _read(loaded, *items[place])} for place in places)
+
+        with loaded.model.frozen(), autocast(loaded.compute):
+            found = loaded.cache.map(loaded.ranks, items, work)
+        bits = np.array([nats for own in found for nats in own["nats"]]) / math.log(2)
+        loads = sum((torch.tensor(own["loads"]) for own in found), torch.zeros(()))
+        return cls(documents, bits, sum(own["tokens"] for own in found), loads)
 
     @property
     def sizes(self) -> Values:
@@ -78,6 +85,20 @@ class Readings:
                 key, own = f"{BITS_PER_BYTE}/{domain}", domains == domain
                 samples.append(Sample(key, f"bits per byte, {domain}", self.bits[own], sizes[own]))
         return samples
+
+
+def _read(loaded: LoadedModel, context: int, texts: Sequence[str]) -> dict[str, Any]:
+    model, nats, tokens = loaded.model, [0.0] * len(texts), 0
+    loads: dict[object, Tensor] = {}
+    for index, text in enumerate(texts):
+        examples = windows(loaded.chat.tokenizer, text, context)
+        for packed in micro_batches(examples, loaded.compute.micro_batch_tokens):
+            output = model(batch := packed.to(model.device))
+            nats[index] += float(cross_entropy(model, output.hidden, batch.targets, batch.weights))
+            tokens += len(batch.tokens)
+            for router, routing in output.signals.routings.items():
+                loads[router] = routing.loads + loads.get(router, 0)
+    return {"nats": nats, "tokens": tokens, "loads": [own.tolist() for own in loads.values()]}
 
 
 def pretraining_findings(readings: Readings) -> list[Finding]:
@@ -132,66 +153,92 @@ def text_loss(loaded: LoadedModel, texts: Sequence[str]) -> Sample:
 
 def likelihoods(loaded: LoadedModel, pairs: Sequence[Continuation]) -> list[tuple[float, bool]]:
     """Each continuation's log-probability, and whether greedy decoding would write it."""
-    model, compute, found = loaded.model, loaded.compute, []
-    examples = [
-        Example(
-            [*given, *rest], np.repeat(np.array([0, 1], np.float32), [len(given) - 1, len(rest)])
-        )
-        for given, rest in pairs
-        if len(rest)
-    ]
+    model, compute = loaded.model, loaded.compute
+    scored = [(list(given), list(rest)) for given, rest in pairs if len(rest)]
+
+    def work(places: Sequence[int]) -> Generator[dict[int, Any], None, None]:
+        examples = [
+            Example(given + rest, np.repeat(np.float32([0, 1]), [len(given) - 1, len(rest)]))
+            for given, rest in (scored[place] for place in places)
+        ]
+        remaining = iter(places)
+        for batch in micro_batches(examples, compute.micro_batch_tokens):
+            yield {next(remaining): own for own in _likelihoods(model, batch.to(model.device))}
+
     with model.frozen(), autocast(compute):
-        for packed in micro_batches(examples, compute.micro_batch_tokens):
-            batch = packed.to(model.device)
-            hidden = model(batch).hidden
-            log_probs, missed = torch.zeros(2, len(hidden), dtype=torch.float64)
-            for rows in batch.weights.nonzero()[:, 0].split(HEAD_TOKENS):
-                logits, wanted = model.lm_head(hidden[rows]).float(), batch.targets[rows]
-                chosen = logits.log_softmax(1).gather(1, wanted[:, None])[:, 0]
-                log_probs[rows.cpu()] = chosen.double().cpu()
-                missed[rows.cpu()] = (logits.argmax(1) != wanted).double().cpu()
-            for first, end in pairwise(batch.cu_seqlens.tolist()):
-                found.append((float(log_probs[first:end].sum()), not missed[first:end].any()))
-    scored = iter(found)
-    return [next(scored) if len(rest) else (0.0, True) for _, rest in pairs]
+        found = map(tuple, loaded.cache.map(loaded.ranks, scored, work))
+    return [next(found) if len(rest) else (0.0, True) for _, rest in pairs]
+
+
+def _likelihoods(model: CausalLM, batch: Batch) -> list[tuple[float, bool]]:
+    hidden = model(batch).hidden
+    log_probs, missed = torch.zeros(2, len(hidden), dtype=torch.float64)
+    for rows in batch.weights.nonzero()[:, 0].split(HEAD_TOKENS):
+        logits, wanted = model.lm_head(hidden[rows]).float(), batch.targets[rows]
+        chosen = logits.log_softmax(1).gather(1, wanted[:, None])[:, 0]
+        log_probs[rows.cpu()] = chosen.double().cpu()
+        missed[rows.cpu()] = (logits.argmax(1) != wanted).double().cpu()
+    return [
+        (float(log_probs[first:end].sum()), not missed[first:end].any())
+        for first, end in pairwise(batch.cu_seqlens.tolist())
+    ]
+
+
+def own_batches(model: CausalLM, examples: Sequence[Example], tokens: int) -> list[Batch]:
+    """This rank's share of the batches that one process would run, and so round alike."""
+    batches = micro_batches(examples, tokens)
+    return [batches[index].to(model.device) for index in model.mesh.world.share(len(batches))]
 
 
 def depth_weights(model: CausalLM, examples: Sequence[Example]) -> tuple[Mix, ...]:
     """What each sublayer reads through AttnRes, softmax(w · RMSNorm(source)), as a mean."""
     if not isinstance(model, K3) or model.config.block_size is None:
         return ()
-    weights: dict[str, list[Tensor]] = defaultdict(list)
-    attended: list[Tensor] = []
-
-    def keep(_: object, __: object, output: Tensor | tuple[Tensor, ...]) -> None:
-        attended.append(output if isinstance(output, Tensor) else output[0])
-
-    layers = [layer for layer in model.layers if isinstance(layer, Layer)]
-    with model.frozen(), ExitStack() as hooks:
-        for layer in layers:
-            hooks.enter_context(layer.self_attn.register_forward_hook(keep))
-        for batch in (batch.to(model.device) for batch in micro_batches(examples, BATCH_TOKENS)):
-            passage = model.start(batch)
-            for index, layer in enumerate(layers):
-                before = passage.depth
-                passage = model.advance(passage, range(index, index + 1), batch)
-                running = attended.pop() + (0 if layer.starts_block else before.running)
-                between = Depth(passage.depth.blocks, running)
-                weights[f"{index + 1} attention"].append(
-                    _weights(before, layer.self_attention_res_norm, layer.self_attention_res_proj)
-                )
-                weights[f"{index + 1} MLP"].append(
-                    _weights(between, layer.mlp_res_norm, layer.mlp_res_proj)
-                )
-            weights["head"].append(
-                _weights(passage.depth, model.output_attn_res_norm, model.output_attn_res_proj)
-            )
-    return tuple(Mix(name, tuple(torch.cat(w).mean(0).tolist())) for name, w in weights.items())
+    with model.frozen():
+        own = [_mixes(model, batch) for batch in own_batches(model, examples, BATCH_TOKENS)]
+        batches = [mixes for share in model.mesh.world.gather(own) for mixes in share]
+    means = {name: np.concatenate([b[name] for b in batches]).mean(0) for name in chain(*batches[:1])}
+    return tuple(Mix(name, tuple(mean.tolist())) for name, mean in means.items())
 
 
-def _weights(depth: Depth, norm: RMSNorm | None, proj: Linear | None) -> Tensor:
+def _mixes(model: K3, batch: Batch) -> dict[str, Values]:
+    """By reader. Hooks take them, since a sharded layer has its weights only while it runs."""
+    found: dict[str, Values] = {}
+    depths: list[Depth] = []
+
+    def attended(number: int, layer: Layer, _: object, __: object, output: Any) -> None:
+        before, y = depths[-1], output if isinstance(output, Tensor) else output[0]
+        between = Depth(before.blocks, before.running + y)
+        if layer.starts_block:
+            between = Depth((*before.blocks, before.running), y)
+        norm, proj = layer.self_attention_res_norm, layer.self_attention_res_proj
+        found[f"{number} attention"] = _weights(before, norm, proj)
+        found[f"{number} MLP"] = _weights(between, layer.mlp_res_norm, layer.mlp_res_proj)
+
+    def finished(*_: object) -> None:
+        found["head"] = _weights(depths[-1], model.output_attn_res_norm, model.output_attn_res_proj)
+
+    def reached(depth: Depth) -> None:
+        depths[:] = [depth]
+
+    with ExitStack() as stack:
+        for number, layer in enumerate(model.layers, 1):
+            assert isinstance(layer, Layer)
+            for hook in (
+                layer.register_forward_pre_hook(lambda _, inputs: reached(inputs[0])),
+                layer.self_attn.register_forward_hook(partial(attended, number, layer)),
+                layer.register_forward_hook(lambda _, __, output: reached(output[0])),
+            ):
+                stack.enter_context(hook)
+        stack.enter_context(model.norm.register_forward_hook(finished))
+        model(batch)
+    return found
+
+
+def _weights(depth: Depth, norm: RMSNorm | None, proj: Linear | None) -> Values:
     """[tokens, sources]. The fused kernel never holds them."""
     assert norm is not None and proj is not None
     sources = torch.stack([source.float() for source in (*depth.blocks, depth.running)], 1)
     scale = torch.rsqrt(sources.square().mean(-1) + norm.eps)
-    return ((sources * (norm.weight * proj.weight[0])).sum(-1) * scale).softmax(-1)
+    logits = (sources * (norm.weight * proj.weight[0])).sum(-1) * scale
+    return logits.softmax(-1).double().cpu().numpy()

@@ -5,7 +5,7 @@ import math
 import os
 import signal
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,16 +15,13 @@ from typing import Protocol
 from pydantic import JsonValue
 
 from k3.config.compute import Compute
+from k3.errors import Stopped as Stopped
 from k3.records.manifest import Manifest
 from k3.records.storage import Corrupt as Corrupt
 from k3.records.storage import Saved as Saved
 
 _asked = threading.Event()
 """Set by SIGTERM, with which a scheduler asks for a machine back shortly before it takes it."""
-
-
-class Stopped(BaseException):
-    """Like `KeyboardInterrupt` it is no `Exception`, so no handler of errors swallows it."""
 
 
 class _Handler:
@@ -93,6 +90,15 @@ class Checkpoints(Protocol):
     def drop(self, saved: Saved) -> None:
         """One rank: a corrupt checkpoint no longer counts."""
 
+    def append(self, text: str) -> None:
+        """Any rank, with no commit: saves results of a stage that does not train."""
+
+    def appended(self) -> Iterable[str]:
+        """All such texts that are sound."""
+
+    def deliver(self, folder: Path, stage: str) -> dict[str, str]:
+        """Any rank: moves its part of the finished artifact to the store. Returns the digests."""
+
 
 def _log_warning(text: str) -> None:
     logging.getLogger(__name__).warning("%s", text)
@@ -105,7 +111,7 @@ class Job:
     parents: Mapping[str, Path]
     """Local folders of the parent artifacts, by role."""
     out: Path
-    """An empty local folder, which becomes the artifact."""
+    """An empty local folder, which becomes the artifact. Each rank has its own, for its part."""
     compute: Compute
     checkpoints: Checkpoints
     report: Callable[[int, int, Metrics], None]
@@ -121,6 +127,8 @@ class Job:
     """Says what seems wrong, and a likely remedy. The words are kept with the artifact."""
     show: Callable[[str], None] = lambda sample: None
     """Shows a recent sample beside the progress bar."""
+    delivered: Callable[[Mapping[str, str]], None] = lambda files: None
+    """Hears the digests of the files that ranks have put in the store themselves."""
     continuable: bool = False
     """Whether to save a checkpoint after the last step, from which a longer run can go on."""
     stopping: Callable[[], bool] = lambda: False

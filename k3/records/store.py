@@ -1,5 +1,6 @@
 """The artifact store, which is the only cache: finished artifacts, unfinished work, and leases."""
 
+import hashlib
 import itertools
 import logging
 import shutil
@@ -7,6 +8,7 @@ import threading
 import time
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Literal
@@ -18,6 +20,7 @@ from k3.errors import UserError
 from k3.records.manifest import Identity, Manifest, Record
 from k3.records.storage import (
     PARTIAL,
+    TRANSFERS,
     Corrupt,
     Saved,
     Storage,
@@ -38,8 +41,10 @@ def key_of(identity: Identity, parents: dict[str, Manifest]) -> str:
     return digest([identity.settings, identity.source, contents])[:16]
 
 
-def contents(folder: Path) -> dict[str, str]:
-    return file_digests((name, path) for name, path in files_in(folder) if name != MANIFEST)
+def contents(folder: Path, known: Mapping[str, str] = {}) -> dict[str, str]:
+    """Each file's digest, with those that are `known`, be they in the folder or not."""
+    others = ((n, path) for n, path in files_in(folder) if n != MANIFEST and n not in known)
+    return dict(sorted((file_digests(others) | dict(known)).items()))
 
 
 def parse_manifest(raw: bytes, folder: str) -> Manifest:
@@ -91,12 +96,15 @@ class Store:
         return folder
 
     def publish(self, folder: Path, manifest: Manifest) -> None:
-        """The manifest goes last, so a folder without one is unfinished."""
+        """Adds the folder to what ranks delivered. Without the manifest, that is unfinished."""
         # A stage that starts from a copy of its parent has the parent's manifest.
         (folder / MANIFEST).unlink(missing_ok=True)
-        self.volume.remove(manifest.address)
-        self.volume.put(folder, manifest.address)
-        self.volume.write(f"{manifest.address}/{MANIFEST}", manifest.model_dump_json(indent=2))
+        volume, address = self.volume, manifest.address
+        volume.remove(f"{address}/{MANIFEST}")
+        for stale in volume.files(address) - manifest.files.keys():
+            volume.remove(f"{address}/{stale}")
+        volume.put(folder, address)
+        volume.write(f"{address}/{MANIFEST}", manifest.model_dump_json(indent=2))
 
     def ancestry(self, manifests: Iterable[Manifest]) -> tuple[Manifest, ...]:
         """These artifacts and all their ancestors that are still in the store, parents first."""
@@ -120,7 +128,7 @@ class Store:
 # A stage's unfinished work in `work/<key>/`, which only the lease's holder and its ranks touch.
 
 POINTER = "latest.json"
-OUT = "out"
+OUT, RESULTS = "out", "results"
 KEPT = 2
 
 
@@ -135,7 +143,7 @@ class WorkFolder:
 
     def __init__(self, volume: Storage, key: str) -> None:
         self._volume = volume
-        self._folder = f"work/{key}"
+        self._key, self._folder = key, f"work/{key}"
         self._started = time.monotonic() - self._pointer().seconds
         self.out = volume.local(f"{self._folder}/{OUT}")
 
@@ -187,6 +195,42 @@ class WorkFolder:
     def drop(self, saved: Saved) -> None:
         self._point_to([other for other in self.saved() if other.name != saved.name])
 
+    def append(self, text: str) -> None:
+        """A file is named by its digest, so ranks need not agree on anything."""
+        name = hashlib.sha256(text.encode()).hexdigest()
+        self._volume.write(f"{self._folder}/{RESULTS}/{name}.json", text)
+        self._point_to(self.saved())  # For the time at work.
+
+    def appended(self) -> Iterator[str]:
+        folder = f"{self._folder}/{RESULTS}"
+        names = self._volume.names(folder)
+        with ThreadPoolExecutor(TRANSFERS) as pool:
+            texts = pool.map(self._volume.read, (f"{folder}/{name}" for name in names))
+            for name, text in zip(names, texts, strict=True):
+                if text and name == f"{hashlib.sha256(text).hexdigest()}.json":
+                    yield text.decode()
+                else:
+                    logging.getLogger(__name__).warning(
+                        "%s is damaged, so its results are computed again",
+                        self._volume.url(f"{folder}/{name}"),
+                    )
+
+    def has_results(self) -> bool:
+        return bool(self._volume.names(f"{self._folder}/{RESULTS}"))
+
+    def drop_results(self) -> None:
+        self._volume.remove(f"{self._folder}/{RESULTS}")
+
+    def deliver(self, folder: Path, stage: str) -> dict[str, str]:
+        """In a remote store straight to the artifact's address, since moving there is copying."""
+        files, address = contents(folder), f"{stage}/{self._key}"
+        if self._volume.is_local:
+            address = f"{self._folder}/{OUT}"
+        elif self._volume.read(f"{address}/{MANIFEST}") is not None:
+            raise StoreFault(f"another run made {self._volume.url(address)} while this one stalled")
+        self._volume.put(folder, address)
+        return files
+
     def discard(self) -> None:
         self._volume.remove(self._folder)
 
@@ -210,7 +254,7 @@ class WorkFolder:
         kept = (part.name for saved in checkpoints for part in (saved, *saved.models.values()))
         mirror = self._volume.local(self._folder)
         names = {*self._volume.names(self._folder), *(path.name for path in mirror.glob("*"))}
-        for name in names - {POINTER, *kept, *others}:
+        for name in names - {POINTER, RESULTS, *kept, *others}:
             self._volume.remove(f"{self._folder}/{name}")
 
 

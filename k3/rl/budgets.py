@@ -6,6 +6,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -14,6 +15,7 @@ from k3.config.rl import BudgetsConfig
 from k3.config.tasks import Domain, Effort, TasksConfig
 from k3.envs import InfrastructureError, Problem, Task
 from k3.errors import UserError
+from k3.rl.episode import Episode
 from k3.rl.rollout import Assignment, Player
 
 FILE = "budgets.json"
@@ -39,6 +41,20 @@ def budgeted_rewards(rewards: Sequence[float], over: Sequence[bool]) -> list[flo
     return [penalty if late else reward for reward, late in zip(rewards, over, strict=True)]
 
 
+class _Cost(NamedTuple):
+    """What is kept of an episode."""
+
+    failure: str | None
+    parsed: bool
+    spent: int
+    length: int | None
+
+
+def _cost(episode: Episode) -> _Cost:
+    played, length = episode.trajectory, len(episode.work.text) if episode.work else None
+    return _Cost(played.failure, all(played.parsed), played.spent, length)
+
+
 def measure_budgets(
     player: Player,
     task: Task,
@@ -52,21 +68,20 @@ def measure_budgets(
     A problem whose samples are all masked takes the median of its domain.
     """
     k = config.samples
-    played = player.episodes(
-        [Assignment(task, p, effort) for p in problems for _ in range(k)], seed
-    )
+    assignments = [Assignment(task, p, effort) for p in problems for _ in range(k)]
+    played = [_Cost(*row) for _, row in player.summaries(assignments, seed, 1.0, _cost)]
 
     def quantile(values: Sequence[int]) -> float | None:
         return max(1.0, float(np.quantile(values, config.quantile))) if values else None
 
     bases, lengths = [], []
     for first in range(0, len(played), k):
-        group = [e for e in played[first : first + k] if not e.trajectory.failure]
-        parsed = [e for e in group if all(e.trajectory.parsed)] or group
-        bases.append(quantile([e.trajectory.spent for e in parsed]))
-        lengths.append(quantile([len(e.work.text) for e in group if e.work]))
+        group = [cost for cost in played[first : first + k] if not cost.failure]
+        parsed = [cost for cost in group if cost.parsed] or group
+        bases.append(quantile([cost.spent for cost in parsed]))
+        lengths.append(quantile([cost.length for cost in group if cost.length is not None]))
     known = [base for base in bases if base]
-    if failure := next(filter(None, (e.trajectory.failure for e in played)), None):
+    if failure := next(filter(None, (cost.failure for cost in played)), None):
         if not known:
             raise InfrastructureError(f"every episode of {task.domain} failed: {failure}")
         logging.getLogger(__name__).warning("some budgets rest on fewer samples: %s", failure)

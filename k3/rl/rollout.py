@@ -1,7 +1,9 @@
 """Plays episodes to their end under one model, to measure it or for rejection sampling."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections import ChainMap
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Any
 
@@ -11,6 +13,7 @@ from k3.config.sandbox import SandboxConfig
 from k3.config.tasks import Effort
 from k3.envs import InfrastructureError, Problem, Task
 from k3.infer.engine import Engine
+from k3.infer.results import ResultCache
 from k3.model.parallel.mesh import RankGroup
 from k3.records.batch import Segment, Trajectory
 from k3.rl.episode import Assignment, Episode, RolloutScheduler, score_rewards
@@ -32,6 +35,8 @@ class Player:
     """Without one, a verifier's part counts for the whole, and what has none scores 0."""
     ranks: RankGroup = RankGroup()  # noqa: RUF009
     """Those that call `play` together. Each plays a share of the episodes, and gets them all."""
+    cache: ResultCache = field(default_factory=ResultCache)
+    """Where `summaries` keeps what is finished."""
 
     def play(
         self, assignments: Sequence[Assignment], seed: int, temperature: float = 1.0
@@ -45,11 +50,7 @@ class Player:
         )
         trajectories = [trajectory for share in shares for trajectory in share]
         for assignment, trajectory in zip(assignments, trajectories, strict=True):
-            if _failed(trajectory):
-                raise InfrastructureError(
-                    f"an episode of {assignment.problem.source.name} failed {ATTEMPTS} times: "
-                    f"{trajectory.failure}"
-                )
+            require_sound(assignment, _failure(trajectory))
         return trajectories
 
     def episodes(
@@ -57,24 +58,69 @@ class Player:
     ) -> list[Episode]:
         """An episode that fails is played again, and stays masked if it keeps failing."""
         own = self.ranks.share(len(assignments))
-        episodes = [Episode(assignments[index], derive(seed, index)) for index in own]
-        self._finish(episodes, temperature)
-        for _ in range(ATTEMPTS - 1):
-            # On the same seed, so that a failure does not change what is sampled.
-            again = {e: Episode(e.assignment, e.seed) for e in episodes if _failed(e.trajectory)}
-            self._finish(list(again.values()), temperature)
-            episodes = [again.get(episode, episode) for episode in episodes]
-        return episodes
+        played = ChainMap(*self._played(assignments, own, seed, temperature))
+        return [played[place] for place in own]
 
-    def _finish(self, episodes: list[Episode], temperature: float) -> None:
-        if not episodes:
-            return
-        groups = [list(group) for _, group in groupby(episodes, lambda e: id(e.assignment.problem))]
+    def summaries(
+        self,
+        assignments: Sequence[Assignment],
+        seed: int,
+        temperature: float,
+        summary: Callable[[Episode], Any],
+    ) -> list[tuple[str | None, Any]]:
+        """For all ranks' `episodes`: why each kept failing, if it did, and its summary in JSON.
+
+        One that the cache has is not played again. A failure may pass, so it is never kept there.
+        """
+
+        def work(places: Sequence[int]) -> Generator[dict[int, Any], None, None]:
+            with closing(self._played(assignments, places, seed, temperature)) as played:
+                for ended in played:
+                    yield {i: (_failure(e.trajectory), summary(e)) for i, e in ended.items()}
+
+        how = summary.__name__, seed, temperature, bool(self.judge)
+        items = [(how, a.task.domain, a.task.config, a.problem, a.effort) for a in assignments]
+        return self.cache.map(self.ranks, items, work, lambda result: not result[0])
+
+    def _played(
+        self,
+        assignments: Sequence[Assignment],
+        places: Sequence[int],
+        seed: int,
+        temperature: float,
+    ) -> Generator[dict[int, Episode], None, None]:
+        """Scored episodes by their places: all at the end, and before whenever the cache is due."""
+        for retries in reversed(range(ATTEMPTS)):
+            if not places:
+                return
+            # A retry has the same seed, so that a failure does not change what is sampled.
+            place_of = {Episode(assignments[place], derive(seed, place)): place for place in places}
+            groups = [list(own) for _, own in groupby(place_of, lambda e: id(e.assignment.problem))]
+            failed: list[int] = []
+            with closing(self._ended(groups, temperature)) as batches:
+                for ended in batches:
+                    self._score(sorted(ended, key=place_of.__getitem__))
+                    again = {e for e in ended if retries and _failure(e.trajectory)}
+                    failed += (place_of[episode] for episode in again)
+                    yield {place_of[episode]: episode for episode in ended if episode not in again}
+            places = sorted(failed)
+
+    def _ended(
+        self, groups: list[list[Episode]], temperature: float
+    ) -> Generator[list[Episode], None, None]:
+        ended: list[Episode] = []
         with open_hosts(self.sandbox) as hosts:
             passes = RolloutsConfig().tool_passes
             scheduler = RolloutScheduler(self.engine, self.chat, hosts, temperature, passes)
-            for _ in scheduler.play(groups):
-                pass
+            for episode in scheduler.play(groups):
+                ended.append(episode)
+                if self.cache.due():
+                    yield ended
+                    ended = []
+        if ended:
+            yield ended
+
+    def _score(self, episodes: list[Episode]) -> None:
         score_rewards(episodes)
         judged = [episode for episode in episodes if episode.work]
         if self.judge:
@@ -87,8 +133,15 @@ class Player:
                     episode.credit_unjudged()
 
 
-def _failed(trajectory: Trajectory) -> bool:
-    return bool(trajectory.failure) and not trajectory.abstained
+def _failure(trajectory: Trajectory) -> str | None:
+    return None if trajectory.abstained else trajectory.failure
+
+
+def require_sound(assignment: Assignment, failure: str | None) -> None:
+    if failure:
+        raise InfrastructureError(
+            f"an episode of {assignment.problem.source.name} failed {ATTEMPTS} times: {failure}"
+        )
 
 
 @dataclass(frozen=True)

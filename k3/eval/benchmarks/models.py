@@ -1,7 +1,9 @@
 """Our models and endpoints, as `lm-eval` asks for a language model."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Generator, Sequence
+from functools import partial
+from itertools import chain, islice
 from typing import Any
 
 from lm_eval.api.model import LM
@@ -59,36 +61,40 @@ class LocalLM(_Model):
         return likelihoods(self.loaded, [self._pair(*request.args) for request in requests])
 
     def loglikelihood_rolling(self, requests: Sequence[Any]) -> list[float]:
-        tokenizer, totals = self.chat.tokenizer, []
-        for request in requests:
-            tokens = tokenizer.encode(request.args[0])
-            parts = get_rolling_token_windows(tokens, tokenizer.bos, self.settings.window, 1)
-            pairs = [make_disjoint_window(part) for part in parts]
-            totals.append(sum(value for value, _ in likelihoods(self.loaded, pairs)))
-        return totals
+        tokenizer, window = self.chat.tokenizer, self.settings.window
+        documents = [
+            list(map(make_disjoint_window, get_rolling_token_windows(ids, tokenizer.bos, window, 1)))
+            for ids in (tokenizer.encode(request.args[0]) for request in requests)
+        ]
+        found = iter(likelihoods(self.loaded, list(chain(*documents))))
+        return [sum(value for value, _ in islice(found, len(pairs))) for pairs in documents]
 
     def generate_until(self, requests: Sequence[Any]) -> list[str]:
+        items = [(self.settings, self.effort, *request.args) for request in requests]
+        replies = partial(self._replies, requests)
+        return self.loaded.cache.map(self.loaded.ranks, items, replies)
+
+    def _replies(
+        self, requests: Sequence[Any], places: Sequence[int]
+    ) -> Generator[dict[int, str], None, None]:
         """A conversation's reply ends by itself, and may think first."""
         tokenizer, chat, opened = self.chat.tokenizer, self.settings.chat, {}
-        for index, (context, given) in enumerate(request.args for request in requests):
+        for place in places:
+            context, given = requests[place].args
             asked = normalize_gen_kwargs(given)
             sampling = Sampling(
                 self.chat.stop_ids if chat else tokenizer.eos,
                 asked.get("temperature", 0.0),
-                derive("benchmark", index),
+                derive("benchmark", place),
                 top_p=asked.get("top_p", 1.0),
             )
             tokens, thinks = self._prompt(context)
             room = self.settings.max_tokens if chat else asked["max_gen_toks"]
             ticket = self.engine.submit(Request(tokens, room), sampling)
-            opened[ticket] = (asked["until"], thinks)
-        written: dict[int, list[int]] = {}
-        while len(written) < len(opened):
-            written |= {ticket: done.tokens for ticket, done in self.engine.step().items()}
-        return [
-            _until(self._text(written[ticket], thinks), stops)
-            for ticket, (stops, thinks) in opened.items()
-        ]
+            opened[ticket] = (place, asked["until"], thinks)
+        while opened:
+            ended = [(done.tokens, *opened.pop(t)) for t, done in self.engine.step().items()]
+            yield {i: _until(self._text(ids, thinks), stops) for ids, i, stops, thinks in ended}
 
     def _text(self, tokens: list[int], thinks: bool) -> str:
         if thinks:

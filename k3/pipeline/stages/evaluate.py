@@ -1,4 +1,7 @@
-"""Measures every model of the run on held-out data. Each is loaded once, and plays alone."""
+"""Measures every model of the run on held-out data. Each is loaded once, and plays alone.
+
+Every rank runs all of this, on its shards and its share of each measurement.
+"""
 
 import math
 from dataclasses import replace
@@ -22,6 +25,7 @@ from k3.eval.statistics import Values
 from k3.infer.vllm import reusing_engines
 from k3.model import K3, Quantization
 from k3.pipeline.job import Job, Metrics
+from k3.pipeline.stages.budgets import result_cache
 from k3.pipeline.stages.demonstrations import specimens
 from k3.records.batch import Example
 from k3.records.results import RESULTS_FILE, Finding, Results, metric_name
@@ -50,6 +54,7 @@ class _Evaluation:
             job.warn("this run has no reward model, so only verifiers score")
             judge = None
         self.judge = open_judge(judge, job.compute, job.parents.get("judge"))
+        self.cache = result_cache(job)
         tasks = tasks_of(settings.tasks, job.compute.sandbox)
         self.eval_sets = eval_sets(tasks, self.config.split, self.config.problems)
         count = min(self.config.draft_problems, self.config.problems)
@@ -107,7 +112,8 @@ class _Evaluation:
     def _load(self, model: ModelStage) -> LoadedModel:
         self.job.report(self.loaded, len(self.plan.models), {})
         self.loaded += 1
-        return LoadedModel.load(self.job.parents[model.name], self.job.compute, self.judge)
+        folder, cache = self.job.parents[model.name], self.cache.of(model.name)
+        return LoadedModel.load(folder, self.job.compute, self.judge, cache)
 
     def _release(self) -> Results:
         """Returns the parts that only the release gives."""

@@ -5,17 +5,16 @@ import json
 import math
 from pathlib import Path
 
-from k3 import checkpoint
 from k3.chat import load_renderer
 from k3.config.experiment import Measures
 from k3.data.corpus import read_split
 from k3.data.read.documents import read_documents
 from k3.eval.text import passages
 from k3.model import Quantization
-from k3.model.device import prepare
 from k3.pipeline.graph import TextScoreSettings
 from k3.pipeline.job import Job, Metrics
 from k3.records.batch import Example
+from k3.train import loading
 from k3.train.next_token import read
 
 PASSAGE = 4
@@ -25,7 +24,7 @@ DOCUMENTS = 10_000
 
 def run(job: Job, settings: TextScoreSettings) -> Metrics:
     measures, context = settings.measures, settings.context
-    model = checkpoint.load_frozen(job.parents["model"], prepare(job.compute))
+    model = loading.frozen(job.parents["model"], job.compute)
     tokenizer = load_renderer(job.parents["model"]).tokenizer
     if settings.rounded:
         model.quantize(Quantization(weights=True, activations=True))
