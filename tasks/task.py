@@ -41,7 +41,7 @@ def options(site: Site, kind: Kind, entry: str = "") -> dict[str, Any]:
     environment = {"K3_SITE": site.model_dump_json(exclude_defaults=True)}
     if (flyte := site.flyte) is None:
         return {"environment": environment}
-    site, wants = site.at(entry), flyte.container(kind)
+    site, wants = site.at(entry, kind), flyte.container(kind)
     gpus = site.gpus(kind) if wants.gpu is None else wants.gpu
     resources = Resources(
         cpu=str(wants.cpu),
@@ -128,7 +128,9 @@ def task(kind: Kind, entry: str = "") -> Callable[[Callable[P, R]], Callable[P, 
         @functools.wraps(function)
         def call(*args: P.args, **kwargs: P.kwargs) -> R:
             work = functools.partial(function, *args, **kwargs)
-            return _in_container(SITE.at(entry), kind, work) if ON_CLUSTER else _at_home(work)
+            if ON_CLUSTER:
+                return _in_container(SITE.at(entry, kind), kind, work)
+            return _at_home(work)
 
         if entry:
             call.__name__ = call.__qualname__ = f"{function.__name__}__{entry}"

@@ -20,13 +20,8 @@ flyte:
     memory: 1Ti
     disk: 2Ti
     timeout_hours: 336
-  on_policy: {<<: *node, image: "registry.example.invalid/k3-serving:0.1.0"}
-  sampling:
-    image: registry.example.invalid/k3-serving:0.1.0
-    cpu: 12
-    memory: 128Gi
-    disk: 1Ti
-    timeout_hours: 72
+  on_policy: &sampler {<<: *node, image: "registry.example.invalid/k3-serving:0.1.0"}
+  sampling: *sampler
   secrets:
     - {variable: AWS_ACCESS_KEY_ID, group: k3-store, key: access-key-id}
     - {variable: AWS_SECRET_ACCESS_KEY, group: k3-store, key: secret-access-key}

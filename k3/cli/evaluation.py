@@ -28,6 +28,7 @@ from k3.config.evaluate import (
 from k3.config.modules import use_folder
 from k3.config.recipe import Recipe
 from k3.config.sandbox import SandboxConfig
+from k3.config.compute import ParallelConfig
 from k3.config.site import Site, home
 from k3.config.tasks import EFFORTS, DomainConfig, Effort
 from k3.data.corpus import CorpusEntry, split_entries
@@ -66,6 +67,8 @@ SHOWN = 10
 def evaluate(args: Namespace) -> bool:
     """Whether MODEL passes the recipe's gates."""
     site, efforts = load_site(args.site), _efforts(args.efforts)
+    alone = site.compute.model_copy(update={"parallel": ParallelConfig()})
+    site = site.model_copy(update={"compute": alone})
     file_only = ("env", "reward", "limit", "max_tokens", "effort", "out")
     for name in ("only", "text", "recipe", "sets") if args.file is not None else file_only:
         if getattr(args, name) not in (None, []):

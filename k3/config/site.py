@@ -17,7 +17,7 @@ from pydantic import (
     model_validator,
 )
 
-from k3.config.compute import Compute
+from k3.config.compute import Compute, ParallelConfig
 from k3.config.section import Section, suggest
 
 # What `k3 plan` must know of a site's devices.
@@ -57,7 +57,7 @@ class Hardware(Section):
 
 Kind = Literal["control", "data", "training", "on_policy", "sampling"]
 
-ON_RANKS: tuple[Kind, ...] = ("training", "on_policy")
+ON_RANKS: tuple[Kind, ...] = ("training", "on_policy", "sampling")
 
 
 class Container(Section):
@@ -94,7 +94,7 @@ class FlyteConfig(Section):
     on_policy: Container | None = None
     """One node of those that sample too: sft, RL, distill and draft; null takes `training`."""
     sampling: Container
-    """The tasks that only run a model, without ranks: budgets, quantize and evaluate."""
+    """One node of budgets, quantize and evaluate; if smaller than `on_policy`, their one pod."""
     retries: NonNegativeInt = 3
     """Times that a task starts again, from its last checkpoint, after a fault that may pass."""
     interruptible: bool | None = None
@@ -113,6 +113,12 @@ class FlyteConfig(Section):
             return self.control or Container(image=self.data.image, cpu=1, memory="4Gi")
         container: Container = getattr(self, kind) or self.training
         return container
+
+    def holds_ranks(self, count: int) -> bool:
+        """Whether the `sampling` container has room for a node's ranks, and not just for one."""
+        own, node = self.sampling, self.container("on_policy")
+        has_gpus = own.gpu is None or own.gpu >= count
+        return has_gpus and own.cpu >= node.cpu and in_bytes(own.memory) >= in_bytes(node.memory)
 
 
 # Another mesh for some of the stages.
@@ -180,14 +186,19 @@ class Site(Section):
         """The keys of `stages` that hold for this one, in the order in which they apply."""
         return sorted((entry for entry in self.stages if covers(entry, stage)), key=len)
 
-    def at(self, stage: str) -> Self:
-        """The site as this stage sees it."""
+    def at(self, stage: str, kind: Kind | None = None) -> Self:
+        """The site as this stage sees it, from this kind of container."""
         compute = self.compute
         if entries := self.entries(stage):
             settings = compute.model_dump(mode="json")
             for entry in entries:
                 settings = _merged(settings, self.stages[entry])
             compute = Compute.model_validate_json(json.dumps(settings))
+        meshed = any("parallel" in self.stages[entry] for entry in entries)
+        if kind == "sampling" and self.flyte and not meshed:
+            gpus = compute.parallel.ranks // compute.parallel.nodes * (compute.device != "cpu")
+            if not self.flyte.holds_ranks(gpus):
+                compute = compute.model_copy(update={"parallel": ParallelConfig()})
         return self.model_copy(update={"compute": compute, "stages": {}})
 
     def gpus(self, kind: Kind) -> int:
@@ -195,7 +206,7 @@ class Site(Section):
         parallel, engine = self.compute.parallel, self.compute.engine
         if self.compute.device == "cpu" or kind in ("control", "data"):
             return 0
-        if kind in ON_RANKS:
+        if kind != "sampling" or parallel.ranks > 1:
             return parallel.ranks // parallel.nodes
         return engine.vllm.tensor_parallel if engine.name == "vllm" else 1
 
@@ -208,7 +219,7 @@ class Site(Section):
         if self.compute.device != "cpu" and not self.hardware.memory:
             raise ValueError("flyte needs hardware.memory, since no GPU is at hand as a run starts")
         for kind in get_args(Kind):
-            asked = self.flyte.container(kind).gpu
-            if asked is not None and asked < self.gpus(kind):
-                raise ValueError(f"flyte.{kind}.gpu is {asked}; compute needs {self.gpus(kind)}")
+            asked, needed = self.flyte.container(kind).gpu, self.at("", kind).gpus(kind)
+            if asked is not None and asked < needed:
+                raise ValueError(f"flyte.{kind}.gpu is {asked}; compute needs {needed}")
         return self

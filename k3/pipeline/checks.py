@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
 from itertools import islice
+from itertools import product
 from pathlib import Path
 
 import psutil
@@ -18,7 +19,7 @@ from k3.config.inputs import require_plug_ins
 from k3.config.model import ModelConfig
 from k3.config.recipe import Recipe
 from k3.config.rl import PairsConfig
-from k3.config.site import Site
+from k3.config.site import ON_RANKS, Site
 from k3.config.supervised import SFTConfig
 from k3.envs.task import tasks_of
 from k3.errors import UserError
@@ -197,8 +198,8 @@ def _check_registration(site: Site) -> None:
             "on a cluster, a run's site and the one that the tasks were registered with, K3_SITE, "
             "both need a `flyte` section"
         )
-    for entry in ("", *site.stages, *registered.stages):
-        asked, given = _layout(site.at(entry)), _layout(registered.at(entry))
+    for entry, kind in product(("", *site.stages, *registered.stages), ON_RANKS):
+        asked, given = _layout(site.at(entry, kind)), _layout(registered.at(entry, kind))
         if asked != given:
             raise UserError(
                 f"the site has {asked}{entry and f' for {entry}'}, and the tasks were registered "

@@ -84,8 +84,17 @@ class StageSpec:
 
     @property
     def on_ranks(self) -> bool:
-        """Such a stage trains: it runs on all of the site's ranks, and saves checkpoints."""
+        """Such a stage runs a model, on all of the site's ranks."""
         return self.container in ON_RANKS
+
+    @property
+    def trains(self) -> bool:
+        return self.on_ranks and self.container != "sampling"
+
+    @property
+    def resumes(self) -> bool:
+        """Whether it saves its work as it goes, and once more when it is asked to stop."""
+        return self.trains or self.module in ("budgets", "evaluate")
 
 
 def stages(recipe: Recipe) -> Graph:

@@ -14,10 +14,12 @@ import tempfile
 import threading
 import time
 import traceback
+from collections import ChainMap
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import timedelta
+from itertools import chain
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 from pathlib import Path
@@ -27,6 +29,8 @@ from k3.config.compute import Compute, ParallelConfig
 from k3.errors import UserError
 from k3.pipeline.graph import SPECS
 from k3.pipeline.job import Job, Metrics, deferred
+from k3.records.storage import files_in
+from k3.records.store import OWN_PART
 
 if TYPE_CHECKING:
     from k3.model.parallel.mesh import RankGroup
@@ -211,9 +215,9 @@ def join(compute: Compute, rank: int, local_rank: int, address: str) -> None:
 PATIENCE = timedelta(days=30)
 """How long torchrun's other ranks wait for the first, which may be waiting for another run."""
 
-TRAINING = {f"k3.pipeline.stages.{spec.module}" for spec in SPECS.values() if spec.on_ranks}
-RELAYED = ("report", "attach", "warn", "show")
-"""What a job tells the user. Only the first rank is heard."""
+TRAINING = {f"k3.pipeline.stages.{spec.module}" for spec in SPECS.values() if spec.trains}
+RELAYED = ("report", "attach", "warn", "show", "delivered")
+"""What a job tells the runner. Only the first rank is heard."""
 
 _led: "list[RankGroup]" = []
 """The ranks that this process leads, while it does."""
@@ -226,27 +230,27 @@ class _Order:
     module: str
     settings: object
     attach: Callable[[], Job]
-    alone: bool = False
-    """Whether the stage takes one device, whatever the site's ranks."""
+    ranks: int
 
     def lead(self, job: Job) -> Metrics:
         """As the first rank, whose job has the artifact's folder and the means to report."""
-        from k3.model.parallel.mesh import Mesh, collect
-
         metrics: Metrics = importlib.import_module(self.module).run(job, self.settings)
-        if not self.alone:
-            collect(job.out, Mesh.of(job.compute.parallel).world)
+        if job.compute.parallel.ranks > 1:
+            _deliver(job)
         return metrics
 
-    def follow(self, stopping: Callable[[], bool], scratch: str | None = None) -> Metrics:
-        with tempfile.TemporaryDirectory(dir=scratch) as out:
+    def follow(self, stopping: Callable[[], bool]) -> Metrics:
+        job = self.attach()
+        # Beside the store or its mirror, into which the files are then moved without a copy.
+        job.out.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=OWN_PART, dir=job.out.parent) as out:
             silent: dict[str, Any] = dict.fromkeys(RELAYED, lambda *_: None)
-            return self.lead(replace(self.attach(), out=Path(out), stopping=stopping, **silent))
+            return self.lead(replace(job, out=Path(out), stopping=stopping, **silent))
 
-    def serve(self, out: Path, scratch: str, link: Link) -> Metrics:
+    def serve(self, out: Path, link: Link) -> Metrics:
         """As a rank that `launch` started."""
-        if not self.alone and int(os.environ["LOCAL_RANK"]):
-            return self.follow(link.stopping.is_set, scratch)
+        if self.ranks > 1 and int(os.environ["LOCAL_RANK"]):
+            return self.follow(link.stopping.is_set)
 
         def relay(name: str, *arguments: object) -> None:
             link.tell((name, arguments))
@@ -254,6 +258,18 @@ class _Order:
         calls: dict[str, Any] = {name: functools.partial(relay, name) for name in RELAYED}
         job = replace(self.attach(), out=out, stopping=link.stopping.is_set, **calls)
         return self.lead(job)
+
+
+def _deliver(job: Job) -> None:
+    """Each rank stores its own files. Of those with one name, the lowest rank's is kept."""
+    from k3.model.parallel.mesh import Mesh
+
+    world, own = Mesh.of(job.compute.parallel).world, dict(files_in(job.out))
+    for name in own.keys() & chain(*world.gather(list(own))[: world.rank]):
+        own[name].unlink()
+    # The first rank's go with the manifest.
+    files = job.checkpoints.deliver(job.out, job.name) if world.rank else {}
+    job.delivered(dict(ChainMap(*world.gather(files))))
 
 
 @dataclass(frozen=True)
@@ -287,16 +303,14 @@ def clean_device() -> None:
         torch.cuda.reset_peak_memory_stats()
 
 
-def run_on_device(job: Job, module: str, settings: object, attach: Callable[[], Job]) -> Metrics:
-    """A stage that needs one device. If this process starts ranks, it must leave them no trace.
+def run_apart(job: Job, module: str, settings: object, attach: Callable[[], Job]) -> Metrics:
+    """A stage of one rank in a process of its own, if this one starts ranks for other stages.
 
-    Only the end of a process frees its CUDA context, so the stage then gets a process of its own.
+    It must leave them no trace, and only the end of a process frees its CUDA context.
     """
-    parallel = job.compute.parallel
-    if parallel.ranks == 1 or parallel.nodes > 1 or _led:
-        metrics: Metrics = importlib.import_module(module).run(job, settings)
-        return metrics
-    return _supervise(job, _Order(module, settings, attach, alone=True))
+    if _led:
+        return run_on_ranks(job, module, settings, attach)
+    return _supervise(job, _Order(module, settings, attach, ranks=1))
 
 
 def run_on_ranks(job: Job, module: str, settings: object, attach: Callable[[], Job]) -> Metrics:
@@ -304,7 +318,8 @@ def run_on_ranks(job: Job, module: str, settings: object, attach: Callable[[], J
 
     `attach` is pickled, and gives a process on any machine the same job without the lease.
     """
-    parallel, order = job.compute.parallel, _Order(module, settings, attach)
+    parallel = job.compute.parallel
+    order = _Order(module, settings, attach, parallel.ranks)
     if parallel.ranks == 1:
         metrics: Metrics = importlib.import_module(module).run(job, settings)
         return metrics
@@ -337,12 +352,8 @@ def _supervise(job: Job, order: _Order) -> Metrics:
     def hear(call: tuple[str, tuple[object, ...]]) -> None:
         getattr(job, call[0])(*call[1])
 
-    compute = job.compute
-    if order.alone:
-        compute = compute.model_copy(update={"parallel": ParallelConfig()})
-    with tempfile.TemporaryDirectory(prefix="k3-out-") as scratch:
-        work = functools.partial(order.serve, job.out, scratch)
-        return launch(work, compute, hear, job.stopping, preload=sorted(TRAINING))
+    work = functools.partial(order.serve, job.out)
+    return launch(work, job.compute, hear, job.stopping, preload=sorted(TRAINING))
 
 
 def launched(compute: Compute, lead: Callable[[], T]) -> T | None:

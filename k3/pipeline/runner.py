@@ -22,12 +22,13 @@ from k3.pipeline.graph import SPECS
 from k3.pipeline.job import Job, Metrics, Stopped, deferred
 from k3.pipeline.keys import KeyedStage, admit_code, users_files
 from k3.pipeline.progress import Progress, clock
-from k3.pipeline.ranks import clean_device, run_on_device, run_on_ranks
+from k3.pipeline.ranks import clean_device, run_apart, run_on_ranks
 from k3.pipeline.run import Journal, Run
 from k3.records.manifest import Identity, Manifest, Outcome
-from k3.records.store import Check, Store, WorkFolder, contents, key_of, lease
+from k3.records.store import MANIFEST, Check, Store, WorkFolder, contents, key_of, lease
 
 GLANCE_SECONDS = 10.0
+SAMPLING_TIMEOUT_SECONDS = 6 * 3600.0
 
 
 def run_stage(run: Run, name: str) -> Run:
@@ -51,6 +52,7 @@ class _Attempt:
         self.log = run.log(name)
         self.working_seconds = 0.0
         self.warnings: list[str] = []
+        self.delivered: dict[str, str] = {}
 
     def finish(self) -> Outcome:
         started, plan, log = time.monotonic(), self.plan, self.log
@@ -145,6 +147,7 @@ class _Attempt:
                 logging.getLogger(__name__).warning(
                     "%s lacks %s, so it is made again", store.volume.url(address), missing[0]
                 )
+                store.volume.remove(f"{address}/{MANIFEST}")
             if stopping():
                 raise Stopped
             self._load_code()
@@ -157,7 +160,9 @@ class _Attempt:
                 work.begin()
                 if work.saved():
                     progress.say("resuming from a checkpoint")
-                elif step.stage.spec.on_ranks and (how := go_on(store, step, parents, work)):
+                elif work.has_results():
+                    progress.say("resuming from saved results")
+                elif step.stage.spec.trains and (how := go_on(store, step, parents, work)):
                     progress.say(how)
                 metrics = self._compute(step, key, parents, check, inputs)
                 inputs.verify()
@@ -167,6 +172,7 @@ class _Attempt:
                     check()
                     inputs.drop_if_edited()
                     work.tidy()
+                    store.volume.remove(address)
                 if isinstance(error, KeyboardInterrupt):
                     error.add_note(self._what_is_kept(work))
                 raise
@@ -179,12 +185,12 @@ class _Attempt:
                     config=step.config,
                     seed=step.seed,
                     precision=step.precision,
-                    kernels=_kernels(step, self.plan.site.at(self.name).compute),
+                    kernels=_kernels(step, self._site(step).compute),
                     metrics={name: float(value) for name, value in metrics.items()},
                     warnings=self.warnings,
                     seconds=work.seconds,
                     created=datetime.now(UTC),
-                    files=contents(work.out),
+                    files=contents(work.out, self.delivered),
                 )
                 check()
                 store.publish(work.out, manifest)
@@ -205,10 +211,14 @@ class _Attempt:
     def _what_is_kept(self, work: WorkFolder) -> str:
         saved = [checkpoint.name.split("-")[1:2] for checkpoint in work.saved()]
         own = f"its checkpoint after step {''.join(saved[0])}" if saved else ""
+        own = own or "its finished results" * work.has_results()
         finished = ", ".join(self.run.outcomes)
         kept = " and ".join(filter(None, (own, finished and f"the finished stages ({finished})")))
-        again = f"resumes {self.name} from there" if saved else f"starts {self.name} again"
+        again = f"resumes {self.name} from there" if own else f"starts {self.name} again"
         return f"{self.name} was stopped. Saved: {kept or 'nothing yet'}. The same command {again}."
+
+    def _site(self, step: KeyedStage) -> Site:
+        return self.plan.site.at(self.name, step.stage.spec.container)
 
     def _warn(self, text: str) -> None:
         if text not in self.warnings:
@@ -223,7 +233,7 @@ class _Attempt:
         check: Check,
         inputs: "_Inputs",
     ) -> Metrics:
-        site, curves = self.plan.site.at(self.name), Recorder(self.store.volume, key)
+        site, curves = self._site(step), Recorder(self.store.volume, key)
 
         def report(done: int, total: int, metrics: Metrics) -> None:
             check()
@@ -234,26 +244,32 @@ class _Attempt:
 
         join = partial(_job, site, self.plan.recipe, step, key, dict(parents))
         job = join(verified=False)
-        module, trains = importlib.import_module(step.module), step.stage.spec.on_ranks
+        module, spec = importlib.import_module(step.module), step.stage.spec
         started = time.monotonic()
-        with curves, deferred(site.grace_seconds if trains else 0) as stopping:
+        with curves, deferred(site.grace_seconds if spec.resumes else 0) as stopping:
             job = dataclasses.replace(
                 job,
                 report=report,
                 attach=self.log.attach,
                 warn=self._warn,
                 show=self.progress.show,
+                delivered=self.delivered.update,
                 stopping=stopping,
             )
             clean_device()
-            if trains:
-                metrics = run_on_ranks(job, step.module, step.stage.settings, join)
-            elif step.stage.spec.container == "sampling":
-                metrics = run_on_device(job, step.module, step.stage.settings, join)
-            else:
+            if not spec.on_ranks:
                 metrics = module.run(job, step.stage.settings)
+            elif site.compute.parallel.ranks == 1 and self._starts_ranks():
+                metrics = run_apart(job, step.module, step.stage.settings, join)
+            else:
+                metrics = run_on_ranks(job, step.module, step.stage.settings, join)
         self.working_seconds = time.monotonic() - started
         return metrics
+
+    def _starts_ranks(self) -> bool:
+        """For any of the run's stages. On a cluster each has a process of its own."""
+        meshes = (self.plan.site.at(name).compute.parallel for name in self.plan.wanted)
+        return not ON_CLUSTER and any(mesh.ranks > 1 for mesh in meshes)
 
 
 class _Inputs:
@@ -286,8 +302,9 @@ class _Inputs:
             self._next = started + max(GLANCE_SECONDS, 100 * (time.monotonic() - started))
 
     def drop_if_edited(self) -> None:
-        """A checkpoint that may have learnt from an edited file must never be resumed."""
+        """Work that may have learnt from an edited file must never be resumed."""
         if self._touched():
+            self._work.drop_results()
             for saved in self._work.saved():
                 if saved not in self._sound:
                     self._work.drop(saved)
@@ -332,12 +349,19 @@ def _job(
             for role, parent in parents.items()
         },
         out=work.out,
-        compute=site.compute,
+        compute=_patient(site.compute) if step.stage.spec.container == "sampling" else site.compute,
         checkpoints=work,
         report=lambda done, total, metrics: None,
         ancestry=store.ancestry(parents.values()),
         continuable=obstacle(step) is None,
     )
+
+
+def _patient(compute: Compute) -> Compute:
+    """Ranks that only sample work apart for hours, and the first to finish waits for the last."""
+    seconds = max(compute.parallel.timeout_seconds, SAMPLING_TIMEOUT_SECONDS)
+    parallel = compute.parallel.model_copy(update={"timeout_seconds": seconds})
+    return compute.model_copy(update={"parallel": parallel})
 
 
 def _kernels(step: KeyedStage, compute: Compute) -> str | None:

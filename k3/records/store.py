@@ -129,6 +129,8 @@ class Store:
 
 POINTER = "latest.json"
 OUT, RESULTS = "out", "results"
+OWN_PART = "part-"
+"""How the folders begin in which ranks other than the first write their files of the artifact."""
 KEPT = 2
 
 
@@ -165,7 +167,7 @@ class WorkFolder:
         # A machine that never commits would else keep a copy of every checkpoint.
         if not self._volume.is_local:
             for copy in self._volume.local(self._folder).glob("*/"):
-                if copy.name not in (OUT, name) and not copy.name.startswith("writing-"):
+                if copy.name not in (OUT, name) and not copy.name.startswith(("writing-", OWN_PART)):
                     shutil.rmtree(copy, ignore_errors=True)
         folder = self._volume.scratch(f"{self._folder}/writing-{uuid.uuid4().hex}")
         try:
@@ -181,7 +183,7 @@ class WorkFolder:
     ) -> None:
         kept = [Saved(name, dict(files), dict(models or {})), *self.saved()][:KEPT]
         self._point_to(kept)
-        self._remove_all_but(kept, OUT)
+        self._remove_all_but(kept, OUT, OWN_PART)
 
     def saved(self) -> list[Saved]:
         return self._pointer().checkpoints
@@ -254,8 +256,9 @@ class WorkFolder:
         kept = (part.name for saved in checkpoints for part in (saved, *saved.models.values()))
         mirror = self._volume.local(self._folder)
         names = {*self._volume.names(self._folder), *(path.name for path in mirror.glob("*"))}
-        for name in names - {POINTER, RESULTS, *kept, *others}:
-            self._volume.remove(f"{self._folder}/{name}")
+        for name in names - {POINTER, RESULTS, *kept}:
+            if not name.startswith(others):
+                self._volume.remove(f"{self._folder}/{name}")
 
 
 # The right to work on one key. A process that is killed gives it up.

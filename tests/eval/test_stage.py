@@ -1,6 +1,7 @@
 """The `evaluate` stage, on graphs of several shapes."""
 
 import json
+import tempfile
 from collections import Counter
 from contextlib import contextmanager
 from types import SimpleNamespace
@@ -28,6 +29,8 @@ from k3.pipeline.stages import evaluate
 from k3.records.batch import Example
 from k3.records.message import Message
 from k3.records.results import RESULTS_FILE, Results
+from k3.records.storage import Storage
+from k3.records.store import WorkFolder
 from k3.rl.rollout import Player
 from tests.published import VOCABULARY
 
@@ -44,7 +47,8 @@ def measure(tmp_path, recipe):
         stage = stages(loaded)["evaluate"]
         parents = {m.name: folder(m.name) for m in stage.settings.models if m.name not in absent}
         parents |= {"data": tmp_path} if texts else {}
-        job = Job("evaluate", 0, parents, tmp_path, compute or Compute(), None, lambda *_: None)
+        work = WorkFolder(Storage(tempfile.mkdtemp(dir=tmp_path)), "key")
+        job = Job("evaluate", 0, parents, tmp_path, compute or Compute(), work, lambda *_: None)
         metrics = evaluate.run(job, stage.settings)
         results = Results.loads((tmp_path / RESULTS_FILE).read_bytes())
         found = {finding.key: finding for finding in results.findings}

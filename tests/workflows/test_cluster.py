@@ -30,7 +30,7 @@ def test_each_task_has_its_site_s_container_retries_time_out_and_secrets(example
         kind = kinds.get(name.rpartition(".")[2], "control")
         wants, container = site.flyte.container(kind), task.container
         asks = {Resources.ResourceName.Name(r.name): r.value for r in container.resources.requests}
-        assert asks.pop("GPU", "0") == {"control": "0", "data": "0", "sampling": "1"}.get(kind, "8")
+        assert asks.pop("GPU", "0") == {"control": "0", "data": "0"}.get(kind, "8")
         assert asks.pop("EPHEMERAL_STORAGE", None) == wants.disk
         assert asks == {"CPU": str(wants.cpu), "MEMORY": wants.memory}
         assert kind != "control" or asks == {"CPU": "1", "MEMORY": "4Gi"}
@@ -63,6 +63,15 @@ def test_a_training_task_is_a_pytorch_job_with_a_pod_for_each_node(example):
     elastic = job["elasticConfig"]
     assert [elastic[key] for key in ("minReplicas", "maxReplicas", "nprocPerNode")] == [4, 4, 8]
     assert job["runPolicy"] == {"cleanPodPolicy": "CLEANPOD_POLICY_RUNNING"}
+
+
+@pytest.mark.parametrize("smaller", ["gpu=1", "cpu=12", "memory=128Gi"])
+def test_a_sampling_container_that_is_smaller_than_a_node_runs_one_process(smaller):
+    site = load_site("cluster", [f"flyte.sampling.{smaller}", "stages.budgets.parallel.data=2"])
+    alone, meshed = (site.at(stage, "sampling") for stage in ("evaluate", "budgets"))
+    assert (alone.compute.parallel.ranks, alone.gpus("sampling")) == (1, 1)
+    assert meshed.compute.parallel.ranks == 16
+    assert site.at("quantize", "on_policy").compute.parallel.ranks == 32
 
 
 def test_every_form_has_described_and_typed_inputs_and_their_defaults(example):

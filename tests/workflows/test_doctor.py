@@ -16,7 +16,7 @@ from k3.infer.builtin import BuiltinEngine
 from k3.kernels import dispatch, native, rms_norm
 from k3.pipeline.doctor import CHECKS, examine
 from k3.pipeline.job import Job
-from k3.pipeline.ranks import run_on_device
+from k3.pipeline.ranks import run_apart
 from k3.records.storage import Storage
 
 
@@ -118,9 +118,9 @@ def run(job, settings):
 def test_beside_ranks_a_stage_on_one_device_has_a_process_of_its_own(tmp_path, monkeypatch):
     (tmp_path / "one_device.py").write_text(STAGE)
     monkeypatch.syspath_prepend(tmp_path)
-    compute, heard = Compute(parallel={"data": 2}), []
+    compute, heard = Compute(), []
     attach = partial(Job, "budgets", 0, {}, tmp_path, compute, None)
     job = attach(lambda *report: heard.append(report))
-    metrics = run_on_device(job, "one_device", "text", partial(attach, print))
+    metrics = run_apart(job, "one_device", "text", partial(attach, print))
     assert metrics["process"] != os.getpid() and not Path(f"/proc/{metrics['process']}").exists()
     assert heard == [(1, 1, {"loss": 2.0})] and (tmp_path / "made").read_text() == "text"
