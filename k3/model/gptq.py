@@ -2,6 +2,8 @@
 
 It minimises ‖(W − Q) X‖² over a matrix's inputs X on calibration text. One forward pass does all:
 a matrix is rounded just before it is used, so it sees the errors of those before it.
+
+Ranks all run that pass, and each rounds a share of every matrix's rows, or of its experts.
 """
 
 from collections.abc import Sequence
@@ -17,6 +19,8 @@ from k3.kernels.matmul import linear
 from k3.kernels.mx.reference import BLOCK, E2M1, scale_exponent
 from k3.model.hf import TransformersLM
 from k3.model.hf_weights import Matrix
+from k3.model.parallel.fsdp import assign
+from k3.model.parallel.mesh import RankGroup
 from k3.records.batch import Batch
 
 DAMPING = 0.1
@@ -37,14 +41,22 @@ def calibrate(model: TransformersLM, sequences: Sequence[Sequence[int]]) -> None
     for matrix in model.rounded_matrices:
         owners.setdefault(matrix.owner, []).append(matrix)
 
+    # In a pass, a sharded matrix is a gathered copy that does not last.
+    masters, ranks = {m.name: m.original for m in model.rounded_matrices}, model.mesh.world
+
     def round_owner(owner: nn.Module, args: tuple[Tensor, ...], kwargs: dict[str, Tensor]) -> None:
         inputs = (*args, *kwargs.values())
-        match owners.pop(owner, []):
+        match matrices := owners.pop(owner, []):
             case [matrix] if len(matrix.shape) == 2:
-                rows = inputs[0].reshape(-1, matrix.shape[-1])
-                _round(matrix.upright(matrix.original)[None], [rows])
+                rows = _own(matrix.upright(matrix.original), ranks)
+                _round(rows[None], [inputs[0].reshape(-1, matrix.shape[-1])])
+                _exchange(matrix.upright(matrix.original), ranks)
             case [up, down]:
-                _round_experts(up, down, inputs[0].reshape(-1, up.shape[-1]), inputs[1])
+                _round_experts(up, down, inputs[0].reshape(-1, up.shape[-1]), inputs[1], ranks)
+                for matrix in matrices:
+                    _exchange(matrix.original, ranks)
+        for matrix in matrices:
+            assign(masters[matrix.name], matrix.original)
 
     check(model.rounded_matrices)
     with ExitStack() as hooks:
@@ -60,6 +72,19 @@ def calibrate(model: TransformersLM, sequences: Sequence[Sequence[int]]) -> None
             model.run(torch.from_numpy(rows).long().to(model.device))
 
 
+def _own(weight: Tensor, ranks: RankGroup) -> Tensor:
+    share = ranks.share(len(weight))
+    return weight[share.start : share.stop]
+
+
+def _exchange(weight: Tensor, ranks: RankGroup) -> None:
+    """Gives every rank the rows that the others rounded."""
+    if ranks.size > 1:
+        every = weight.new_zeros(weight.shape)
+        _own(every, ranks).copy_(_own(weight, ranks))
+        weight.copy_(ranks.sum(every))
+
+
 def check(matrices: Sequence[Matrix]) -> None:
     """Fused experts must have the library's common interface, which says what lies between them."""
     for matrix in matrices:
@@ -70,7 +95,7 @@ def check(matrices: Sequence[Matrix]) -> None:
             )
 
 
-def _round_experts(up: Matrix, down: Matrix, x: Tensor, chosen: Tensor) -> None:
+def _round_experts(up: Matrix, down: Matrix, x: Tensor, chosen: Tensor, ranks: RankGroup) -> None:
     """x: [tokens, hidden_size], chosen: [tokens, top_k]."""
     if up.attribute == "down_proj":
         up, down = down, up
@@ -78,8 +103,9 @@ def _round_experts(up: Matrix, down: Matrix, x: Tensor, chosen: Tensor) -> None:
     first, second = up.upright(up.original), down.upright(down.original)
     activation = experts._apply_gate if experts.has_gate else experts.act_fn
     step = max(1, STACK_ELEMENTS // max(first.shape[1:]) ** 2)
-    for start in range(0, len(first), step):
-        some = range(start, min(start + step, len(first)))
+    own = ranks.share(len(first))
+    for start in range(own.start, own.stop, step):
+        some = range(start, min(start + step, own.stop))
         inputs = [x[(chosen == expert).any(-1)] for expert in some]
         _round(first[start : some.stop], inputs)
         between = [rows @ first[expert].T for expert, rows in zip(some, inputs, strict=True)]

@@ -87,6 +87,9 @@ class Checkpoints(Protocol):
     def fetch(self, saved: Saved, file: str) -> Path:
         """A local copy of one file. Raises `Corrupt` unless it has its digest."""
 
+    def fetch_all(self, saved: Saved, *, lazily: bool = False) -> Path:
+        """A local folder of all its files. `lazily`, weights are downloaded as they are read."""
+
     def drop(self, saved: Saved) -> None:
         """One rank: a corrupt checkpoint no longer counts."""
 

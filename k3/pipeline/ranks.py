@@ -267,8 +267,10 @@ def _deliver(job: Job) -> None:
     world, own = Mesh.of(job.compute.parallel).world, dict(files_in(job.out))
     for name in own.keys() & chain(*world.gather(list(own))[: world.rank]):
         own[name].unlink()
-    # The first rank's go with the manifest.
-    files = job.checkpoints.deliver(job.out, job.name) if world.rank else {}
+    files: dict[str, str] = {}
+    if world.rank:  # The first rank's go with the manifest.
+        files = job.checkpoints.deliver(job.out, job.name)
+        shutil.rmtree(job.out)
     job.delivered(dict(ChainMap(*world.gather(files))))
 
 

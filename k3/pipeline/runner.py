@@ -341,11 +341,14 @@ def _job(
     admit_code(recipe)
     store = Store(site.store_url)
     work, trusted = WorkFolder(store.volume, key), verified and store.volume.is_local
+    # One machine reads all of the weights, and is quicker to fetch them at once.
+    lazily = step.stage.spec.on_ranks and site.compute.parallel.nodes > 1
+    fetch = partial(store.fetch, lazily=lazily)
     return Job(
         name=step.stage.name,
         seed=step.seed,
         parents={
-            role: store.volume.local(parent.address) if trusted else store.fetch(parent)
+            role: store.volume.local(parent.address) if trusted else fetch(parent)
             for role, parent in parents.items()
         },
         out=work.out,

@@ -9,7 +9,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from pathlib import Path
+from pathlib import Path, PurePath
+from typing import BinaryIO
 
 import fsspec
 from filelock import FileLock
@@ -159,10 +160,20 @@ class Storage:
         with self._reaching(), ThreadPoolExecutor(TRANSFERS) as pool:
             list(pool.map(lambda entry: move(*entry), files_in(folder)))
 
-    def get(self, name: str, files: Mapping[str, str]) -> Path:
-        """The local folder of `name`, in which these files are proven to have these digests."""
+    def get(self, name: str, files: Mapping[str, str], *, lazily: bool = False) -> Path:
+        """The local folder of `name`, in which these files are proven to have these digests.
+
+        `lazily` leaves the files of sharded weights in a remote store until they are `demand`ed.
+        """
+        now = {}
+        for file, expected in files.items():
+            if lazily and not self.is_local and PurePath(file).match(LAZY):
+                _lazy[self.local(f"{name}/{file}")] = self, f"{name}/{file}", expected
+            else:
+                _lazy.pop(self.local(f"{name}/{file}"), None)
+                now[f"{name}/{file}"] = expected
         with self._reaching(), ThreadPoolExecutor(TRANSFERS) as pool:
-            list(pool.map(self._get_file, (f"{name}/{file}" for file in files), files.values()))
+            list(pool.map(self._get_file, now, now.values()))
         return self.local(name)
 
     def remove(self, name: str) -> None:
@@ -194,9 +205,50 @@ class Storage:
         try:
             yield
         except Exception as error:
-            if self.is_local or isinstance(error, Corrupt):
+            if self.is_local or isinstance(error, Corrupt | UserError):
                 raise
             raise StoreFault(f"the store {self.url('')} failed: {error}") from error
+
+
+# Files that a machine downloads only if one of its ranks reads them.
+
+LAZY = "model-*.safetensors"
+_lazy: dict[Path, tuple[Storage, str, str]] = {}
+"""By its place in the mirror: each one's store, name and digest. It is no file, so that no
+checkpoint from elsewhere can name an address to fetch from."""
+
+
+def is_lazy(path: Path) -> bool:
+    return path in _lazy
+
+
+@contextmanager
+def peeking(path: Path) -> Iterator[BinaryIO]:
+    """Opens any file for a few bytes, such as its header, and leaves a lazy one in its store."""
+    if path not in _lazy:
+        with path.open("rb") as file:
+            yield file
+        return
+    volume, name, _ = _lazy[path]
+    with volume._reaching(), volume._fs.open(volume._path(name), cache_type="none") as file:
+        yield file
+
+
+def demand(*paths: Path) -> None:
+    """Downloads and verifies those of these files that are lazy."""
+
+    def download(path: Path) -> None:
+        volume, name, expected = _lazy[path]
+        try:
+            with volume._reaching():
+                volume._get_file(name, expected)
+        except Corrupt as error:
+            raise UserError(f"{error}; delete its folder to have it made again") from error
+        del _lazy[path]
+
+    if wanted := _lazy.keys() & paths:
+        with ThreadPoolExecutor(TRANSFERS) as pool:
+            list(pool.map(download, wanted))
 
 
 @contextmanager

@@ -79,11 +79,11 @@ class Store:
             return manifest
         raise UserError(f"{self.volume.url(address)} is no longer in the store")
 
-    def fetch(self, manifest: Manifest) -> Path:
+    def fetch(self, manifest: Manifest, *, lazily: bool = False) -> Path:
         """A local folder whose files are proven to be the ones that the manifest lists."""
         volume = self.volume
         try:
-            folder = volume.get(manifest.address, manifest.files)
+            folder = volume.get(manifest.address, manifest.files, lazily=lazily)
         except Corrupt as error:
             place = volume.url(manifest.address)
             raise UserError(f"{error}; delete {place} to have it made again") from error
@@ -191,8 +191,8 @@ class WorkFolder:
     def fetch(self, saved: Saved, file: str) -> Path:
         return self._volume.get(f"{self._folder}/{saved.name}", {file: saved.files[file]}) / file
 
-    def fetch_all(self, saved: Saved) -> Path:
-        return self._volume.get(f"{self._folder}/{saved.name}", saved.files)
+    def fetch_all(self, saved: Saved, *, lazily: bool = False) -> Path:
+        return self._volume.get(f"{self._folder}/{saved.name}", saved.files, lazily=lazily)
 
     def drop(self, saved: Saved) -> None:
         self._point_to([other for other in self.saved() if other.name != saved.name])

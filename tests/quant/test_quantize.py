@@ -127,20 +127,20 @@ def packed(tiny, tmp_path):
 def test_the_proof_allows_another_kernels_rounding(packed, tmp_path, monkeypatch):
     monkeypatch.setattr("k3.checkpoint.read.UNPACKED_BYTES", 0)
     packed.norm.register_forward_hook(lambda _, __, x: x * (1 + 1e-6))
-    assert 0 < prove_packed(tmp_path, packed, EXAMPLES)["logit_difference"] < 1e-3
+    assert 0 < prove_packed(tmp_path, packed, EXAMPLES, Compute())["logit_difference"] < 1e-3
 
 
 @pytest.mark.parametrize("name", ["layers.2.block_sparse_moe.experts.w2", "lm_head"])
 def test_the_proof_finds_one_changed_weight(packed, tmp_path, name):
     packed.get_parameter(f"{name}.weight").data.view(-1)[-1] += 0.05
     with pytest.raises(RuntimeError, match=name):
-        prove_packed(tmp_path, packed, EXAMPLES)
+        prove_packed(tmp_path, packed, EXAMPLES, Compute())
 
 
 def test_the_proof_finds_other_logits_from_equal_weights(packed, tmp_path):
     packed.norm.eps = 1.0
     with pytest.raises(RuntimeError, match="logits are"):
-        prove_packed(tmp_path, packed, EXAMPLES)
+        prove_packed(tmp_path, packed, EXAMPLES, Compute())
 
 
 def test_a_large_teacher_keeps_packed_what_qat_rounds(tiny, tmp_path, monkeypatch):

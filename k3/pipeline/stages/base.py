@@ -11,6 +11,9 @@ from k3.config.recipe import BaseConfig
 from k3.pipeline.job import Job, Metrics
 from k3.pipeline.models import download
 
+LOADED_BYTES = 5e9
+"""As much as the copy holds of a checkpoint anyway."""
+
 
 def run(job: Job, settings: BaseConfig) -> Metrics:
     with tempfile.TemporaryDirectory() as scratch:
@@ -18,13 +21,19 @@ def run(job: Job, settings: BaseConfig) -> Metrics:
         # A K3 is checked from its headers. What another model does shows only as it runs.
         renderer = None
         if hub.is_published(source):
-            checkpoint.load(source)
+            _check_published(source)
             renderer = load_renderer(source)
         checkpoint.convert(source, job.out)
         if renderer:
             renderer.save(job.out)
     size = sum(file.stat().st_size for file in job.out.rglob("*.safetensors"))
     return {"bytes": size, "parameters": parameter_counts(job.out)[0]}
+
+
+def _check_published(folder: Path) -> None:
+    """A larger model is first run by the next stage, which has the devices for it."""
+    if 4 * parameter_counts(folder)[0] <= LOADED_BYTES:
+        checkpoint.load(folder)
 
 
 def _fetch(settings: BaseConfig, scratch: Path) -> Path:

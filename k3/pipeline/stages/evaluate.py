@@ -24,6 +24,7 @@ from k3.eval.plan import EvalPlan
 from k3.eval.statistics import Values
 from k3.infer.vllm import reusing_engines
 from k3.model import K3, Quantization
+from k3.model.device import autocast
 from k3.pipeline.job import Job, Metrics
 from k3.pipeline.stages.budgets import result_cache
 from k3.pipeline.stages.demonstrations import specimens
@@ -125,7 +126,8 @@ class _Evaluation:
         if is_k3 or plan.final.kind == "quantize":
             self.examples = self._examples(released)
         mixed = self.examples[:: max(1, len(self.examples) // MIXED_EXAMPLES)]
-        results = Results(mixes=text.depth_weights(released.model, mixed))
+        with autocast(self.job.compute):
+            results = Results(mixes=text.depth_weights(released.model, mixed))
         if plan.final.kind == "quantize" and (
             start := self.plan.models.get(plan.final.start or "")
         ):
@@ -152,7 +154,8 @@ class _Evaluation:
     def _unpacked(self, model: ModelStage, released: LoadedModel) -> None:
         """The model that `quantize` started from, while the packed one is still at hand."""
         plan, loaded = self.plan, self._load(model)
-        change = deployment.logit_change(released.model, loaded.model, self.examples)
+        with autocast(self.job.compute):
+            change = deployment.logit_change(released.model, loaded.model, self.examples)
         self.deployed.append(change)
         self.precision = released.model.precision
         plainly = [self.precision] * bool(plan.first("base") and not loaded.model.precision.weights)

@@ -5,20 +5,20 @@ Both use only text that the model itself wrote, unless `replay.text` names some.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, chain
 from pathlib import Path
 from random import Random
 
 from k3.chat import Renderer
 from k3.checkpoint import hub
-from k3.config.recipe import QuantizeConfig
+from k3.config.recipe import QATConfig, QuantizeConfig
 from k3.data.shards import shuffled
 from k3.envs.task import tasks_of
 from k3.errors import UserError
 from k3.infer.engine import Engine, Request, Sampling
 from k3.infer.site import open_engine
 from k3.model import CausalLM, Quantization
-from k3.model.parallel.mesh import Mesh
+from k3.model.parallel.mesh import RankGroup
 from k3.pipeline.graph import QuantizeSettings
 from k3.pipeline.job import Job, Metrics
 from k3.pipeline.stages import quantize
@@ -51,9 +51,10 @@ def run(job: Job, settings: QuantizeSettings) -> Metrics:
         job.warn(
             "the base is a K3 or has had QAT, so it is packed as it is, and nothing is trained"
         )
-        world = Mesh.of(job.compute.parallel).world
-        return world.first(quantize.run(job, settings) if world.rank == 0 else {})
-    config, (model, chat) = settings.config, open_model(job)
+        return quantize.run(job, settings)
+    # Laid out for QAT from the start, since a sharded model cannot be fitted for it later.
+    config, (model, chat) = settings.config, open_model(job, qat=QATConfig(activations=False))
+    model.quantize(Quantization())
     # The teacher is this very model, so it says all that it will before it is rounded.
     teacher = Teacher(model, job.compute, model.mesh.world)
     texts, held_out = _write(job, settings, teacher, chat)
@@ -74,8 +75,7 @@ def run(job: Job, settings: QuantizeSettings) -> Metrics:
 
     def save(folder: Path) -> None:
         save_model(job, model, chat, folder, packed=True)
-        if model.mesh.world.rank == 0:
-            metrics.update(quantize.prove_packed(folder, model, held_out.episodes[:2]))
+        metrics.update(quantize.prove_saved(job, folder, model, held_out.episodes[:2]))
 
     def step(index: int) -> Metrics:
         count = config.batch_episodes
@@ -131,7 +131,7 @@ def _write(
     else:
         count = config.episodes
         prompts = rng.choices(passages, k=count) + rng.choices(spare, k=config.validation_episodes)
-        played = teacher.ranks.first(_replies(engine, chat, prompts, job.seed))
+        played = _replies(engine, chat, prompts, job.seed, teacher.ranks)
     engine.close()
     episodes = [Example(own.tokens, own.example().weights) for own in played]
     labelled = (teacher.label(_sorted(*own), HELD_OUT_TOP_K) for own in (episodes[count:], spare))
@@ -156,17 +156,21 @@ def _passages(
 
 
 def _replies(
-    engine: Engine, chat: Renderer, passages: Sequence[Example], seed: int
+    engine: Engine, chat: Renderer, passages: Sequence[Example], seed: int, ranks: RankGroup
 ) -> list[Segment]:
     """To each passage's first words, as a user's message."""
     segments = [Segment() for _ in passages]
     for segment, passage in zip(segments, passages, strict=True):
         words = [int(t) for t in passage.tokens[:PROMPT_TOKENS] if not chat.tokenizer.is_special(t)]
         segment.add_given(chat.render([Message("user", chat.decode(words))]).tokens)
-    requests = [Request(tuple(segment.tokens), REPLY_TOKENS) for segment in segments]
-    replies = engine.generate(requests, Sampling(chat.stop_ids, seed=derive(seed, "replies")))
+    requests = [
+        Request(tuple(segments[i].tokens), REPLY_TOKENS, seed=derive(derive(seed, "replies"), i))
+        for i in ranks.share(len(segments))
+    ]
+    own = engine.generate(requests, Sampling(chat.stop_ids))
+    replies = chain(*ranks.gather([(reply.tokens, reply.log_probs.tolist()) for reply in own]))
     for segment, reply in zip(segments, replies, strict=True):
-        segment.add_sampled(reply.tokens, reply.log_probs.tolist(), 0)
+        segment.add_sampled(*reply, 0)
     return segments
 
 
@@ -194,8 +198,6 @@ def _calibrate(model: CausalLM, texts: Texts, tokens: int) -> None:
     model.quantize(Quantization())
     gptq.calibrate(model, chosen)
     model.quantize(Quantization(weights=True))
-    for matrix in model.rounded_matrices:  # Devices may have added in different orders.
-        model.mesh.world.broadcast(matrix.original.data, 0)
 
 
 def _divergences(job: Job, model: CausalLM, held_out: Texts) -> Metrics:
