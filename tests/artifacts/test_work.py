@@ -66,3 +66,17 @@ def test_a_damaged_pointer_is_reported_and_the_stage_starts_again(url, caplog):
     Storage(url).write("work/key/latest.json", '{"checkpoints": [{"na')
     assert WorkFolder(Storage(url), "key").saved() == []
     assert "latest.json is damaged" in caplog.text
+
+
+def test_results_outlive_an_attempt_and_a_damaged_one_is_left_out(url, caplog):
+    work = WorkFolder(Storage(url), "key")
+    work.append("one")
+    (damaged,) = Storage(url).names("work/key/results")
+    Storage(url).write(f"work/key/results/{damaged}", "on")
+    work.append("two")
+
+    retry = WorkFolder(Storage(url), "key")
+    retry.begin()
+    assert list(retry.appended()) == ["two"] and f"{damaged} is damaged" in caplog.text
+    retry.drop_results()
+    assert not retry.has_results()

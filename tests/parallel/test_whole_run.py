@@ -1,0 +1,179 @@
+"""Every stage from SFT to the release, with the weights sharded over four ranks.
+
+Each stage starts from what the ranks made of the stages before it, and so does the one process that
+it is held against.
+"""
+
+import json
+from dataclasses import dataclass, field
+
+import pytest
+import torch
+from on_ranks import compute
+from whole_run import greedy, make
+
+from k3 import checkpoint
+from k3.chat import load_renderer
+from k3.cli.benchmarks.rollouts import TASK, baseline_model
+from k3.config import load_recipe
+from k3.pipeline.graph import stages
+from k3.records.message import Message
+from k3.records.results import RESULTS_FILE, Results
+
+TOKENS = 256
+ALONE = compute(TOKENS)
+SHARDED = {"k3": compute(TOKENS, data=2, expert=2, zero=3), "llama": compute(TOKENS, data=4, zero=3)}
+STAGES = ["sft", "dpo", "reward-model", "budgets", "rl-a-max", "rl-a-low", "distill", "average"]
+STAGES += ["quantize", "draft", "evaluate", "release"]
+
+
+def recipe(family, folder, base, steps=2, qat=False):
+    """A whole run has no QAT, which would turn a difference of 1e-7 into one of a whole level."""
+    pairs = folder / "pairs.jsonl"
+    rows = ({"prompt": f"{n}", "chosen": f"{n % 7}", "rejected": "9"} for n in range(80))
+    pairs.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    optimizer = {"lr": 3e-3, "final_lr": 1, "warmup": 0, "epsilon": 1e-5}
+    brief = {"steps": steps, "optimizer": optimizer}
+    on_policy = brief | {"policy": {"updates": 1}, "validation_problems": 4}
+    efforts = {"max": {"budget": 2.0}, "low": {"budget": 1.0}}
+    document = {
+        "base": str(base),
+        "tasks": {"a": {"envs": [{"name": TASK.config.envs[0].name}], "max_tokens": 24}},
+        "qat": qat,
+        "sft": brief | {"files": [{"path": str(pairs), "per_step": 5, "held_out": 0.1}]},
+        "dpo": brief | {"pairs": str(pairs), "batch_pairs": 5},
+        "judge": {"reward_model": brief | {"pairs": str(pairs), "batch_pairs": 5}},
+        "budgets": {"problems": 6, "samples": 2},
+        "rl": on_policy | {"problems": 5, "samples": 4, "a": efforts},
+        "distill": on_policy | {"problems": 3},
+        "quantize": True,
+        "draft": brief | {"episodes": 6, "batch_episodes": 4, "unroll": 2, "validation_problems": 4},
+        "evaluate": {"problems": 6, "draft_problems": 5, "text_tokens": 1024, "sampled": True},
+    }
+    document["evaluate"]["controls"] = {"average": True}
+    if family == "llama":
+        prompts = folder / "prompts.jsonl"
+        prompts.write_text("".join(json.dumps({"prompt": f"Hello {n}"}) + "\n" for n in range(200)))
+        task = {"prompts": str(prompts), "rewards": ["whole_run:polite"], "max_tokens": 6}
+        document["tasks"] = {"a": task}
+        if not qat:  # GPTQ, and then one step under QAT.
+            sizes = {"episodes": 8, "validation_episodes": 4, "batch_episodes": 5, "steps": 1}
+            replay = {"passages": 8, "context": 8}
+            document["quantize"] = sizes | {"replay": replay, "optimizer": optimizer}
+    return stages(load_recipe(json.dumps(document)))
+
+
+@dataclass
+class Run:
+    family: str
+    graph: dict
+    folder: object
+    folders: dict
+    made: dict = field(default_factory=dict)
+
+    def parents(self, ranks, name):
+        roles = self.graph[name].parents
+        return {r: self.folders.get(p) or self.sharded(ranks, p)[0].out for r, p in roles.items()}
+
+    def sharded(self, ranks, name):
+        """By rank. A stage that runs no model has one process on any site."""
+        if name not in self.made:
+            stage = self.graph[name]
+            arguments = stage, self.parents(ranks, name), self.folder / name
+            if stage.spec.on_ranks:
+                self.made[name] = ranks(make, *arguments, SHARDED[self.family])
+            else:
+                self.made[name] = [make(*arguments, ALONE)]
+        return self.made[name]
+
+    def alone(self, ranks, name):
+        if (key := f"{name} alone") not in self.made:
+            parents = self.parents(ranks, name)
+            self.made[key] = make(self.graph[name], parents, self.folder / key, ALONE)
+        return self.made[key]
+
+
+@pytest.fixture(scope="module", params=SHARDED)
+def run(request, published, tmp_path_factory):
+    family, folder = request.param, tmp_path_factory.mktemp("run")
+    base = published() if family == "llama" else folder / "base"
+    if family == "k3":
+        model, chat = baseline_model(ALONE, 60)
+        checkpoint.save(model, base)
+        chat.save(base)
+    return Run(family, recipe(family, folder, base), folder, {"base": base})
+
+
+def assert_same_curves(ours, theirs):
+    for actual, expected in zip(ours.curve, theirs.curve, strict=True):
+        # The ranks write more files, each with a header.
+        actual, expected = (point | {"bytes": 0} for point in (actual, expected))
+        assert actual == pytest.approx(expected, rel=1e-3, abs=1e-4)
+
+
+def assert_same_model(ranks, run, shared, alone):
+    actual, expected = (checkpoint.load(folder).state_dict() for folder in (shared, alone))
+    torch.testing.assert_close(actual, expected, atol=1e-4, rtol=0)
+    chat = load_renderer(alone)
+    prompts = [chat.render([Message("user", f"{digit}")]).tokens for digit in range(5)]
+    assert ranks(greedy, shared, SHARDED[run.family], prompts)[0] == greedy(alone, ALONE, prompts)
+
+
+def assert_same_results(name, ours, theirs):
+    if name == "budgets":
+        assert (ours / "budgets.json").read_text() == (theirs / "budgets.json").read_text()
+        return
+    actual, expected = (Results.loads((own / RESULTS_FILE).read_bytes()) for own in (ours, theirs))
+    assert actual.transcripts == expected.transcripts != ()
+    for a, b in zip(actual.findings, expected.findings, strict=True):
+        assert (a.key, a.n) == (b.key, b.n)
+        numbers = pytest.approx([b.value, b.low, b.high], rel=1e-3, abs=1e-4, nan_ok=True)
+        assert [a.value, a.low, a.high] == numbers, a.key
+    for a, b in zip(actual.mixes, expected.mixes, strict=True):
+        assert (a.reader, a.weights) == (b.reader, pytest.approx(b.weights, abs=1e-5))
+
+
+@pytest.mark.parametrize("name", STAGES)
+def test_a_sharded_stage_equals_one_process(ranks, run, name):
+    assert list(run.graph) == ["base", *STAGES]
+    stage, shares, alone = run.graph[name], run.sharded(ranks, name), run.alone(ranks, name)
+    assert_same_curves(shares[0], alone)
+    if stage.spec.trains:
+        steps = [point["grad_norm"] for point in alone.curve if "grad_norm" in point]
+        assert steps and min(steps) > 0
+    if name in ("budgets", "evaluate"):
+        assert_same_results(name, shares[0].out, alone.out)
+        replies = [share.replies for share in shares]
+        assert min(replies) > 0 and sum(replies) == alone.replies
+    else:
+        assert_same_model(ranks, run, shares[0].out, alone.out)
+    if stage.spec.on_ranks and stage.spec.makes == "model":
+        assert any(file.endswith(".safetensors") for file in shares[0].delivered)
+
+
+@pytest.mark.parametrize("name", ["sft", "rl-a-max"])
+def test_a_sharded_step_under_qat_equals_one_process(ranks, run, tmp_path, name):
+    graph = recipe(run.family, tmp_path, run.folders["base"], steps=1, qat=True)
+    rounded = Run(run.family, graph, tmp_path, run.parents(ranks, name))
+    rounded.folders = {p: rounded.folders[role] for role, p in graph[name].parents.items()}
+    shared, alone = rounded.sharded(ranks, name)[0], rounded.alone(ranks, name)
+    assert checkpoint.load(shared.out).precision.weights
+    assert_same_model(ranks, run, shared.out, alone.out)
+
+
+@pytest.mark.parametrize(("name", "stops_on"), [("budgets", 1), ("budgets", 4), ("evaluate", 4)])
+def test_a_stopped_stage_goes_on_from_its_episodes_on_other_ranks(
+    ranks, run, tmp_path, name, stops_on
+):
+    def attempt(count, stop_after=None):
+        arguments = run.graph[name], run.parents(ranks, name), tmp_path
+        if count == 1:
+            return [make(*arguments, ALONE, stop_after)]
+        return ranks(make, *arguments, SHARDED[run.family], stop_after)
+
+    unbroken = run.alone(ranks, name)
+    stopped = attempt(stops_on, unbroken.replies // 3 // stops_on)
+    resumed = attempt(5 - stops_on)
+    assert all(own.stopped for own in stopped) and not any(own.stopped for own in resumed)
+    assert 0 < sum(own.replies for own in resumed) < unbroken.replies
+    assert_same_results(name, resumed[0].out, unbroken.out)
