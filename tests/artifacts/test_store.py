@@ -3,13 +3,17 @@ import math
 from datetime import UTC, datetime
 
 import pytest
+import torch
 
+from k3.checkpoint import shards
 from k3.errors import UserError
+from k3.model.parallel.mesh import RankGroup
 from k3.records.manifest import Identity, Manifest
-from k3.records.store import Store, contents
+from k3.records.storage import StoreFault
+from k3.records.store import Store, WorkFolder, contents
 
 
-def publish(store, stage, *parents, key="0", text="weights", metrics=None):
+def publish(store, stage, *parents, key="0", text="weights", metrics=None, delivered=None):
     folder = store.volume.scratch("work/out")
     (folder / "nested").mkdir()
     (folder / "nested" / "file").write_text(text)
@@ -25,7 +29,7 @@ def publish(store, stage, *parents, key="0", text="weights", metrics=None):
         metrics=metrics or {},
         seconds=1,
         created=datetime.now(UTC),
-        files=contents(folder),
+        files=contents(folder, delivered or {}),
     )
     store.publish(folder, manifest)
     return manifest
@@ -97,3 +101,47 @@ def test_ancestry_lists_each_ancestor_once_and_parents_first(url):
     store.volume.remove(gone.address)
     ancestry = store.ancestry([publish(store, "child", left, right)])
     assert [manifest.stage for manifest in ancestry] == ["data", "left", "right", "child"]
+
+
+@pytest.fixture
+def machine(tmp_path, monkeypatch):
+    """A remote store, as a machine with a disk of its own sees it."""
+
+    def store(name):
+        monkeypatch.setenv("K3_HOME", str(tmp_path / name))
+        return Store(f"memory://{tmp_path.name}")
+
+    return store
+
+
+def deliver(store, text):
+    folder = store.volume.scratch("work/0/part")
+    (folder / "shard").write_text(text)
+    return WorkFolder(store.volume, "0").deliver(folder, "sft")
+
+
+def test_a_rank_s_files_reach_a_remote_store_without_passing_the_first_machine(machine):
+    files, first = deliver(machine("second"), "its own"), machine("first")
+    assert first.find("sft/0") is None
+    manifest = publish(first, "sft", delivered=files)
+    assert not first.volume.local("sft/0/shard").exists()
+    with pytest.raises(StoreFault, match="another run made"):
+        deliver(machine("stalled"), "too late")
+    folder = machine("third").fetch(manifest)
+    assert [(folder / name).read_text() for name in manifest.files] == ["weights", "its own"]
+
+
+def test_a_machine_downloads_only_the_weights_that_it_reads(machine, tmp_path):
+    tensors = {name: torch.full((100,), float(place)) for place, name in enumerate("abc")}
+    first = machine("first")
+    shards.write(tensors.items(), part := first.volume.scratch("work/0/part"), 600, RankGroup())
+    manifest = publish(first, "sft", delivered=WorkFolder(first.volume, "0").deliver(part, "sft"))
+
+    folder = machine("second").fetch(manifest, lazily=True)
+    stored = shards.scan(folder)
+    assert stored.keys() == tensors.keys() and not list(folder.glob("*.safetensors"))
+    assert torch.equal(stored["b"].read(), tensors["b"])
+    assert list(folder.glob("*.safetensors")) == [stored["b"].path]
+    first.volume.write(f"sft/0/{stored['c'].path.name}", "other")
+    with pytest.raises(UserError, match=f"{stored['c'].path.name} is missing or has changed"):
+        stored["c"].read()
