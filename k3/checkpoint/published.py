@@ -45,6 +45,7 @@ from k3.model.hf_weights import Matrix
 from k3.model.mx import pack_mxfp4, unpack_mxfp4
 from k3.model.parallel.fsdp import assign
 from k3.model.parallel.mesh import Mesh, RankGroup
+from k3.records.storage import demand
 
 PACKED, DRAFT = "mxfp4", eagle.FOLDER
 
@@ -199,6 +200,7 @@ def _scan(folder: Path) -> dict[str, shards.TensorLocation]:
     held = sum(math.prod(tensor.shape) for tensor in stored.values())
     if needed > 4 * held:
         raise UserError(f"{folder}: {CONFIG} implies {needed} weights, and the files hold {held}")
+    demand(*{tensor.path for tensor in stored.values()})  # The library opens them itself.
     return stored
 
 

@@ -19,8 +19,10 @@ from torch import Tensor
 from k3.checkpoint import schema as documents
 from k3.errors import UserError
 from k3.model import CausalLM
+from k3.model.k3 import is_routed
 from k3.model.parallel.fsdp import local
 from k3.model.parallel.mesh import RankGroup
+from k3.records.storage import StoreFault, demand, is_lazy, peeking
 
 SINGLE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
@@ -48,6 +50,7 @@ class TensorLocation:
         return replace(self, offset=offset, shape=(count, *self.shape[1:]))
 
     def read(self) -> Tensor:
+        demand(self.path)
         # A copy, not a memory map: mapped pages would stay resident, and follow a rewritten file.
         content = torch.empty(self.nbytes, dtype=torch.uint8, device="cpu")
         with self.path.open("rb") as file:
@@ -82,7 +85,7 @@ def scan(folder: Path) -> dict[str, TensorLocation]:
         # The name is checked, not its target: a hub's cache is made of links to outside files.
         if Path(home).name != home or not home.endswith(".safetensors"):
             raise UserError(f"{index}: {example}: {home} is not a safetensors file in this folder")
-        if not (folder / home).is_file():
+        if not (is_lazy(folder / home) or (folder / home).is_file()):
             raise UserError(f"{folder / home}: missing; it should hold {example}")
         for name, stored in scan_file(folder / home).items():
             if homes.get(name) != home:
@@ -96,8 +99,9 @@ def scan(folder: Path) -> dict[str, TensorLocation]:
 
 def scan_file(path: Path) -> dict[str, TensorLocation]:
     try:
-        size = path.stat().st_size
-        with path.open("rb") as file:
+        with peeking(path) as file:
+            size = file.seek(0, os.SEEK_END)
+            file.seek(0)
             length = int.from_bytes(file.read(8), "little")
             if not 0 < length <= min(size - 8, LARGEST_HEADER):
                 raise UserError(
@@ -105,6 +109,8 @@ def scan_file(path: Path) -> dict[str, TensorLocation]:
                     "Git LFS pointer in place of the weights"
                 )
             header = documents.parse(file.read(length), path)
+    except StoreFault:
+        raise
     except OSError as error:
         raise UserError(f"{path}: {error.strerror}") from None
     header.pop("__metadata__", None)
@@ -147,25 +153,27 @@ def write(
     ranks.wait()
 
     written: dict[Path, list[str]] = {}
-    shard: dict[str, Tensor] = {}
-    used = total = 0
+    # Routed experts get files of their own, which a machine that holds others need not download.
+    shards: tuple[dict[str, Tensor], ...] = ({}, {})
+    used, total = [0, 0], 0
 
-    def flush() -> None:
+    def flush(shard: dict[str, Tensor]) -> None:
         path = folder / f"model-{ranks.rank}.{len(written)}.safetensors"
         write_file(shard, path)
         written[path] = list(shard)
         shard.clear()
 
     for name, tensor in tensors:
+        kind = int(ranks.size > 1 and is_routed(name))
         size = tensor.nbytes + len(name) + HEADER_BYTES_PER_TENSOR
-        if shard and used + size > shard_bytes:
-            flush()
-            used = 0
-        shard[name] = tensor
-        used += size
+        if shards[kind] and used[kind] + size > shard_bytes:
+            flush(shards[kind])
+            used[kind] = 0
+        shards[kind][name] = tensor
+        used[kind] += size
         total += tensor.nbytes
-    if shard:
-        flush()
+    for shard in filter(None, shards):
+        flush(shard)
 
     counts = ranks.gather(len(written))
     homes: dict[str, str] = {}

@@ -59,7 +59,7 @@ def save(
         return published.save(model, Path(folder), packed=packed, shard_bytes=shard_bytes)
     description = describe(meta_model_of(model), packed=packed)
     stream = chain.from_iterable(own_sections(model, packed=packed))
-    _write(
+    write_parts(
         description, stream, Path(folder), shards.file_bytes(model, shard_bytes), model.mesh.world
     )
 
@@ -108,7 +108,7 @@ def convert(source: str | Path, destination: str | Path, *, shard_bytes: float =
         published.copy(source, destination, shard_bytes)
     else:
         description = read_description(source)
-        _write(
+        write_parts(
             description, read_weights(source, description), destination, shard_bytes, RankGroup()
         )
     copy_companions(source, destination)
@@ -177,7 +177,7 @@ def describe(model: K3, *, packed: bool) -> Description:
     return Description(model.config, packed, settings, usage)
 
 
-def _write(
+def write_parts(
     description: Description, stream: Stream, folder: Path, shard_bytes: float, ranks: RankGroup
 ) -> None:
     def official() -> Iterator[tuple[str, Tensor]]:

@@ -18,6 +18,7 @@ from k3 import envs
 from k3.cli.options import recipe_judge
 from k3.config import load_recipe, load_site
 from k3.config.client import LanguageModelConfig
+from k3.config.compute import ParallelConfig
 from k3.config.evaluate import (
     BASE_DEFAULTS,
     PARTS,
@@ -28,7 +29,6 @@ from k3.config.evaluate import (
 from k3.config.modules import use_folder
 from k3.config.recipe import Recipe
 from k3.config.sandbox import SandboxConfig
-from k3.config.compute import ParallelConfig
 from k3.config.site import Site, home
 from k3.config.tasks import EFFORTS, DomainConfig, Effort
 from k3.data.corpus import CorpusEntry, split_entries

@@ -6,7 +6,7 @@ from collections.abc import Generator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import chain, pairwise
+from itertools import pairwise
 from pydoc_data.topics import topics
 from typing import Any
 
@@ -197,8 +197,10 @@ def depth_weights(model: CausalLM, examples: Sequence[Example]) -> tuple[Mix, ..
     with model.frozen():
         own = [_mixes(model, batch) for batch in own_batches(model, examples, BATCH_TOKENS)]
         batches = [mixes for share in model.mesh.world.gather(own) for mixes in share]
-    means = {name: np.concatenate([b[name] for b in batches]).mean(0) for name in chain(*batches[:1])}
-    return tuple(Mix(name, tuple(mean.tolist())) for name, mean in means.items())
+    return tuple(
+        Mix(reader, tuple(np.concatenate([mixes[reader] for mixes in batches]).mean(0).tolist()))
+        for reader in (batches[0] if batches else ())
+    )
 
 
 def _mixes(model: K3, batch: Batch) -> dict[str, Values]:

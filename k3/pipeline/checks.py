@@ -7,8 +7,7 @@ import time
 from collections.abc import Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
-from itertools import islice
-from itertools import product
+from itertools import islice, product
 from pathlib import Path
 
 import psutil

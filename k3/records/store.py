@@ -167,7 +167,9 @@ class WorkFolder:
         # A machine that never commits would else keep a copy of every checkpoint.
         if not self._volume.is_local:
             for copy in self._volume.local(self._folder).glob("*/"):
-                if copy.name not in (OUT, name) and not copy.name.startswith(("writing-", OWN_PART)):
+                if copy.name not in (OUT, name) and not copy.name.startswith(
+                    ("writing-", OWN_PART)
+                ):
                     shutil.rmtree(copy, ignore_errors=True)
         folder = self._volume.scratch(f"{self._folder}/writing-{uuid.uuid4().hex}")
         try:

@@ -22,7 +22,10 @@ from k3.records.results import RESULTS_FILE, Results
 
 TOKENS = 256
 ALONE = compute(TOKENS)
-SHARDED = {"k3": compute(TOKENS, data=2, expert=2, zero=3), "llama": compute(TOKENS, data=4, zero=3)}
+SHARDED = {
+    "k3": compute(TOKENS, data=2, expert=2, zero=3),
+    "llama": compute(TOKENS, data=4, zero=3),
+}
 STAGES = ["sft", "dpo", "reward-model", "budgets", "rl-a-max", "rl-a-low", "distill", "average"]
 STAGES += ["quantize", "draft", "evaluate", "release"]
 
@@ -47,7 +50,8 @@ def recipe(family, folder, base, steps=2, qat=False):
         "rl": on_policy | {"problems": 5, "samples": 4, "a": efforts},
         "distill": on_policy | {"problems": 3},
         "quantize": True,
-        "draft": brief | {"episodes": 6, "batch_episodes": 4, "unroll": 2, "validation_problems": 4},
+        "draft": brief
+        | {"episodes": 6, "batch_episodes": 4, "unroll": 2, "validation_problems": 4},
         "evaluate": {"problems": 6, "draft_problems": 5, "text_tokens": 1024, "sampled": True},
     }
     document["evaluate"]["controls"] = {"average": True}

@@ -107,7 +107,7 @@ def test_a_task_of_two_nodes_trains_in_two_pods(tokens, alone, tmp_path, two_pod
     [result] = outputs.literals.values()
     outcome = Run.model_validate_json(result.scalar.primitive.string_value).outcomes[plan.STAGE]
     assert not outcome.cached
-    assert len(list(store.glob(f"{outcome.address}/model-*-of-000002.safetensors"))) == 2
+    assert len(list(store.glob(f"{outcome.address}/model-*-of-000004.safetensors"))) == 4
     assert_same_model(outcome.path, alone)
 
 

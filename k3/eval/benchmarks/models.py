@@ -62,10 +62,9 @@ class LocalLM(_Model):
 
     def loglikelihood_rolling(self, requests: Sequence[Any]) -> list[float]:
         tokenizer, window = self.chat.tokenizer, self.settings.window
-        documents = [
-            list(map(make_disjoint_window, get_rolling_token_windows(ids, tokenizer.bos, window, 1)))
-            for ids in (tokenizer.encode(request.args[0]) for request in requests)
-        ]
+        texts = (tokenizer.encode(request.args[0]) for request in requests)
+        rolling = (get_rolling_token_windows(ids, tokenizer.bos, window, 1) for ids in texts)
+        documents = [list(map(make_disjoint_window, parts)) for parts in rolling]
         found = iter(likelihoods(self.loaded, list(chain(*documents))))
         return [sum(value for value, _ in islice(found, len(pairs))) for pairs in documents]
 

@@ -8,7 +8,6 @@ import functools
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from datetime import timedelta
-from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -268,32 +267,3 @@ def stack(group: RankGroup, x: Tensor, *sources: Tensor) -> Tensor:
     """[...] -> [ranks, ...]. `sources`: what x is made from, if on some ranks it is a constant."""
     y: Tensor = _Stack.apply(group, x, *sources)  # type: ignore[no-untyped-call]
     return y
-
-
-# Brings the files that ranks wrote, on whichever machine, together on the first rank.
-
-CHUNK_BYTES = 2**26
-
-
-def collect(folder: Path, world: RankGroup) -> None:
-    """Each rank names its own folder. Of files with one name, the lowest rank's is kept."""
-    own = {p.relative_to(folder): p.stat().st_size for p in folder.rglob("*") if p.is_file()}
-    taken: set[Path] = set()
-    for rank, files in enumerate(world.gather(own)):
-        for name in sorted(files.keys() - taken):
-            if rank and world.rank in (0, rank):
-                _transfer(folder / name, files[name], world, rank)
-        taken |= files.keys()
-
-
-def _transfer(path: Path, size: int, world: RankGroup, source: int) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with path.open("rb" if world.rank == source else "wb") as file:
-        for start in range(0, size, CHUNK_BYTES):
-            chunk = torch.empty(min(CHUNK_BYTES, size - start), dtype=torch.uint8)
-            if world.rank == source:
-                file.readinto(chunk.numpy().data)  # type: ignore[attr-defined]
-                distributed.send(chunk, world.members[0], world.handle)
-            else:
-                distributed.recv(chunk, world.members[source], world.handle)
-                file.write(chunk.numpy().data)

@@ -32,7 +32,9 @@ def _k3(folders: Sequence[Path], out: Path) -> None:
     means = ((same[0][0], _mean(t for _, t in same)) for same in zip(*streams, strict=True))
     description = read_description(folders[0])
     usage = description.usage.model_copy(update={"dtype": "float32"})
-    write_parts(replace(description, packed=False, usage=usage), means, out, SHARD_BYTES, RankGroup())
+    write_parts(
+        replace(description, packed=False, usage=usage), means, out, SHARD_BYTES, RankGroup()
+    )
 
 
 def _published(folders: Sequence[Path], out: Path) -> None:

@@ -15,20 +15,20 @@ from torch import Tensor
 from k3 import checkpoint
 from k3.chat import load_renderer
 from k3.checkpoint.write import copy_companions
-from k3.envs.task import tasks_of
-from k3.model import K3, CausalLM, Quantization
 from k3.config.compute import Compute
+from k3.envs.task import tasks_of
 from k3.eval.text import own_batches
 from k3.kernels.mx import round_mxfp4
+from k3.model import K3, CausalLM, Quantization
+from k3.model.moe import PackedStack, StackedLinear
 from k3.model.mx import unpack_mxfp4
 from k3.model.parallel.fsdp import local
-from k3.records.storage import files_in
-from k3.train import loading
-from k3.model.moe import PackedStack, StackedLinear
 from k3.pipeline.graph import QuantizeSettings
 from k3.pipeline.job import Job, Metrics, Saved
 from k3.pipeline.stages.demonstrations import specimens
 from k3.records.batch import Example
+from k3.records.storage import files_in
+from k3.train import loading
 
 PROOF_PROBLEMS, PROOF_TOKENS = 8, 256
 PROOF_TEXT = "A packed model must predict what it predicted before it was packed."
@@ -111,7 +111,9 @@ def _weights(model: CausalLM) -> Iterator[tuple[str, Tensor]]:
             experts = zip(local(module.weight_packed), local(module.weight_scale), strict=True)
             yield from ((name, unpack_mxfp4(*expert)) for expert in experts)
         elif isinstance(module, StackedLinear):
-            yield from ((name, round_mxfp4(e) if module.rounds else e) for e in local(module.weight))
+            yield from (
+                (name, round_mxfp4(e) if module.rounds else e) for e in local(module.weight)
+            )
         else:
             own = (*module.named_parameters(name, False), *module.named_buffers(name, False))
             yield from ((path, local(tensor)) for path, tensor in own)

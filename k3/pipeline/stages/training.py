@@ -260,7 +260,7 @@ class _TrainingLoop:
         self.learner.check_weights()
         if kept == progress.done:
             self.training.save(job.out)
-        for step, saved in self.models.items() if self.world.rank == 0 else ():
+        for step, saved in self.models.items():
             if step == kept != progress.done:
                 self._copy(saved, job.out)
             elif step != kept and self._stays(step):
@@ -276,7 +276,8 @@ class _TrainingLoop:
         return progress.metrics | (progress.best if kept != progress.done else {}) | totals
 
     def _copy(self, saved: Saved, folder: Path) -> None:
-        for file in saved.files:
+        """Each rank takes a share of the files."""
+        for file in sorted(saved.files)[self.world.rank :: self.world.size]:
             (folder / file).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(self.job.checkpoints.fetch(saved, file), folder / file)
 
@@ -340,9 +341,9 @@ class _TrainingLoop:
             link(file for file in saved.files if not state.is_shard(file))
             link(self.learner.files(folder))
             best = _LoopState.model_validate_json((folder / PROGRESS).read_bytes()).best_step
-            for step, model in saved.models.items() if self.world.rank == 0 else ():
+            for step, model in saved.models.items():
                 if self._stays(step) or (self.config.keep == "best" and step == best):
-                    for file in model.files:
+                    for file in sorted(model.files)[self.world.rank :: self.world.size]:
                         fetch(model, file)
         except Corrupt as fault:
             return str(fault)
