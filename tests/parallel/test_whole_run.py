@@ -36,12 +36,13 @@ def recipe(family, folder, base, steps=2, qat=False):
     rows = ({"prompt": f"{n}", "chosen": f"{n % 7}", "rejected": "9"} for n in range(80))
     pairs.write_text("".join(json.dumps(row) + "\n" for row in rows))
     optimizer = {"lr": 3e-3, "final_lr": 1, "warmup": 0, "epsilon": 1e-5}
+    optimizer["name"] = "muon" if family == "k3" else "adamw"
     brief = {"steps": steps, "optimizer": optimizer}
     on_policy = brief | {"policy": {"updates": 1}, "validation_problems": 4}
     efforts = {"max": {"budget": 2.0}, "low": {"budget": 1.0}}
     document = {
         "base": str(base),
-        "tasks": {"a": {"envs": [{"name": TASK.config.envs[0].name}], "max_tokens": 24}},
+        "tasks": {"a": {"envs": [{"name": TASK.config.envs[0].name}], "max_tokens": 28}},
         "qat": qat,
         "sft": brief | {"files": [{"path": str(pairs), "per_step": 5, "held_out": 0.1}]},
         "dpo": brief | {"pairs": str(pairs), "batch_pairs": 5},
