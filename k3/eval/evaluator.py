@@ -112,8 +112,10 @@ class LoadedModel:
         compute: Compute,
         judge: Judge | None = None,
         cache: ResultCache | None = None,
+        *,
+        master: bool = True,
     ) -> "LoadedModel":
-        model = loading.frozen(folder, compute)
+        model = loading.frozen(folder, compute, master=master)
         return cls(model, load_renderer(folder), compute, judge, cache or ResultCache())
 
     @property

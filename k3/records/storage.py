@@ -167,7 +167,7 @@ class Storage:
         """
         now = {}
         for file, expected in files.items():
-            if lazily and not self.is_local and PurePath(file).match(LAZY):
+            if lazily and not self.is_local and PurePath(file).match(WEIGHT_FILES):
                 _lazy[self.local(f"{name}/{file}")] = self, f"{name}/{file}", expected
             else:
                 _lazy.pop(self.local(f"{name}/{file}"), None)
@@ -212,7 +212,7 @@ class Storage:
 
 # Files that a machine downloads only if one of its ranks reads them.
 
-LAZY = "model-*.safetensors"
+WEIGHT_FILES = "model-*.safetensors"
 _lazy: dict[Path, tuple[Storage, str, str]] = {}
 """By its place in the mirror: each one's store, name and digest. It is no file, so that no
 checkpoint from elsewhere can name an address to fetch from."""

@@ -6,16 +6,18 @@ it is held against.
 
 import json
 from dataclasses import dataclass, field
+from unittest import mock
 
 import pytest
 import torch
 from on_ranks import compute
-from whole_run import greedy, make
+from whole_run import greedy, make, read
 
 from k3 import checkpoint
 from k3.chat import load_renderer
-from k3.cli.benchmarks.rollouts import TASK, baseline_model
+from k3.cli.benchmarks.rollouts import SHAPE, baseline_model
 from k3.config import load_recipe
+from k3.data.corpus import CorpusEntry
 from k3.pipeline.graph import stages
 from k3.records.message import Message
 from k3.records.results import RESULTS_FILE, Results
@@ -42,7 +44,7 @@ def recipe(family, folder, base, steps=2, qat=False):
     efforts = {"max": {"budget": 2.0}, "low": {"budget": 1.0}}
     document = {
         "base": str(base),
-        "tasks": {"a": {"envs": [{"name": TASK.config.envs[0].name}], "max_tokens": 28}},
+        "tasks": {"a": {"envs": [{"name": "whole_run:OneTurn"}], "max_tokens": 14}},
         "qat": qat,
         "sft": brief | {"files": [{"path": str(pairs), "per_step": 5, "held_out": 0.1}]},
         "dpo": brief | {"pairs": str(pairs), "batch_pairs": 5},
@@ -53,13 +55,14 @@ def recipe(family, folder, base, steps=2, qat=False):
         "quantize": True,
         "draft": brief
         | {"episodes": 6, "batch_episodes": 4, "unroll": 2, "validation_problems": 4},
-        "evaluate": {"problems": 6, "draft_problems": 5, "text_tokens": 1024, "sampled": True},
+        "evaluate": {"problems": 6, "draft_problems": 5, "text_tokens": 1024},
     }
     document["evaluate"]["controls"] = {"average": True}
     if family == "llama":
         prompts = folder / "prompts.jsonl"
         prompts.write_text("".join(json.dumps({"prompt": f"Hello {n}"}) + "\n" for n in range(200)))
-        task = {"prompts": str(prompts), "rewards": ["whole_run:polite"], "max_tokens": 6}
+        task = {"prompts": str(prompts), "rewards": ["whole_run:polite"], "max_tokens": 4}
+        document["evaluate"]["sampled"] = True
         document["tasks"] = {"a": task}
         if not qat:  # GPTQ, and then one step under QAT.
             sizes = {"episodes": 8, "validation_episodes": 4, "batch_episodes": 5, "steps": 1}
@@ -103,7 +106,8 @@ def run(request, published, tmp_path_factory):
     family, folder = request.param, tmp_path_factory.mktemp("run")
     base = published() if family == "llama" else folder / "base"
     if family == "k3":
-        model, chat = baseline_model(ALONE, 60)
+        with mock.patch.dict(SHAPE, layers=2, block_size=1):
+            model, chat = baseline_model(ALONE, 60)
         checkpoint.save(model, base)
         chat.save(base)
     return Run(family, recipe(family, folder, base), folder, {"base": base})
@@ -164,6 +168,13 @@ def test_a_sharded_step_under_qat_equals_one_process(ranks, run, tmp_path, name)
     shared, alone = rounded.sharded(ranks, name)[0], rounded.alone(ranks, name)
     assert checkpoint.load(shared.out).precision.weights
     assert_same_model(ranks, run, shared.out, alone.out)
+
+
+def test_ranks_that_divide_documents_read_them_as_one_process_does(ranks, run):
+    documents = [CorpusEntry(f"{number} " * (1 + number % 7)) for number in range(20)]
+    base = run.folders["base"]
+    actual = ranks(read, base, SHARDED[run.family], documents)[-1]
+    torch.testing.assert_close(actual, read(base, ALONE, documents), rtol=1e-5, atol=0)
 
 
 @pytest.mark.parametrize(("name", "stops_on"), [("budgets", 1), ("budgets", 4), ("evaluate", 4)])

@@ -9,6 +9,9 @@ from unittest import mock
 from on_ranks import TIMINGS
 from torch import distributed
 
+from k3.cli.benchmarks.rollouts import Quiz
+from k3.eval.evaluator import LoadedModel
+from k3.eval.text import Readings
 from k3.infer.builtin import BuiltinEngine
 from k3.infer.engine import Request, Sampling
 from k3.pipeline.job import Job, Stopped
@@ -74,9 +77,21 @@ def greedy(folder, site, prompts):
     """Each rank continues its share of the prompts."""
     model = loading.frozen(folder, site)
     world = model.mesh.world
-    requests = [Request(prompts[index], 6) for index in world.share(len(prompts))]
+    requests = [Request(prompts[index], 4) for index in world.share(len(prompts))]
     replies = BuiltinEngine(model, site).generate(requests, Sampling((), temperature=0))
     return [tokens for share in world.gather([r.tokens for r in replies]) for tokens in share]
+
+
+def read(folder, site, documents):
+    readings = Readings.of(LoadedModel.load(folder, site), documents, 16)
+    return readings.bits, readings.tokens, readings.loads
+
+
+class OneTurn(Quiz):
+    """Each token is a pass of all ranks, so episodes are kept short."""
+
+    def generate(self, rng):
+        return {"digits": [rng.randrange(10)], "number": rng.getrandbits(32)}
 
 
 def polite(completions, **_):

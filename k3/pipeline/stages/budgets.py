@@ -16,7 +16,9 @@ SAVE_SECONDS = 30.0
 def run(job: Job, settings: BudgetsSettings) -> Metrics:
     config, pools = settings.config, {}
     tasks = tasks_of(settings.tasks, job.compute.sandbox)
-    loaded = LoadedModel.load(job.parents["model"], job.compute, cache=result_cache(job))
+    loaded = LoadedModel.load(
+        job.parents["model"], job.compute, cache=result_cache(job), master=False
+    )
     with loaded.playing() as player:
         for task in tasks:
             problems = task.distinct("train", config.problems, job.seed)

@@ -36,6 +36,7 @@ from k3.model.parallel.shard import meta_model_of
 from k3.pipeline.job import Corrupt, Job, Metrics, Saved, Stopped
 from k3.pipeline.models import KEPT_STEP, checkpoint_folder
 from k3.records.batch import Example, Trajectory
+from k3.records.storage import WEIGHT_FILES
 from k3.rl.distillation import Replay, Teacher
 from k3.rl.rollout import Assignment, Player
 from k3.seeds import derive
@@ -276,10 +277,15 @@ class _TrainingLoop:
         return progress.metrics | (progress.best if kept != progress.done else {}) | totals
 
     def _copy(self, saved: Saved, folder: Path) -> None:
-        """Each rank takes a share of the files."""
-        for file in sorted(saved.files)[self.world.rank :: self.world.size]:
+        for file in self._own_files(saved):
             (folder / file).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(self.job.checkpoints.fetch(saved, file), folder / file)
+
+    def _own_files(self, model: Saved) -> list[str]:
+        """The ranks divide the weights' files, and the first takes all others."""
+        weights = sorted(file for file in model.files if Path(file).match(WEIGHT_FILES))
+        others = [] if self.world.rank else sorted(model.files.keys() - weights)
+        return others + weights[self.world.rank :: self.world.size]
 
     def _put(self, kind: str, write: Callable[[Path], None]) -> Saved:
         """Every rank writes a part."""
@@ -343,7 +349,7 @@ class _TrainingLoop:
             best = _LoopState.model_validate_json((folder / PROGRESS).read_bytes()).best_step
             for step, model in saved.models.items():
                 if self._stays(step) or (self.config.keep == "best" and step == best):
-                    for file in sorted(model.files)[self.world.rank :: self.world.size]:
+                    for file in self._own_files(model):
                         fetch(model, file)
         except Corrupt as fault:
             return str(fault)
