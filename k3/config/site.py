@@ -170,7 +170,7 @@ class Site(Section):
     mlflow: str | None = Field(None, min_length=1)
     """MLflow's tracking URI; null means the SQLite file `K3_HOME/mlflow.db`."""
     grace_seconds: NonNegativeFloat = 20.0
-    """Time that a training stage has after SIGTERM to end its step and save a checkpoint."""
+    """Time that a stage has after SIGTERM to end its step and save a checkpoint or its results."""
     flyte: FlyteConfig | None = None
     """The tasks' containers on a Flyte cluster; null for a site without one."""
 

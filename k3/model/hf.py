@@ -322,7 +322,8 @@ class TransformersLM(CausalLM):
         try:
             with torch.no_grad():
                 for matrix, effective in changed:
-                    effective.held = matrix.value()
+                    # A plain tensor, or a weight that nothing changes would become its parameter.
+                    effective.held = matrix.value().detach()
             weights = [m.value() for m in matrices if isinstance(m.owner, Projection)]
             weights += self.draft.parameters() if self.draft else ()
             with holding([*weights, self.lm_head.projection.weight]):

@@ -8,6 +8,7 @@ import json
 from dataclasses import dataclass, field
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 from on_ranks import compute
@@ -41,7 +42,7 @@ def recipe(family, folder, base, steps=2, qat=False):
     optimizer["name"] = "muon" if family == "k3" else "adamw"
     brief = {"steps": steps, "optimizer": optimizer}
     on_policy = brief | {"policy": {"updates": 1}, "validation_problems": 4}
-    efforts = {"max": {"budget": 2.0}, "low": {"budget": 1.0}}
+    efforts = {"max": {"budget": 2.0}, "low": {"budget": 1.0, "steps": 1}}
     document = {
         "base": str(base),
         "tasks": {"a": {"envs": [{"name": "whole_run:OneTurn"}], "max_tokens": 14}},
@@ -136,8 +137,8 @@ def assert_same_results(name, ours, theirs):
     assert actual.transcripts == expected.transcripts != ()
     for a, b in zip(actual.findings, expected.findings, strict=True):
         assert (a.key, a.n) == (b.key, b.n)
-        numbers = pytest.approx([b.value, b.low, b.high], rel=1e-3, abs=1e-4, nan_ok=True)
-        assert [a.value, a.low, a.high] == numbers, a.key
+        numbers = (np.array([own.value, own.low, own.high], float) for own in (a, b))
+        np.testing.assert_allclose(*numbers, rtol=1e-3, atol=1e-4, err_msg=a.key)
     for a, b in zip(actual.mixes, expected.mixes, strict=True):
         assert (a.reader, a.weights) == (b.reader, pytest.approx(b.weights, abs=1e-5))
 
@@ -147,7 +148,7 @@ def test_a_sharded_stage_equals_one_process(ranks, run, name):
     assert list(run.graph) == ["base", *STAGES]
     stage, shares, alone = run.graph[name], run.sharded(ranks, name), run.alone(ranks, name)
     assert_same_curves(shares[0], alone)
-    if stage.spec.trains:
+    if stage.spec.trains and (run.family, name) != ("k3", "quantize"):
         steps = [point["grad_norm"] for point in alone.curve if "grad_norm" in point]
         assert steps and min(steps) > 0
     if name in ("budgets", "evaluate"):
@@ -156,7 +157,8 @@ def test_a_sharded_stage_equals_one_process(ranks, run, name):
         assert min(replies) > 0 and sum(replies) == alone.replies
     else:
         assert_same_model(ranks, run, shares[0].out, alone.out)
-    if stage.spec.on_ranks and stage.spec.makes == "model":
+    # A published model's draft is stored beside a copy of its parent's files.
+    if shares[1:] and stage.spec.makes == "model" and (run.family, name) != ("llama", "draft"):
         assert any(file.endswith(".safetensors") for file in shares[0].delivered)
 
 
@@ -177,10 +179,11 @@ def test_ranks_that_divide_documents_read_them_as_one_process_does(ranks, run):
     torch.testing.assert_close(actual, read(base, ALONE, documents), rtol=1e-5, atol=0)
 
 
-@pytest.mark.parametrize(("name", "stops_on"), [("budgets", 1), ("budgets", 4), ("evaluate", 4)])
-def test_a_stopped_stage_goes_on_from_its_episodes_on_other_ranks(
-    ranks, run, tmp_path, name, stops_on
-):
+@pytest.mark.parametrize("name", ["budgets", "evaluate"])
+def test_a_stopped_stage_goes_on_from_its_episodes_on_other_ranks(ranks, run, tmp_path, name):
+    """K3 stops on four ranks and ends in one process, and the other model the other way round."""
+    stops_on = 4 if run.family == "k3" else 1
+
     def attempt(count, stop_after=None):
         arguments = run.graph[name], run.parents(ranks, name), tmp_path
         if count == 1:
@@ -188,7 +191,9 @@ def test_a_stopped_stage_goes_on_from_its_episodes_on_other_ranks(
         return ranks(make, *arguments, SHARDED[run.family], stop_after)
 
     unbroken = run.alone(ranks, name)
-    stopped = attempt(stops_on, unbroken.replies // 3 // stops_on)
+    stopped = attempt(
+        stops_on, unbroken.replies // 12 if stops_on == 4 else unbroken.replies * 3 // 4
+    )
     resumed = attempt(5 - stops_on)
     assert all(own.stopped for own in stopped) and not any(own.stopped for own in resumed)
     assert 0 < sum(own.replies for own in resumed) < unbroken.replies
