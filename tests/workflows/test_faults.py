@@ -73,6 +73,23 @@ def test_sigterm_lets_a_training_stage_save_and_the_next_run_resumes(bench, caps
     assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
 
 
+def test_sigterm_lets_budgets_save_its_results_which_go_once_it_is_stored(bench, capsys):
+    def sample(job):
+        terminate()
+        assert job.stopping()
+        job.checkpoints.append("an episode")
+        raise Stopped
+
+    bench.during["budgets"] = sample
+    with pytest.raises(SystemExit, match="143"):
+        bench.run(until="budgets")
+    found = []
+    bench.during["budgets"] = lambda job: found.extend(job.checkpoints.appended())
+    assert bench.run(until="budgets") == ["budgets"] and found == ["an episode"]
+    assert "resuming from saved results" in capsys.readouterr().err
+    assert not bench.jobs["budgets"].checkpoints.has_results()
+
+
 @pytest.mark.parametrize(("stage", "grace"), [("tokenizer", 1000), ("pretrain-1", 0.1)])
 def test_sigterm_stops_a_stage_that_cannot_save_or_takes_too_long(bench, stage, grace):
     def stubborn(job):
