@@ -262,13 +262,13 @@ def test_the_shortest_recipe_scores_a_published_model_by_its_reward(measure, pub
 
 
 def test_a_published_model_s_whole_graph_is_sampled_once(measure, published, tmp_path, monkeypatch):
-    played, play = [], Player.play
+    played, play = [], Player._played
 
-    def counted(self, assignments, seed, temperature):
-        played.append((len(assignments), temperature))
-        return play(self, assignments, seed, temperature)
+    def counted(self, assignments, places, seed, temperature):
+        played.append((len(places), temperature))
+        return play(self, assignments, places, seed, temperature)
 
-    monkeypatch.setattr(Player, "play", counted)
+    monkeypatch.setattr(Player, "_played", counted)
     folders = {"base": published(seed=1), "quantize": tmp_path / "q", "draft": tmp_path / "d"}
     model, chat = checkpoint.load(published()), load_renderer(published())
     model.quantize(Quantization(weights=True))

@@ -27,7 +27,7 @@ def test_each_task_has_its_site_s_container_retries_time_out_and_secrets(example
     kinds = {kind: kind for kind in ("data", "training", "on_policy", "sampling")}
     assert {f"k3.tasks.stages.{kind}" for kind in kinds} <= example.tasks.keys()
     for name, task in example.tasks.items():
-        kind = kinds.get(name.rpartition(".")[2], "control")
+        kind = (kinds | {"entry": "on_policy"}).get(name.rpartition(".")[2], "control")
         wants, container = site.flyte.container(kind), task.container
         asks = {Resources.ResourceName.Name(r.name): r.value for r in container.resources.requests}
         assert asks.pop("GPU", "0") == {"control": "0", "data": "0"}.get(kind, "8")
