@@ -74,7 +74,7 @@ def _result(summary: dict[str, Any]) -> EpisodeResult:
         if not isinstance(content, str):
             content = tuple(empty if part is None else part for part in content)
         messages.append(Message(role, content, thinking, tuple(ToolCall(*call) for call in calls)))
-    return EpisodeResult(**summary | {"messages": messages})
+    return replace(EpisodeResult(**summary), messages=messages)
 
 
 class Evaluated(Protocol):

@@ -154,11 +154,12 @@ def text_loss(loaded: LoadedModel, texts: Sequence[str]) -> Sample:
 def likelihoods(loaded: LoadedModel, pairs: Sequence[Continuation]) -> list[tuple[float, bool]]:
     """Each continuation's log-probability, and whether greedy decoding would write it."""
     model, compute = loaded.model, loaded.compute
+    weights = np.array([0, 1], np.float32)
     scored = [(list(given), list(rest)) for given, rest in pairs if len(rest)]
 
     def work(places: Sequence[int]) -> Generator[dict[int, Any], None, None]:
         examples = [
-            Example(given + rest, np.repeat(np.float32([0, 1]), [len(given) - 1, len(rest)]))
+            Example(given + rest, np.repeat(weights, [len(given) - 1, len(rest)]))
             for given, rest in (scored[place] for place in places)
         ]
         remaining = iter(places)

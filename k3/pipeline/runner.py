@@ -258,7 +258,7 @@ class _Attempt:
             )
             clean_device()
             if not spec.on_ranks:
-                metrics = module.run(job, step.stage.settings)
+                metrics: Metrics = module.run(job, step.stage.settings)
             elif site.compute.parallel.ranks == 1 and self._starts_ranks():
                 metrics = run_apart(job, step.module, step.stage.settings, join)
             else:
