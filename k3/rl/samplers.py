@@ -7,16 +7,18 @@ its episodes, even in mid-reply, and each token keeps the log-probability that i
 import asyncio
 import copy
 import logging
+import math
 import os
 import shutil
 import sys
 import tempfile
 import threading
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from concurrent.futures import ALL_COMPLETED, FIRST_COMPLETED, Future, wait
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import chain, pairwise
 from pathlib import Path
 from queue import SimpleQueue
 from typing import Any, NamedTuple, Self
@@ -95,21 +97,26 @@ class SamplerSetup:
         return BuiltinEngine(loading.blank(folder, compute, self.precision), compute)
 
 
-class _Sent(NamedTuple):
-    """A tensor as Ray passes it without a copy. NumPy knows no bf16."""
+@dataclass(frozen=True)
+class _Bucket:
+    """Tensors as one array, which leaves a GPU in one copy and passes through Ray in none."""
 
-    name: str
-    dtype: torch.dtype
-    shape: tuple[int, ...]
     data: NDArray[np.uint8]
+    layout: list[tuple[str, torch.dtype, tuple[int, ...]]]
+    last: bool
 
     @classmethod
-    def of(cls, name: str, tensor: torch.Tensor) -> Self:
-        data = tensor.detach().reshape(-1).view(torch.uint8).numpy(force=True)
-        return cls(name, tensor.dtype, tuple(tensor.shape), data)
+    def of(cls, tensors: Sequence[stream.Named], last: bool) -> Self:
+        data = torch.cat([tensor.detach().reshape(-1).view(torch.uint8) for _, tensor in tensors])
+        layout = [(name, tensor.dtype, tuple(tensor.shape)) for name, tensor in tensors]
+        return cls(data.numpy(force=True), layout, last)
 
-    def named(self) -> stream.Named:
-        return self.name, torch.from_numpy(self.data.copy()).view(self.dtype).view(self.shape)
+    def tensors(self) -> Iterator[stream.Named]:
+        start = 0
+        for name, dtype, shape in self.layout:
+            end = start + math.prod(shape) * dtype.itemsize
+            yield name, torch.from_numpy(self.data[start:end].copy()).view(dtype).view(shape)
+            start = end
 
 
 # In a sampler's process.
@@ -128,7 +135,8 @@ class _Sampler:
 
     def __init__(self, setup: SamplerSetup) -> None:
         self._groups: dict[int, tuple[RolloutGroup, Future[RolloutGroup]]] = {}
-        self._buckets: SimpleQueue[tuple[Sequence[_Sent], Future[None]]] = SimpleQueue()
+        self._buckets: SimpleQueue[tuple[_Bucket, Future[None]]] = SimpleQueue()
+        self._loading: Future[None] | None = None
         self._next: Future[_Order] = Future()
         self._ended: Future[None] = Future()
         self._version, self._closing = 0, False
@@ -137,15 +145,13 @@ class _Sampler:
     async def ready(self) -> None:
         await self._answer(self._order(lambda: None))
 
-    async def load(self, version: int) -> None:
-        """Takes what `feed` brings, up to an empty bucket."""
-        await self._answer(self._order(lambda: self._load(version)))
-
-    async def feed(self, bucket: Sequence[_Sent]) -> None:
-        """Returns once the engine has taken it."""
+    async def feed(self, version: int, bucket: _Bucket) -> None:
+        """Returns once the engine has taken it, and after the last once it has the new weights."""
         taken: Future[None] = Future()
         self._buckets.put((bucket, taken))
-        await self._answer(taken)
+        loading = self._loading or self._order(lambda: self._load(version))
+        self._loading = None if bucket.last else loading
+        await self._answer(loading if bucket.last else taken)
 
     async def play(self, group: RolloutGroup) -> Any:
         """Returns the group once it is complete."""
@@ -216,9 +222,9 @@ class _Sampler:
         def tensors() -> Iterator[stream.Named]:
             while True:
                 bucket, taken = self._buckets.get()
-                yield from (sent.named() for sent in bucket)
+                yield from bucket.tensors()
                 taken.set_result(None)
-                if not bucket:
+                if bucket.last:
                     return
 
         with self._paused():
@@ -278,17 +284,20 @@ class Samplers:
 
         After the first time, a sampler that is still starting is waited for only if none is ready.
         """
+        import ray
+
         self._deaths *= version == self._version
         takers = self._takers() if self.world.rank == 0 else []
         self.world.wait()
         self._version = version
-        loads = {sampler: self._call(sampler, "load", version) for sampler in takers}
         fed: dict[int, Future[None] | None] = dict.fromkeys(takers)
-        for bucket in stream.buckets(stream.tensors(model), BUCKET_BYTES):
-            fed = self._feed(fed, bucket)
-        loaded = [
-            sampler for sampler in self._feed(fed, []) if self.answered(sampler, loads[sampler])
-        ]
+        buckets = stream.buckets(stream.tensors(model), BUCKET_BYTES)
+        for tensors, following in pairwise(chain(buckets, [[]])):
+            # The ranks gather a bucket while the samplers take the one before it.
+            if alive := self._surviving(fed):
+                bucket = ray.put(_Bucket.of(tensors, last=not following))
+            fed = {sampler: self._call(sampler, "feed", version, bucket) for sampler in alive}
+        loaded = self._surviving(fed)
         self.serving, actors = self.world.first((loaded, {n: self._actors[n] for n in loaded}))
         self._actors = actors | self._actors
 
@@ -300,17 +309,8 @@ class Samplers:
         for sampler in self._ready:
             ray.kill(self._actors[sampler])
 
-    def _feed(
-        self, fed: dict[int, Future[None] | None], bucket: Sequence[stream.Named]
-    ) -> dict[int, Future[None] | None]:
-        """Waits until the bucket before has been taken, so the ranks gather at most one ahead."""
-        import ray
-
-        alive = [
-            sampler for sampler, last in fed.items() if not last or self.answered(sampler, last)
-        ]
-        stored = ray.put([_Sent.of(*named) for named in bucket]) if alive else None
-        return {sampler: self._call(sampler, "feed", stored) for sampler in alive}
+    def _surviving(self, calls: Mapping[int, Future[None] | None]) -> list[int]:
+        return [own for own, call in calls.items() if call is None or self.answered(own, call)]
 
     def _takers(self) -> list[int]:
         seconds = self.setup.compute.parallel.timeout_seconds
@@ -321,8 +321,7 @@ class Samplers:
                 f"no sampler started in {seconds:g} seconds (compute.parallel.timeout_seconds); "
                 "does the Ray cluster have the GPUs for one?"
             )
-        ready = [(sampler, call) for sampler, call in self._ready.items() if call in done]
-        return [sampler for sampler, call in ready if self.answered(sampler, call)]
+        return self._surviving({own: call for own, call in self._ready.items() if call in done})
 
     def _call(self, sampler: int, method: str, *arguments: object) -> Future[Any]:
         return future_of(getattr(self._actors[sampler], method).remote(*arguments), "a sampler")

@@ -99,8 +99,8 @@ def test_a_sampler_needs_only_the_config_and_the_stream(sft, published, kind, qa
     assert not any(name.endswith("safetensors") for name in setup.files)
     examples = [Example(range(10, 40))]
     with setup.open() as scheduler:
-        sent = [samplers._Sent.of(*named) for named in stream.tensors(model)]
-        scheduler.engine.load_weights(own.named() for own in sent)
+        bucket = samplers._Bucket.of(list(stream.tensors(model)), last=True)
+        scheduler.engine.load_weights(bucket.tensors())
         (theirs,) = scheduler.engine.score(examples)
     (ours,) = BuiltinEngine(model, compute).score(examples)
     (stored,) = BuiltinEngine(checkpoint.load(folder), compute).score(examples)

@@ -1,7 +1,7 @@
 """Partial rollouts and separate samplers against the synchronous loop, on long tails.
 
-All train the same model on as many tokens, in updates on about half of `PROBLEMS`: the synchronous
-loop shares each step's groups between two updates, and the others wait for half of them.
+All train the same model on as many tokens, in updates on about half of `PROBLEMS`. Partial rollouts
+wait for half of the episodes, and the others share each step's groups between two updates.
 """
 
 import copy
@@ -13,6 +13,7 @@ from pathlib import Path
 from random import Random
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
 from k3 import checkpoint
@@ -133,7 +134,7 @@ def baseline_model(compute: Compute, steps: int) -> tuple[K3, ChatFormat]:
 
 SFT_STEPS, RL_STEPS, PROBLEMS, SAMPLES, POOL, HELD_OUT = 140, 8, 16, 4, 1024, 400
 OPTIMIZER = OptimizerConfig(lr=5e-4, momentum=0.5, final_lr=1, weight_decay=0)
-SAMPLER_STEPS, STALENESS = 16, 8
+SAMPLER_STEPS, STALENESS = 40, 8
 """The synchronous steps that samplers are compared over, and their `max_staleness`."""
 ENV_THREADS = 2 * PROBLEMS * SAMPLES
 """No episode waits for another's tool."""
@@ -206,17 +207,24 @@ class _Race:
         return loop
 
     def _separate(self, wait: float, tokens: float) -> _Loop:
-        ray = RayConfig(address=self.compute.ray.address, samplers=self.compute.ray.samplers or 1)
-        site = self.compute.model_copy(update={"ray": ray, "env_threads": ENV_THREADS})
+        count = self.compute.ray.samplers or 1
+        ray = RayConfig(address=self.compute.ray.address, samplers=count)
+        # The trainer and the samplers share the cores that the synchronous loop had to itself.
+        cores = torch.get_num_threads()
+        threads = max(1, cores // (1 + count))
+        changes = {"ray": ray, "threads": threads, "env_threads": ENV_THREADS}
+        site = self.compute.model_copy(update=changes)
         with tempfile.TemporaryDirectory() as folder:
             checkpoint.save(self.start, folder)
             setup = SamplerSetup.of(Path(folder), self.start, self.chat, site, temperature=1.0)
         with open_samplers(setup, self.start.mesh.world) as samplers:
             samplers.publish(self.start, 0)  # Their start is not timed, as no engine's is.
-            rollouts = RolloutsConfig(finish=0.5, max_staleness=STALENESS)
+            rollouts = RolloutsConfig(max_staleness=STALENESS)
             loop = self._loop(samplers, rollouts, SAMPLER_STEPS, wait)
+            torch.set_num_threads(threads)
             while loop.tokens < tokens:
                 loop.step()
+            torch.set_num_threads(cores)
         return loop
 
     def _loop(
