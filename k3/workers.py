@@ -13,13 +13,26 @@ from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol, TypeVar
 
 import k3.local  # noqa: F401
 from k3.errors import InfrastructureError, UserError
 
-if TYPE_CHECKING:
-    from k3.model.parallel.mesh import RankGroup
+T = TypeVar("T")
+
+
+class Ranks(Protocol):
+    """What a session needs of a `RankGroup`."""
+
+    @property
+    def rank(self) -> int: ...
+
+    @property
+    def size(self) -> int: ...
+
+    def first(self, value: T) -> T: ...
+
+    def wait(self) -> None: ...
 
 
 @contextmanager
@@ -39,7 +52,7 @@ def ray_session(address: str | None = None, cpus: int | None = None) -> Iterator
 
 @contextmanager
 def shared_session(
-    address: str | None, ranks: "RankGroup", gpus: Sequence[str] | None = None
+    address: str | None, ranks: Ranks, gpus: Sequence[str] | None = None
 ) -> Iterator[None]:
     """One Ray for all ranks. Without an address the first starts it, with only these GPUs."""
     import ray

@@ -6,6 +6,7 @@ or on how fast they are.
 """
 
 import math
+import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
@@ -187,6 +188,8 @@ class RolloutScheduler:
         self._decoding: dict[int, Episode] = {}
         self._asked: list[_Question] = []
         self._starting = 0
+        self.idle_seconds = 0.0
+        """Without `tool_passes`: the time with nothing to decode, spent waiting for an answer."""
 
     @property
     def busy(self) -> bool:
@@ -307,8 +310,9 @@ class RolloutScheduler:
         idle = bool(self._asked) and not (self._decoding or self._outside)
         if self.tool_passes is None:
             if idle:
-                awaited = [question.answer for question in self._asked]
+                awaited, started = [question.answer for question in self._asked], time.monotonic()
                 wait([*awaited, interrupt] if interrupt else awaited, return_when=FIRST_COMPLETED)
+                self.idle_seconds += time.monotonic() - started
             ready = [question.answer.done() for question in self._asked]
         else:
             if idle:

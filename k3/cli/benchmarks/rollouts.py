@@ -35,6 +35,7 @@ from k3.rl.budgets import Budgeted
 from k3.rl.driver import OnPolicy
 from k3.rl.groups import Rewards
 from k3.rl.hosts import Hosts, open_hosts
+from k3.rl.partial import Rollouts
 from k3.rl.rollout import Assignment, Player
 from k3.rl.samplers import Samplers, SamplerSetup, open_samplers
 from k3.train import Learner
@@ -136,6 +137,7 @@ SFT_STEPS, RL_STEPS, PROBLEMS, SAMPLES, POOL, HELD_OUT = 140, 8, 16, 4, 1024, 40
 OPTIMIZER = OptimizerConfig(lr=5e-4, momentum=0.5, final_lr=1, weight_decay=0)
 SAMPLER_STEPS, STALENESS = 40, 8
 """The synchronous steps that samplers are compared over, and their `max_staleness`."""
+FIRST_WAIT = 0.05
 ENV_THREADS = 2 * PROBLEMS * SAMPLES
 """No episode waits for another's tool."""
 
@@ -143,19 +145,21 @@ ENV_THREADS = 2 * PROBLEMS * SAMPLES
 @dataclass
 class _Loop:
     driver: OnPolicy
+    pool: list[Budgeted]
     steps: int = 0
     seconds: float = 0.0
     tokens: float = 0.0
-    longest_turns: int = 0
-    """Of each step's longest episode, in all."""
 
     def step(self) -> None:
         started = time.perf_counter()
         self.tokens += self.driver.step(self.steps)["trained_tokens"]
         self.seconds += time.perf_counter() - started
         self.steps += 1
-        episodes = (episode for group in self.driver.latest for episode in group.episodes)
-        self.longest_turns += max(len(episode.trajectory.parsed) for episode in episodes)
+
+    def slow_down(self, wait: float) -> None:
+        """From now on a tool takes so many seconds."""
+        slow = EnvConfig(name=f"{__name__}:SlowQuiz", options={"seconds": wait})
+        self.pool[:] = [Budgeted(replace(own.problem, source=slow)) for own in self.pool]
 
     @property
     def speed(self) -> float:
@@ -167,7 +171,6 @@ class _Race:
     start: K3
     chat: ChatFormat
     compute: Compute
-    seed: int = 0
 
     def partial_rollouts(self) -> Iterator[Ratio]:
         """The two loops take turns, each with its environments on an actor."""
@@ -184,27 +187,29 @@ class _Race:
         yield from self._compare("partial rollouts", partial, synchronous, 1.5)
 
     def separate_samplers(self) -> Iterator[Ratio]:
-        """One loop after the other, since a sampler would go on in the other's turn.
-
-        A synchronous step waits once for each turn of its longest episode. So a run without waits
-        says how long a tool must take for them to double its time.
-        """
-        instant = self._synchronous(0.0)
-        wait = instant.seconds / instant.longest_turns
-        synchronous = self._synchronous(wait)
+        """One loop after the other, since a sampler would go on in the other's turn."""
+        synchronous, wait, share = self._synchronous()
         separate = self._separate(wait, synchronous.tokens)
-        share = 1 - instant.seconds / synchronous.seconds
         waits = f"; tools of {1000 * wait:.0f} ms take {share:.0%} of the synchronous loop's time"
         yield from self._compare("separate samplers", separate, synchronous, 2, waits)
 
-    def _synchronous(self, wait: float) -> _Loop:
+    def _synchronous(self) -> tuple[_Loop, float, float]:
+        """Before each step the tools' wait is set so that the loop stays idle half of its time.
+
+        Also returns their mean wait, and the share that it came to.
+        """
         with open_hosts(self.compute.sandbox, threads=ENV_THREADS) as hosts:
-            # In each case the faster way to read the tools' answers.
-            rollouts = RolloutsConfig(tool_passes=None if wait else 0)
-            loop = self._loop(hosts, rollouts, SAMPLER_STEPS, wait)
+            # With slow tools it is fastest to read each answer as it comes.
+            loop = self._loop(hosts, RolloutsConfig(tool_passes=None), SAMPLER_STEPS)
+            assert isinstance(loop.driver.rollouts, Rollouts)
+            scheduler, wait, waits = loop.driver.rollouts.scheduler, FIRST_WAIT, 0.0
             for _ in range(SAMPLER_STEPS):
+                loop.slow_down(wait)
+                before = scheduler.idle_seconds
                 loop.step()
-        return loop
+                waits += (scheduler.idle_seconds - before) / wait
+                wait = (loop.seconds - scheduler.idle_seconds) / waits
+        return loop, scheduler.idle_seconds / waits, scheduler.idle_seconds / loop.seconds
 
     def _separate(self, wait: float, tokens: float) -> _Loop:
         count = self.compute.ray.samplers or 1
@@ -220,25 +225,20 @@ class _Race:
         with open_samplers(setup, self.start.mesh.world) as samplers:
             samplers.publish(self.start, 0)  # Their start is not timed, as no engine's is.
             rollouts = RolloutsConfig(max_staleness=STALENESS)
-            loop = self._loop(samplers, rollouts, SAMPLER_STEPS, wait)
+            loop = self._loop(samplers, rollouts, SAMPLER_STEPS)
+            loop.slow_down(wait)
             torch.set_num_threads(threads)
             while loop.tokens < tokens:
                 loop.step()
             torch.set_num_threads(cores)
         return loop
 
-    def _loop(
-        self, players: Hosts | Samplers, rollouts: RolloutsConfig, steps: int, wait: float = 0.0
-    ) -> _Loop:
-        problems = TASK.distinct("train", POOL)
-        if wait:
-            slow = EnvConfig(name=f"{__name__}:SlowQuiz", options={"seconds": wait})
-            problems = [replace(problem, source=slow) for problem in problems]
-        pool = [Budgeted(problem) for problem in problems]
+    def _loop(self, players: Hosts | Samplers, rollouts: RolloutsConfig, steps: int) -> _Loop:
+        pool = [Budgeted(problem) for problem in TASK.distinct("train", POOL)]
         policy = PolicyConfig(updates=round(2 * rollouts.finish))
-        sampler = Rewards(TASK, "max", pool, None, PROBLEMS, SAMPLES, self.seed, policy=policy)
+        sampler = Rewards(TASK, "max", pool, None, PROBLEMS, SAMPLES, seed=0, policy=policy)
         learner = Learner(copy.deepcopy(self.start), OPTIMIZER, 2 * steps, self.compute)
-        return _Loop(OnPolicy(learner, self.chat, players, sampler, rollouts))
+        return _Loop(OnPolicy(learner, self.chat, players, sampler, rollouts), pool)
 
     def _compare(
         self, name: str, loop: _Loop, synchronous: _Loop, target: float, remark: str = ""
