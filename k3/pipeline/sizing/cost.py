@@ -72,8 +72,10 @@ def traffic(shape: Shape, load: Workload, compute: Compute) -> Traffic:
         _others(p.data * p.context) / p.expert,
     )
     trained = {"all": held.count, "draft": shape.mtp}.get(load.trains)
+    # ZeRO-3 gathers in fp32 the experts that QAT rounds and trains.
+    widened = FP32 // wire if load.qat and load.trains == "all" else 1
     data = zero_traffic(
-        held.count.dense * dense + held.count.experts * experts,
+        held.count.dense * dense + held.count.experts * experts * widened,
         trained.dense * dense + trained.experts * experts if trained else 0,
         load,
         compute,
