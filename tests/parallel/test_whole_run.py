@@ -12,14 +12,15 @@ import numpy as np
 import pytest
 import torch
 from on_ranks import compute
-from whole_run import greedy, make, read
+from whole_run import calibrated, greedy, make, read
 
 from k3 import checkpoint
 from k3.chat import load_renderer
 from k3.cli.benchmarks.rollouts import SHAPE, baseline_model
 from k3.config import load_recipe
-from k3.data.corpus import CorpusEntry
-from k3.pipeline.graph import stages
+from k3.config.experiment import Measures
+from k3.data.corpus import CorpusEntry, write_split
+from k3.pipeline.graph import Stage, TaskScoreSettings, TextScoreSettings, stages
 from k3.records.message import Message
 from k3.records.results import RESULTS_FILE, Results
 
@@ -177,6 +178,36 @@ def test_ranks_that_divide_documents_read_them_as_one_process_does(ranks, run):
     base = run.folders["base"]
     actual = ranks(read, base, SHARDED[run.family], documents)[-1]
     torch.testing.assert_close(actual, read(base, ALONE, documents), rtol=1e-5, atol=0)
+
+
+def test_ranks_that_divide_the_experts_round_them_as_one_process_does(ranks, published):
+    folder = published("gpt_oss")
+    actual, expected = ranks(calibrated, folder, SHARDED["llama"])[-1], calibrated(folder, ALONE)
+    torch.testing.assert_close(actual, expected, atol=0, rtol=0)
+    stored = dict(checkpoint.load(folder).plain_weights())
+    assert sum(not torch.equal(stored[name], weight) for name, weight in actual.items()) == 4
+
+
+@pytest.mark.parametrize("run", ["k3"], indirect=True)
+@pytest.mark.parametrize("kind", ["score-text", "score-tasks"])
+def test_a_trial_is_scored_on_the_ranks_of_a_pipeline(ranks, run, tmp_path, kind):
+    for split in ("dev", "test"):
+        write_split(tmp_path, split, [CorpusEntry(f"{split} {n} " * 9) for n in range(9)])
+    common = {"measures": Measures(problems=6, text_bytes=400), "rounded": False}
+    tasks = {"a": {"envs": [{"name": "whole_run:Judged"}], "max_tokens": 14}}
+    judge = run.graph["rl-a-max"].settings.judge
+    settings = {
+        "score-text": TextScoreSettings(**common, context=16),
+        "score-tasks": TaskScoreSettings(
+            **common, tasks=tasks, effort="max", efforts=("max",), judge=judge
+        ),
+    }
+    stage, parents = Stage(kind, kind, {}, settings[kind]), {"model": run.folders["base"]}
+    parents |= {"data": tmp_path, "judge": run.sharded(ranks, "reward-model")[0].out}
+    site = compute(TOKENS, pipeline=2, expert=2)
+    alone = make(stage, parents, tmp_path / "one", ALONE)
+    assert_same_curves(ranks(make, stage, parents, tmp_path / "four", site)[0], alone)
+    assert min(alone.curve[-1].values()) > 0
 
 
 @pytest.mark.parametrize("name", ["budgets", "evaluate"])

@@ -10,10 +10,12 @@ from on_ranks import TIMINGS
 from torch import distributed
 
 from k3.cli.benchmarks.rollouts import Quiz
+from k3.envs import Step, Work
 from k3.eval.evaluator import LoadedModel
 from k3.eval.text import Readings
 from k3.infer.builtin import BuiltinEngine
 from k3.infer.engine import Request, Sampling
+from k3.model import Quantization
 from k3.pipeline.job import Job, Stopped
 from k3.pipeline.ranks import launched, run_on_ranks
 from k3.records.storage import Storage
@@ -87,11 +89,27 @@ def read(folder, site, documents):
     return readings.bits, readings.tokens, readings.loads
 
 
+def calibrated(folder, site):
+    from k3.model import gptq  # Late, since `transformers` takes seconds to import.
+
+    model = loading.stored(folder, site, 0, qat=True)
+    model.quantize(Quantization())
+    gptq.calibrate(model, [[(7 * row + place**2) % 300 for place in range(30)] for row in range(8)])
+    return dict(model.plain_weights())
+
+
 class OneTurn(Quiz):
     """Each token is a pass of all ranks, so episodes are kept short."""
 
     def generate(self, rng):
         return {"digits": [rng.randrange(10)], "number": rng.getrandbits(32)}
+
+
+class Judged(OneTurn):
+    needs_judge = True
+
+    def step(self, reply):
+        return Step(judged=Work("Count on", reply.text))
 
 
 def polite(completions, **_):
