@@ -10,4 +10,4 @@ compute:
   # With the default, an eighth of the GPU, `one-node`'s evaluation would not fit.
   engine: {prefix_cache_mb: 4096}
 
-hardware: {memory: 79Gi, tflops: 989, link_gb_per_second: 360}
+hardware: {memory: 79Gi, tflops: 989, memory_gb_per_second: 3000, link_gb_per_second: 360}

@@ -47,6 +47,10 @@ class Hardware(Section):
     """The share of that rate that forward and backward passes reach."""
     sampling_share: float = Field(0.05, gt=0, le=1)
     """The share that the engine reaches."""
+    memory_gb_per_second: PositiveFloat = 2000.0
+    """What a GPU can read of its own memory. Each decoded token reads the weights."""
+    host_gb_per_second: PositiveFloat = 25.0
+    """What it can copy to or from the host, for `parallel.offload`."""
     link_gb_per_second: PositiveFloat = 100.0
     """What one device can send to others in its node."""
     network_gb_per_second: PositiveFloat = 12.5

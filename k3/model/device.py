@@ -36,14 +36,15 @@ def prepare(compute: Compute) -> torch.device:
     if device.type == "cpu":
         yield_when_busy()
     if device.type == "cpu" and platform.libc_ver()[0] == "glibc":
-        _tune_allocator(frugal=compute.parallel.recompute)
+        _tune_allocator(frugal=compute.parallel.recompute or compute.parallel.fsdp)
     return device
 
 
 def _tune_allocator(frugal: bool) -> None:
     """By default each activation goes back to the kernel, and is faulted in again a step later.
 
-    Keeping them is faster. But the holes that they leave would undo what recomputation saves.
+    Keeping them is faster. But the holes that they leave would undo much of what recomputation
+    and ZeRO-3 save.
     """
     libc = ctypes.CDLL(None)
     libc.mallopt(_M_MMAP_THRESHOLD, 2**18)

@@ -28,12 +28,13 @@ from k3.local import ON_CLUSTER
 from k3.pipeline.graph import Stage, efforts, stages, workloads
 from k3.pipeline.keys import IMPORT, bundled
 from k3.pipeline.models import CONFIG, find_run, source_folder
-from k3.pipeline.planning import cached, check_entries
+from k3.pipeline.planning import cached, check_entries, known_shape
 from k3.pipeline.report.page import render, report_path, save
 from k3.pipeline.report.summary import sources_of
 from k3.pipeline.run import Journal, Plan, Run, RunRecord
 from k3.pipeline.sizing.cost import gpus_here
-from k3.pipeline.sizing.estimate import StageEstimate
+from k3.pipeline.sizing.estimate import StageEstimate, Start
+from k3.pipeline.sizing.proposals import overrides, propose
 from k3.records.storage import Storage, StoreFault
 from k3.records.store import Store
 
@@ -63,25 +64,35 @@ def check_site(plan: Plan) -> None:
     folder = starting_folder(plan)
     if folder:
         check_model(plan.recipe, plan.site, folder, to_run)
-    if model := shape(plan.recipe, folder):
+    if start := starting_model(plan.recipe, folder):
         for stage in to_run:
-            _check_engine(model, plan.site.at(stage.name), bool(loads[stage.name].sampled))
-        estimate = StageEstimate(plan.recipe, model, plan.site, [s.name for s in to_run], None)
+            _check_engine(start.shape, plan.site.at(stage.name), bool(loads[stage.name].sampled))
+        estimate = StageEstimate(plan.recipe, start, plan.site, [s.name for s in to_run], None)
         if misfit := estimate.misfit():
             raise UserError(
-                f"{plan.recipe.name} does not fit the site: {misfit}; "
-                f"{estimate.advice(estimate.proposal())}. `k3 plan` shows the estimate, and the "
-                "site's hardware.memory sets what a device is taken to have"
+                f"{plan.recipe.name} does not fit the site: {misfit}; {_advice(estimate)}. "
+                "`k3 plan` proposes a mesh for every stage, and the site's hardware.memory sets "
+                "what a device is taken to have"
             )
+
+
+def _advice(estimate: StageEstimate) -> str:
+    name = estimate.misfits()[0]
+    if not (compute := propose(estimate, [name]).get(name)):
+        return "no mesh of such devices fits it"
+    ranks, entry = compute.parallel.ranks, overrides(compute, estimate.sites[name])
+    devices = "one device" if ranks == 1 else f"{ranks:,} devices"
+    return f"it fits on {devices} with `stages: {{{name}: {entry}}}`"
 
 
 def adaptations(name: str, site: Site) -> list[str] | None:
     """The overrides with which a recipe passes `check_site`; None if it is too large for the site.
 
-    Nothing is fetched, so a published model is taken to fit, and no site but a cluster is sized.
+    Nothing is fetched, so a `transformers` model is taken to fit, and only a cluster is sized.
     """
     recipe, compute, sets = load_recipe(name, files_must_exist=False), site.compute, []
-    model, parallel = recipe.model, compute.parallel
+    start, parallel = starting_model(recipe, None), compute.parallel
+    model = start.shape if start and isinstance(start.shape, ModelConfig) else None
     try:
         check_entries(site, stages(recipe))
     except UserError:  # The site was written for another recipe.
@@ -92,9 +103,9 @@ def adaptations(name: str, site: Site) -> list[str] | None:
     if parallel.objection(model.layers, model.moe.experts) if model else not whole:
         axes = "expert: 1, context: 1, pipeline: 1, virtual_stages: 1, offload: false"
         sets.append(f"site.compute.parallel={{data: {parallel.ranks}, {axes}}}")
-    if model and site.flyte:
+    if start and site.flyte:
         adapted = load_site(site.model_dump_json(), sets)
-        if StageEstimate(recipe, model, adapted, stages(recipe), None).misfit():
+        if StageEstimate(recipe, start, adapted, stages(recipe), None).misfit():
             return None
     return sets
 
@@ -111,13 +122,17 @@ def starting_folder(plan: Plan) -> Path | None:
     return source_folder(base, weights=False) if base and (base.path or base.revision) else None
 
 
-def shape(recipe: Recipe, folder: Path | None) -> ModelConfig | Path | None:
-    """What sizes a run: K3's shape, or a `transformers` model's folder."""
+def starting_model(recipe: Recipe, folder: Path | None) -> Start | None:
+    """What sizes a run. The released K3 is stored as MXFP4."""
     if folder is None:
-        return recipe.model
-    from k3.checkpoint import hub, read_config
+        return Start(shape, bool(recipe.base)) if (shape := known_shape(recipe)) else None
+    from k3.checkpoint import hub
+    from k3.checkpoint.description import read_description
 
-    return folder if hub.is_published(folder) else read_config(folder)
+    if hub.is_published(folder):
+        return Start(folder)
+    description = read_description(folder)
+    return Start(description.model, description.packed)
 
 
 def check_model(recipe: Recipe, site: Site, folder: Path, to_run: Sequence[Stage]) -> None:

@@ -1,21 +1,26 @@
 """What `k3 plan` says. Its JSON is a `Forecast`."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
 from k3.checkpoint import gguf
+from k3.config import load_site
 from k3.config.compute import Compute, objections
 from k3.config.model import ModelConfig
 from k3.config.recipe import Recipe
 from k3.config.site import Site
 from k3.errors import UserError
-from k3.pipeline.checks import check_model, shape, starting_folder
+from k3.pipeline.checks import check_model, starting_folder, starting_model
+from k3.pipeline.graph import stages
 from k3.pipeline.planning import cached, hub_sources, plan_lifecycle, with_base_found
 from k3.pipeline.report.terminal import console, table
 from k3.pipeline.sizing.cost import capacity, peak_rate
-from k3.pipeline.sizing.estimate import Need, StageEstimate, as_yaml, in_units
+from k3.pipeline.sizing.estimate import Need, StageEstimate, Start, in_units, need
+from k3.pipeline.sizing.proposals import MESH_KEYS, as_yaml, overrides, propose
 from k3.records.storage import StoreFault
 
+REFERENCE = "cluster"
+"""The site for whose GPUs meshes are proposed, if a CPU cannot hold the run."""
 TRAINING_BYTES = {"muon": 12, "adamw": 16}
 """An fp32 weight, its gradient, and Muon's momentum or AdamW's two moments."""
 
@@ -31,16 +36,22 @@ class StageForecast:
     fits: bool | None = None
     traffic: dict[str, int] | None = None
     seconds: float | None = None
+    step_seconds: dict[str, float] | None = None
+    """Of one optimiser step: computing, and traffic that is exposed or hidden."""
 
 
 @dataclass(frozen=True)
 class Proposal:
     yaml: str
+    """A site's `compute` for these stages."""
     devices: int
     stages: list[str]
     per_device: int
     seconds: float | None
     gpu_hours: float | None
+    mesh: dict[str, int]
+    estimates: list[StageForecast]
+    """Of the stages, on this mesh."""
 
 
 @dataclass(frozen=True)
@@ -54,18 +65,23 @@ class Forecast:
     gpu_hours: float | None
     fits: bool | None
     proposal: Proposal | None
+    """The one of `proposals` that is for the most stages."""
     warnings: list[str]
+    proposals: list[Proposal] = field(default_factory=list)
+    site_yaml: str | None = None
+    """All of them, to paste into the site."""
 
 
 def forecast(recipe: Recipe, site: Site, until: str, *, online: bool = False) -> Forecast:
     unread, warnings = [] if online else hub_sources(recipe), []
     try:
         with_base_found(recipe, site)
-    except UserError as error:
+    except (UserError, StoreFault) as error:
         if online or not (recipe.base and "/" in (recipe.base.name or "")):
             raise
         unread.append(recipe.base.source)
-        warnings.append(f"nothing is sized, since the base was not found: {error}")
+        sized = "K3's known shape is" if starting_model(recipe, None) else "nothing is"
+        warnings.append(f"{sized} sized, since the base was not found: {error}")
     plan = plan_lifecycle(recipe, site, until, unread=unread)
     if unread:
         warnings.append(
@@ -83,15 +99,15 @@ def forecast(recipe: Recipe, site: Site, until: str, *, online: bool = False) ->
     folder = None if recipe.base and recipe.base.source in unread else starting_folder(plan)
     if folder:
         check_model(recipe, site, folder, [step.stage for step in steps.values()])
-    if (model := shape(recipe, folder)) is None:
+    if (start := starting_model(recipe, folder)) is None:
         listed = [_stage(name, keys.get(name), own, None) for name, own in parents.items()]
         return Forecast(recipe.name, listed, {}, {}, {}, None, None, None, None, warnings)
 
     room, peak = capacity(site, "training"), peak_rate(site)
-    estimate = StageEstimate(recipe, model, site, plan.wanted.keys() - keys.keys(), peak)
+    estimate = StageEstimate(recipe, start, site, plan.wanted.keys() - keys.keys(), peak)
     needs, size, pretrain = estimate.needs, estimate.model, recipe.pretrain
     stored = sum(size.parameters[part] for part in ("total", "mtp", "vision"))
-    misfit, compute = estimate.misfit(), estimate.proposal()
+    misfit, model = estimate.misfit(), start.shape
 
     if misfit:
         warnings.append(f"{misfit}, so `k3 run` would refuse")
@@ -103,8 +119,9 @@ def forecast(recipe: Recipe, site: Site, until: str, *, online: bool = False) ->
         warnings.append(f"vLLM cannot run this shape, so {effect}: {'; '.join(causes)}")
     if isinstance(model, ModelConfig) and (causes := gguf.objections(model)):
         warnings.append(f"llama.cpp cannot run this shape, so it has no GGUF: {'; '.join(causes)}")
-    if hopeless := estimate.hopeless():
-        warnings.append(f"no mesh helps {', '.join(hopeless)}: each device holds whole models")
+    proposals, site_yaml = _proposals(recipe, start, estimate)
+    if room and (left := [n for n in needs if all(n not in own.stages for own in proposals)]):
+        warnings.append(f"no mesh was found that fits {', '.join(left)}")
     if room is None or peak is None:
         warnings.append("the GPU is elsewhere: give the site hardware.memory and hardware.tflops")
     return Forecast(
@@ -131,30 +148,55 @@ def forecast(recipe: Recipe, site: Site, until: str, *, online: bool = False) ->
         seconds=_seconds(needs) if peak else None,
         gpu_hours=_gpu_hours(needs, site.compute) if peak else None,
         fits=False if misfit else None if room is None else True,
-        proposal=_proposal(estimate, compute, timed=peak is not None) if compute else None,
+        proposal=max(proposals, key=lambda own: len(own.stages), default=None),
         warnings=warnings,
+        proposals=proposals,
+        site_yaml=site_yaml,
     )
 
 
-def _stage(name: str, key: str | None, parents: list[str], need: Need | None) -> StageForecast:
-    if need is None:
+def _stage(name: str, key: str | None, parents: list[str], own: Need | None) -> StageForecast:
+    if own is None:
         return StageForecast(name, key, key is not None, parents)
-    memory, traffic = (vars(part) | {"total": part.total} for part in (need.memory, need.traffic))
+    memory, traffic = (vars(part) | {"total": part.total} for part in (own.memory, own.traffic))
+    step = vars(own.step) | {"total": own.step.total} if own.step else None
     return StageForecast(
-        name, key, False, parents, need.devices, memory, need.fits, traffic, need.seconds
+        name, key, False, parents, own.devices, memory, own.fits, traffic, own.seconds, step
     )
 
 
-def _proposal(estimate: StageEstimate, compute: Compute, *, timed: bool) -> Proposal:
-    needs = {name: need for name, need in estimate.on(compute).items() if need.fits}
-    return Proposal(
-        yaml=as_yaml(compute),
-        devices=compute.parallel.ranks,
-        stages=list(needs),
-        per_device=max(need.memory.total for need in needs.values()),
-        seconds=_seconds(needs) if timed else None,
-        gpu_hours=_gpu_hours(needs, compute) if timed else None,
-    )
+def _proposals(
+    recipe: Recipe, start: Start, estimate: StageEstimate
+) -> tuple[list[Proposal], str | None]:
+    chosen, heading, graph = propose(estimate), "", stages(recipe)
+    if estimate.site.compute.device == "cpu" and chosen.keys() != estimate.loads.keys():
+        # From one GPU upwards, so that a model which needs no cluster is given none.
+        alone = load_site(REFERENCE, ["compute.parallel={data: 1, expert: 1, nodes: 1}"])
+        estimate = StageEstimate(recipe, start, alone, estimate.loads, peak_rate(alone))
+        chosen, heading = propose(estimate), f"extends: {REFERENCE}\n"
+    proposals = []
+    for compute in {repr(compute): compute for compute in chosen.values()}.values():
+        needs = {}
+        for name in (name for name, own in chosen.items() if own == compute):
+            site = estimate.sites[name].model_copy(update={"compute": compute})
+            needs[name] = need(estimate.model, estimate.loads[name], site, estimate.peak_on(site))
+        proposals.append(
+            Proposal(
+                yaml=f"{heading}compute: {overrides(compute, estimate.site)}",
+                devices=max(own.devices for own in needs.values()),
+                stages=list(needs),
+                per_device=max(own.memory.total for own in needs.values()),
+                seconds=_seconds(needs) if estimate.peak else None,
+                gpu_hours=_gpu_hours(needs, compute) if estimate.peak else None,
+                mesh=compute.parallel.model_dump(include=MESH_KEYS),
+                estimates=[
+                    _stage(name, None, [*graph[name].parents.values()], own)
+                    for name, own in needs.items()
+                ],
+            )
+        )
+    is_new = heading or any(c != estimate.sites[name].compute for name, c in chosen.items())
+    return proposals, heading + as_yaml(chosen, estimate.site, graph) if is_new else None
 
 
 def _seconds(needs: Mapping[str, Need]) -> float:
@@ -192,13 +234,29 @@ def print_forecast(forecast: Forecast) -> None:
         parts = {part: size for part, size in sized[name].items() if part != "total"}
         lines.append(("peak", f"in {name}: {_listed(parts)}"))
         lines.append(("time", _cost(forecast.seconds, forecast.gpu_hours)))
-    if p := forecast.proposal:
-        cost = _cost(p.seconds, p.gpu_hours)
-        reach = f"{in_units(p.per_device)} each, for {len(p.stages)} of the stages"
-        lines += [("proposal", p.yaml), ("", f"devices {p.devices:,}, {reach}: {cost}")]
     for title, text in (*lines, *(("warning", warning) for warning in forecast.warnings)):
         if text:
             out.print(f"{title:<12}{text}", soft_wrap=True)
+    if forecast.site_yaml:
+        _print_proposals(forecast.proposals, forecast.site_yaml)
+
+
+def _print_proposals(proposals: Sequence[Proposal], site_yaml: str) -> None:
+    figures = ("devices", "memory", "step", "exposed traffic", "time")
+    rows = table("on the proposed meshes", *figures, right=figures)
+    for stage in (stage for proposal in proposals for stage in proposal.estimates):
+        assert stage.memory
+        step, cells = stage.step_seconds, ["", ""]
+        if step:
+            cells = [_duration(step["total"]), f"{step['exposed'] / step['total']:.0%}"]
+        size = in_units(stage.memory["total"])
+        rows.add_row(stage.name, f"{stage.devices:,}", size, *cells, _duration(stage.seconds))
+    out = console()
+    out.print(rows)
+    if all(own.seconds is not None for own in proposals):
+        hours = sum(own.gpu_hours or 0 for own in proposals)
+        out.print(f"{'time':<12}{_cost(sum(own.seconds or 0 for own in proposals), hours)}")
+    out.print(f"\n# For the site's file:\n{site_yaml}", soft_wrap=True, end="")
 
 
 def _listed(figures: Mapping[str, float | None], *units: tuple[str, ...]) -> str:

@@ -108,10 +108,23 @@ def stages(recipe: Recipe) -> Graph:
 def workloads(recipe: Recipe) -> dict[str, Workload]:
     """By stage. Those that run no model are left out."""
     return {
-        name: stage.spec.workload(stage.settings, recipe)
+        name: _trained_by(stage.settings, stage.spec.workload(stage.settings, recipe))
         for name, stage in stages(recipe).items()
         if stage.spec.workload
     }
+
+
+def _trained_by(settings: Any, load: Workload) -> Workload:
+    """With the keys that the stages which train have in common."""
+    if not load.trains:
+        return load
+    config = getattr(settings, "config", settings)
+    return replace(
+        load,
+        adamw=config.optimizer.name == "adamw",
+        lora=getattr(config, "lora", None),
+        replays=bool(getattr(config, "replay", None)),
+    )
 
 
 def containers(entry: str) -> list[Kind]:
@@ -366,7 +379,7 @@ def _specialists(recipe: Recipe, graph: Graph) -> Iterator[Stage]:
 
 def _specialist_load(s: SpecialistSettings, recipe: Recipe) -> Workload:
     load = _on_policy(s, s.steps, s.task.max_tokens, s.config.problems * s.config.samples)
-    return replace(load, judges=len(judging(recipe)))
+    return replace(load, judges=load.judges + len(judging(recipe)))
 
 
 def _on_policy(
@@ -382,6 +395,9 @@ def _on_policy(
         sampled=steps * episodes * length,
         sequences=episodes,
         copies=1,
+        judges=int(s.config.policy.kl > 0),
+        separable=True,
+        stale=s.config.rollouts.staleness != 0,
     )
 
 
@@ -481,7 +497,8 @@ def _quantize(recipe: Recipe, graph: Graph) -> Iterator[Stage]:
 
 
 def _quantize_load(s: QuantizeSettings, recipe: Recipe) -> Workload:
-    return Workload(max(_lengths(s.tasks), default=CONVERSATION_TOKENS), qat=True, copies=1)
+    longest = max(_lengths(s.tasks), default=CONVERSATION_TOKENS)
+    return Workload(longest, qat=True, copies=1, masters=True, packs=True)
 
 
 def _qat_load(s: QuantizeSettings, recipe: Recipe) -> Workload:
@@ -574,7 +591,8 @@ def _evaluate_load(s: EvaluateSettings, recipe: Recipe) -> Workload:
     lengths, problems = _lengths(s.tasks) or [CONVERSATION_TOKENS], s.config.problems
     passes = 3 * max(1, len(s.efforts)) + (s.budgets.samples if s.budgets else 0)
     qat, sampled = bool(recipe.rounding), problems * sum(lengths) * passes
-    return Workload(max(lengths), qat=qat, sampled=sampled, sequences=problems, copies=2)
+    load = Workload(max(lengths), qat=qat, sampled=sampled, sequences=problems, copies=1)
+    return replace(load, judges=len(judging(recipe)), masters=True, packs=bool(recipe.quantize))
 
 
 class ReleaseSettings(Section):

@@ -7,7 +7,8 @@ from typing import get_args
 from k3.chat import load_renderer
 from k3.config.evaluate import BenchmarkConfig
 from k3.config.inputs import Mark, marked
-from k3.config.load import suggest
+from k3.config.load import load_recipe, suggest
+from k3.config.model import ModelConfig
 from k3.config.recipe import BaseConfig, Recipe
 from k3.config.site import STAGE_KINDS, Site, covers
 from k3.config.tasks import TasksConfig
@@ -105,7 +106,19 @@ def _will_see(recipe: Recipe, site: Site, given: Mapping[str, str]) -> bool:
         return sees(store, store.get(given[BASE]))
     if base and base.path and Path(base.path, CONFIG).is_file():
         return sees(store, Path(base.path))
-    return bool(recipe.model and recipe.model.vision)
+    shape = known_shape(recipe)
+    return bool(shape and shape.vision)
+
+
+RELEASED = "moonshotai/Kimi-K3"
+
+
+def known_shape(recipe: Recipe) -> ModelConfig | None:
+    """Without reading a file: that of a K3 which is pretrained here, or of the released one."""
+    if recipe.base and recipe.base.name == RELEASED:
+        shape = load_recipe("k3-2.8t", files_must_exist=False).shape
+        return shape.model_copy(update={"mtp": False})
+    return recipe.model
 
 
 def with_base_found(

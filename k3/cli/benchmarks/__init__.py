@@ -1,5 +1,16 @@
 """Benchmarks. Each module in `NAMES` has `measure(compute)`, which yields its ratios."""
 
-NAMES = ("kernels", "data", "sandbox", "rollouts", "serve", "plan", "overlap", "sampling", "grpo")
+NAMES = (
+    "kernels",
+    "data",
+    "sandbox",
+    "rollouts",
+    "serve",
+    "plan",
+    "sharding",
+    "overlap",
+    "sampling",
+    "grpo",
+)
 PUBLISHED = ("sampling", "grpo")
 """Their `measure` also takes a published `model`, and `steps`."""

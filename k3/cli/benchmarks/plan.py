@@ -15,11 +15,12 @@ from k3.config import load_recipe, load_site
 from k3.config.compute import Compute
 from k3.pipeline.models import find_run
 from k3.pipeline.sizing.cost import gpus_here
-from k3.pipeline.sizing.estimate import StageEstimate, in_units
+from k3.pipeline.sizing.estimate import StageEstimate, Start, in_units
 from k3.records.store import Store
 
 STAGE = "pretrain-1"
 TOLERANCE = 1.15
+K3 = (sys.executable, "-c", "from k3.cli.main import main; main()")
 
 # The optimiser's state exists from the second step on.
 BRIEF = (
@@ -67,18 +68,21 @@ def prepare(home: Path) -> None:
 
 
 def compare(name: str, home: Path, compute: Compute) -> Ratio:
-    """The larger figure over the smaller. The run's artifact stays until the next comparison."""
+    """The run's artifact stays until the next comparison."""
     sets, (site, _) = (*BRIEF, *CASES[name].sets), _site(CASES[name], compute)
     shutil.rmtree(home / "store" / STAGE, ignore_errors=True)
     run(home, sets, site, STAGE)
     measured = find_run(Store(str(home / "store"))).outcomes[STAGE].metrics["peak_memory"]
     recipe = load_recipe("smoke", sets)
-    planned = (
-        StageEstimate(recipe, recipe.shape, load_site(site), [STAGE], None).needs[STAGE].memory
-    )
-    ratio = max(planned.total / measured, measured / planned.total)
-    detail = f"planned {in_units(planned.total)}, measured {in_units(measured)}"
-    return Ratio(f"plan: memory, {name}", ratio, TOLERANCE, detail, at_most=True)
+    estimate = StageEstimate(recipe, Start(recipe.shape), load_site(site), [STAGE], None)
+    return deviation(f"plan: memory, {name}", estimate.needs[STAGE].memory.total, measured)
+
+
+def deviation(name: str, planned: float, measured: float) -> Ratio:
+    """The larger figure over the smaller."""
+    ratio = max(planned / measured, measured / planned)
+    detail = f"planned {in_units(planned)}, measured {in_units(measured)}"
+    return Ratio(name, ratio, TOLERANCE, detail, at_most=True)
 
 
 def _site(case: MemoryCase, compute: Compute) -> tuple[str, int]:
@@ -90,8 +94,8 @@ def _site(case: MemoryCase, compute: Compute) -> tuple[str, int]:
 
 def run(home: Path, sets: tuple[str, ...], site: str, until: str) -> None:
     """`smoke`, in a fresh process."""
-    command = [sys.executable, "-c", "from k3.cli.main import main; main()", "run", "smoke"]
-    command += ["--site", site, "--until", until, *(f"--set={line}" for line in sets)]
+    command = [*K3, "run", "smoke", "--site", site, "--until", until]
+    command += [f"--set={line}" for line in sets]
     environment = os.environ | {"K3_HOME": str(home), "K3_SITE": "local"}
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
     if done.returncode:

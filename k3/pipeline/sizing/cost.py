@@ -8,7 +8,7 @@ import psutil
 
 from k3.config.compute import Compute
 from k3.config.site import ON_RANKS, Hardware, Kind, Site, in_bytes
-from k3.pipeline.sizing.memory import FP32
+from k3.pipeline.sizing.memory import FP32, MXFP4
 from k3.pipeline.sizing.workload import Holding, Shape, TokenSplit, Workload
 
 OVERLAP = {"expert": 0.6, "ring": 0.45, "pipeline": 0.6, "zero 3": 0.1}
@@ -71,11 +71,11 @@ def traffic(shape: Shape, load: Workload, compute: Compute) -> Traffic:
         _others(p.data * p.context * p.expert),
         _others(p.data * p.context) / p.expert,
     )
-    trained = {"all": held.count, "draft": shape.mtp}.get(load.trains)
-    # ZeRO-3 gathers in fp32 the experts that QAT rounds and trains.
-    widened = FP32 // wire if load.qat and load.trains == "all" else 1
+    trained = {"all": held.count, "draft": shape.draft}.get(load.trains)
+    is_packed = load.lora.quantize_base if load.lora else load.packed and load.trains == "draft"
+    routed = MXFP4 if is_packed else FP32 if load.qat else wire
     data = zero_traffic(
-        held.count.dense * dense + held.count.experts * experts * widened,
+        held.projections * dense + held.count.experts * experts * routed / wire,
         trained.dense * dense + trained.experts * experts if trained else 0,
         load,
         compute,
@@ -153,18 +153,6 @@ def step_seconds(
     hidden += OVERLAP["zero 3"] * data * (p.zero == 3)
     hidden = min(hidden, computing)
     return StepTime(computing, expert + context + pipeline + data - hidden, hidden)
-
-
-def seconds(
-    shape: Shape, load: Workload, compute: Compute, hardware: Hardware, peak: float
-) -> float:
-    """A whole stage's."""
-    forward = shape.size.flops_per_token(load.longest) / 3
-    samplers = min(compute.parallel.ranks if load.trains else 1, max(1, load.sequences))
-    sampling = load.sampled * forward / (samplers * peak * hardware.sampling_share)
-    if load.trains is None:
-        return sampling
-    return sampling + load.steps * step_seconds(shape, load, compute, hardware, peak).total
 
 
 def _ring(shape: Shape, load: Workload, compute: Compute, mla_layers: int) -> int:

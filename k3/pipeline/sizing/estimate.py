@@ -1,124 +1,58 @@
-"""What a run's stages need, whether the site has it, and the fastest mesh that fits."""
+"""What a run's stages need, and whether the site has it."""
 
-import json
-from collections.abc import Collection, Iterator
-from dataclasses import dataclass
-from functools import partial
-from itertools import product
+from collections.abc import Collection
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Self
 
 from k3.config.compute import Compute, ParallelConfig
 from k3.config.model import ModelConfig
 from k3.config.recipe import Recipe
-from k3.config.site import Site
-from k3.pipeline.graph import workloads
-from k3.pipeline.sizing.cost import Traffic, capacity, seconds, traffic
-from k3.pipeline.sizing.memory import Memory, least, memory, moments
+from k3.config.site import Hardware, Site
+from k3.pipeline.graph import stages, workloads
+from k3.pipeline.sizing.cost import StepTime, Traffic, capacity
+from k3.pipeline.sizing.k3 import K3Sizing
+from k3.pipeline.sizing.memory import (
+    Memory,
+    Sizing,
+    concurrent,
+    for_sampling,
+    memory,
+    separate_samplers,
+    uses_vllm,
+    vllm_least,
+)
 from k3.pipeline.sizing.published import PublishedSizing
-from k3.pipeline.sizing.workload import Workload, shape_of
+from k3.pipeline.sizing.workload import Workload
 
-NODE_GPUS = 8
-MOST_RANKS = 2**16
-MICRO_BATCHES = (1, 4, 16)
-"""A rank's part of a micro-batch is tried at the site's size, divided by each of these."""
-MESH_KEYS = {
-    "data",
-    "expert",
-    "context",
-    "pipeline",
-    "virtual_stages",
-    "zero",
-    "recompute",
-    "nodes",
-}
+CPU_SHARES = {"training_share": 0.7, "sampling_share": 0.4}
+"""In place of the defaults, which are a GPU's. A CPU's peak is that of k3's own products."""
 
 
-class K3Sizing:
-    """K3's counterpart of `PublishedSizing`. Its parts can be spread along every axis."""
+@dataclass(frozen=True)
+class Start:
+    """The model that a run starts from."""
 
-    def __init__(self, config: ModelConfig) -> None:
-        self.shape = shape = shape_of(config)
-        size = shape.size
-        self.parameters = {key: getattr(size, key) for key in ("total", "active", "mtp", "vision")}
-        self.flops_per_token = size.flops_per_token
-        self.memory, self.least = partial(memory, shape), partial(least, shape)
-        self.traffic, self.seconds = partial(traffic, shape), partial(seconds, shape)
-
-    def objection(self, parallel: ParallelConfig) -> str | None:
-        return parallel.objection(self.shape.config.layers, self.shape.config.moe.experts)
-
-    def fits(self, load: Workload, compute: Compute, room: int) -> bool:
-        return all(moment.total <= room for moment in moments(self.shape, load, compute, room))
-
-    def meshes(self, ranks: int) -> Iterator[dict[str, int]]:
-        config, divisors = self.shape.config, [n for n in range(1, ranks + 1) if ranks % n == 0]
-        for pipeline, context, expert in product(divisors, repeat=3):
-            data, left = divmod(ranks, pipeline * context * expert)
-            if left or pipeline > config.layers or config.moe.experts % expert:
-                continue
-            axes = {"data": data, "expert": expert, "context": context, "pipeline": pipeline}
-            for stages in (1, 2) if 1 < pipeline <= config.layers // 2 else (1,):
-                yield axes | {"virtual_stages": stages}
+    shape: ModelConfig | Path
+    """K3's, or a `transformers` folder."""
+    packed: bool = False
+    """Whether it is stored as MXFP4."""
 
 
-Sizing = K3Sizing | PublishedSizing
+@dataclass(frozen=True)
+class Device:
+    hardware: Hardware
+    peak: float
+    """In FLOP/s."""
+    room: int
+    """In bytes; 0 if it is not known."""
 
-
-def propose(
-    model: Sizing, loads: Collection[Workload], site: Site, capacity: int, peak: float
-) -> Compute | None:
-    """The fastest mesh that fits: on the site's devices if one does, and else on the fewest more.
-
-    A CPU's ranks share one memory, so more of them are never proposed.
-    """
-
-    def fits(compute: Compute) -> bool:
-        return all(model.fits(load, compute, capacity) for load in hardest_first)
-
-    def time(compute: Compute) -> float:
-        return sum(model.seconds(load, compute, site.hardware, peak) for load in loads)
-
-    hardest_first = sorted(set(loads), key=lambda load: (-load.copies, -load.longest))
-    for ranks, nodes in _sizes(site.compute):
-        fitting = filter(fits, _layouts(model, site.compute, ranks, nodes))
-        if best := min(fitting, key=time, default=None):
-            return best
-    return None
-
-
-def as_yaml(compute: Compute) -> str:
-    """The proposal as a line for the site's file."""
-    mesh = compute.parallel.model_dump(include=MESH_KEYS)
-    settings = {"micro_batch_tokens": compute.micro_batch_tokens, "parallel": mesh}
-    return "compute: " + json.dumps(settings).replace('"', "")
-
-
-def _sizes(compute: Compute) -> Iterator[tuple[int, int]]:
-    ranks, nodes = compute.parallel.ranks, compute.parallel.nodes
-    yield ranks, nodes
-    while compute.device != "cpu" and 2 * ranks <= MOST_RANKS:
-        ranks *= 2
-        nodes *= 2 if nodes > 1 or ranks > NODE_GPUS else 1
-        yield ranks, nodes
-
-
-def _layouts(model: Sizing, compute: Compute, ranks: int, nodes: int) -> Iterator[Compute]:
-    """The simpler of two equally fast ones comes first."""
-    kept = compute.parallel.model_dump(exclude=MESH_KEYS) | {"nodes": nodes}
-    per_rank = compute.micro_batch_tokens // compute.parallel.context
-    for mesh in model.meshes(ranks):
-        zeros = (1, 2) if ranks > mesh.get("pipeline", 1) else (1,)
-        for zero, recompute in product(zeros, (False, True)):
-            parallel = ParallelConfig(**kept | mesh | {"zero": zero, "recompute": recompute})
-            for divisor in MICRO_BATCHES:
-                tokens = max(1, per_rank * parallel.context // divisor)
-                yield compute.model_copy(
-                    update={"parallel": parallel, "micro_batch_tokens": tokens}
-                )
-
-
-NOMINAL_RATE = 1e15
-"""Ranks meshes where the device's rate is not known, or not worth measuring."""
+    @classmethod
+    def of(cls, site: Site, load: Workload, peak: float) -> Self:
+        given, on_cpu = site.hardware.model_fields_set, site.compute.device == "cpu"
+        shares = {key: share for key, share in CPU_SHARES.items() if on_cpu and key not in given}
+        room = capacity(site, "training" if load.trains else "sampling")
+        return cls(site.hardware.model_copy(update=shares), peak, room or 0)
 
 
 @dataclass(frozen=True)
@@ -127,94 +61,144 @@ class Need:
     memory: Memory
     capacity: int | None
     traffic: Traffic
+    step: StepTime | None
     seconds: float | None
+    objection: str | None = None
+    """Why the stage cannot run so, whatever its total."""
 
     @property
     def fits(self) -> bool | None:
+        if self.objection:
+            return False
         return None if self.capacity is None else self.memory.total <= self.capacity
+
+
+def need(model: Sizing, load: Workload, site: Site, peak: float | None) -> Need:
+    """On a site as the stage sees it. Without a `peak` rate, no times."""
+    compute, device = site.compute, Device.of(site, load, peak or 0)
+    mesh, room = compute.parallel, device.room
+    if objection := model.objection(mesh if load.trains else mesh.for_sampling):
+        return Need(mesh.ranks, Memory(), room or None, Traffic(), None, None, objection)
+    return Need(
+        devices=mesh.ranks + separate_samplers(load, compute) * compute.sampler_devices,
+        memory=memory(model, load, compute, room),
+        capacity=room or None,
+        traffic=model.traffic(load, compute),
+        step=model.step(load, compute, device.hardware, peak) if peak and load.trains else None,
+        seconds=seconds(model, load, compute, device) if peak else None,
+        objection=_vllm_objection(model, load, compute, room),
+    )
+
+
+def seconds(model: Sizing, load: Workload, compute: Compute, device: Device) -> float:
+    """A whole stage's."""
+    training = 0.0
+    if load.trains:
+        training = load.steps * model.step(load, compute, device.hardware, device.peak).total
+    sampling = _sampling_seconds(model, load, compute, device) if load.sampled else 0
+    overlaps = separate_samplers(load, compute) and load.stale
+    return max(training, sampling) if overlaps else training + sampling
+
+
+def _sampling_seconds(model: Sizing, load: Workload, compute: Compute, device: Device) -> float:
+    """The tokens' FLOPs, and for each decoding pass the weights that it reads and gathers."""
+    hardware, on_vllm = device.hardware, uses_vllm(load, compute)
+    width = compute.engine.vllm.tensor_parallel if on_vllm else 1
+    engines = max(1, compute.parallel.ranks // width)
+    if samplers := separate_samplers(load, compute):
+        engines, compute = samplers, compute.model_copy(update={"parallel": ParallelConfig()})
+    if on_vllm:
+        spare = compute.engine.vllm.gpu_memory * device.room - vllm_least(model, load, compute)
+        cached = 1 + max(0, spare) // model.vllm_cache(load.longest, width)
+        at_once = min(cached, width * compute.max_sequences)
+        read, fetched = model.vllm_bytes(load) // width, 0
+    else:
+        frozen = not load.trains or compute.samples_from_a_copy or samplers > 0
+        weights = model.weights(load, for_sampling(compute), frozen=frozen)
+        at_once, fetched = concurrent(load, compute), weights.fetched
+        read = max(weights.cast, weights.kept // 2) + fetched
+    link = (
+        hardware.network_gb_per_second
+        if compute.parallel.nodes > 1
+        else hardware.link_gb_per_second
+    )
+    each = fetched / link + read / hardware.memory_gb_per_second * (compute.device != "cpu")
+    passes = load.sampled / min(load.sequences, engines * at_once)
+    flops = load.sampled * model.flops_per_token(load.longest) / 3
+    busy = width * min(engines, load.sequences)
+    return flops / (busy * device.peak * hardware.sampling_share) + passes * each / 1e9
+
+
+def _vllm_objection(model: Sizing, load: Workload, compute: Compute, room: int) -> str | None:
+    if not (room and uses_vllm(load, compute)) or compute.device == "cpu":
+        return None
+    least, share = vllm_least(model, load, compute), compute.engine.vllm.gpu_memory * room
+    if least <= share:
+        return None
+    return (
+        f"vLLM needs {in_units(least)} on each of its devices, "
+        f"and compute.engine.vllm.gpu_memory gives it {in_units(share)}"
+    )
 
 
 class StageEstimate:
     def __init__(
-        self,
-        recipe: Recipe,
-        model: ModelConfig | Path,
-        site: Site,
-        stages: Collection[str],
-        peak: float | None,
+        self, recipe: Recipe, start: Start, site: Site, names: Collection[str], peak: float | None
     ) -> None:
-        """`model` is K3's shape or a `transformers` folder. Without a `peak` rate, no times."""
-        self.model: Sizing = PublishedSizing(model) if isinstance(model, Path) else K3Sizing(model)
-        self.site, self._peak = site, peak
-        self._loads = {name: load for name, load in workloads(recipe).items() if name in stages}
-        self._training = capacity(site, "training")
-        own = {name: site.at(name) for name in self._loads}
-        objections = (self.model.objection(at.compute.parallel) for at in own.values())
-        self.objection = next(filter(None, objections), None)
-        loads = {} if self.objection else self._loads
-        self.needs = {name: self._need(load, own[name].compute) for name, load in loads.items()}
+        shape = start.shape
+        self.model: Sizing = PublishedSizing(shape) if isinstance(shape, Path) else K3Sizing(shape)
+        graph, self.site, self.peak = stages(recipe), site, peak
+        self.loads = {n: load for n, load in _stored_as(recipe, start).items() if n in names}
+        self.sites = {name: site.at(name, graph[name].spec.container) for name in self.loads}
+        self.needs = {
+            name: need(self.model, load, self.sites[name], self.peak_on(self.sites[name]))
+            for name, load in self.loads.items()
+        }
 
-    def on(self, compute: Compute) -> dict[str, Need]:
-        return {name: self._need(load, compute) for name, load in self._loads.items()}
+    def peak_on(self, site: Site) -> float | None:
+        """A CPU's ranks share its cores, unless the site gives each its own."""
+        own, usual = site.compute, self.site.compute
+        if not self.peak or own.device != "cpu" or own.threads or site.hardware.tflops:
+            return self.peak
+        return self.peak * _on_a_node(usual) / _on_a_node(own)
+
+    def misfits(self) -> list[str]:
+        return [name for name, own in self.needs.items() if own.fits is False]
 
     def misfit(self) -> str | None:
         """Why the run cannot go ahead on the site as it is."""
-        if self.objection and any(load.trains for load in self._loads.values()):
-            return self.objection
-        over = {name: need for name, need in self.needs.items() if need.fits is False}
-        if not over:
+        if not (over := self.misfits()):
             return None
-        name, need = next(iter(over.items()))
+        own = self.needs[over[0]]
         more = f" (and {len(over) - 1} later stages do not fit either)" if len(over) > 1 else ""
+        if own.objection:
+            return f"in {over[0]}, {own.objection}{more}"
         return (
-            f"{name} needs {in_units(need.memory.total)} on each device, "
-            f"which has {in_units(need.capacity or 0)}{more}"
+            f"{over[0]} needs {in_units(own.memory.total)} on each device, "
+            f"which has {in_units(own.capacity or 0)}{more}"
         )
 
-    def hopeless(self) -> list[str]:
-        """The stages that hold more whole models on one device than it has room for."""
-        compute = self.site.compute
-        return [
-            name
-            for name, load in self._loads.items()
-            if (room := self._capacity(load)) and self.model.least(load, compute, room) > room
-        ]
 
-    def proposal(self) -> Compute | None:
-        """A mesh for all stages but the hopeless ones."""
-        hopeless = self.hopeless()
-        loads = [load for name, load in self._loads.items() if load.trains and name not in hopeless]
-        if not loads or self._training is None:
-            return None
-        return propose(self.model, loads, self.site, self._training, self._peak or NOMINAL_RATE)
+def _on_a_node(compute: Compute) -> int:
+    return compute.parallel.ranks // compute.parallel.nodes
 
-    def advice(self, proposal: Compute | None) -> str:
-        parts = []
-        if hopeless := self.hopeless():
-            parts.append(
-                f"no mesh helps {hopeless[0]}, which holds whole models on one device, "
-                "so stop before it with --until"
-            )
-        if proposal:
-            others = "the other stages fit" if hopeless else "it fits"
-            ranks = proposal.parallel.ranks
-            devices = "one device" if ranks == 1 else f"{ranks:,} devices"
-            parts.append(f"{others} on {devices} with `{as_yaml(proposal)}`")
-        return "; ".join(parts) or "no mesh was found that fits"
 
-    def _capacity(self, load: Workload, compute: Compute | None = None) -> int | None:
-        site = self.site.model_copy(update={"compute": compute or self.site.compute})
-        return capacity(site, "training" if load.trains else "sampling")
-
-    def _need(self, load: Workload, compute: Compute) -> Need:
-        model, peak = self.model, self._peak
-        return Need(
-            devices=compute.parallel.ranks if load.trains else 1,
-            memory=model.memory(load, compute, self._capacity(load, compute) or 0),
-            capacity=self._capacity(load, compute),
-            traffic=model.traffic(load, compute),
-            seconds=model.seconds(load, compute, self.site.hardware, peak) if peak else None,
-        )
+def _stored_as(recipe: Recipe, start: Start) -> dict[str, Workload]:
+    """The workloads, each knowing whether the models that it reads are stored as MXFP4."""
+    loads, packed = workloads(recipe), dict[str, bool]()
+    for name, stage in stages(recipe).items():
+        read = [packed[parent] for parent in stage.parents.values() if parent in packed]
+        is_packed = all(read) if read else start.packed
+        if load := loads.get(name):
+            loads[name] = replace(load, packed=is_packed)
+            if load.lora:  # Adapters move experts off MXFP4's grid, unless QAT rounds the sum.
+                on_grid = load.qat or "experts" not in load.lora.targets
+                is_packed = load.lora.quantize_base and on_grid
+            elif load.trains != "draft":
+                is_packed = name == "quantize"
+        if stage.spec.makes == "model":
+            packed[name] = is_packed
+    return loads
 
 
 def in_units(number: float, units: tuple[str, ...] = (" B", " kB", " MB", " GB", " TB")) -> str:

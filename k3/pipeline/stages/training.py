@@ -90,7 +90,9 @@ def save_model(
 @contextmanager
 def player_of(learner: Learner, chat: Renderer) -> Iterator[Player]:
     """For the weights as they are now. All ranks call this, and the player's `play`, together."""
-    engine = open_engine(learner.replica(), learner.compute)
+    # vLLM takes its weights from any mesh, and needs no pipeline's replica beside it.
+    model = learner.model if learner.compute.engine.name == "vllm" else learner.replica()
+    engine = open_engine(model, learner.compute)
     yield Player(engine, chat, learner.compute.sandbox, ranks=learner.mesh.world)
     engine.close()
 
