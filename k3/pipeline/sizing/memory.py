@@ -160,6 +160,8 @@ def sampling(model: Sizing, load: Workload, compute: Compute, room: int) -> Iter
         return
     own = load.trains and not compute.samples_from_a_copy
     weights = model.weights(load, mesh, frozen=False) if own else frozen
+    if load.packs and not load.sampled:  # No engine holds copies for it.
+        weights = replace(weights, cast=0)
     yield working(weights, read, _cache(model, load, compute, room) + frozen.kept * scores)
 
 
