@@ -5,6 +5,8 @@ RUNTIME := .venv/.runtime
 DEVELOPMENT := .venv/.installed
 VLLM := $(shell sed -n 's/^VERSION = "\(.*\)"/\1/p' k3/config/compute.py)
 VLLM_SOURCE := .venv/vllm-$(VLLM).zip
+VLLM_ON_CPU := .venv/vllm/vllm-$(VLLM).dist-info
+VLLM_IMPORTS := apache-tvm-ffi|blake3|cbor2|msgspec|oss-harmony|partial-json-parser|pybase64|pyzmq|setproctitle|uvloop|xgrammar
 WEED := $(or $(shell command -v weed),$(abspath .venv/seaweedfs/bin/weed))
 LLAMA := $(shell sed -n 's/^VERSION = "\(.*\)"/\1/p' k3/checkpoint/gguf.py)
 LLAMA_SOURCE := .venv/llama_cpp_python-$(LLAMA)
@@ -21,8 +23,8 @@ run: $(RUNTIME)
 test: lint $(VLLM_SOURCE)
 	K3_VLLM_SOURCE=$(abspath $(VLLM_SOURCE)) $(PYTEST) -m "not real"
 
-# These download published models from the Hugging Face Hub, and run SeaweedFS, MLflow and llama.cpp.
-test-real: $(DEVELOPMENT) $(WEED) $(LLAMA_SOURCE).installed
+# These download published models from the Hugging Face Hub, and run SeaweedFS, MLflow, llama.cpp and vLLM.
+test-real: $(DEVELOPMENT) $(WEED) $(LLAMA_SOURCE).installed $(VLLM_ON_CPU)
 	PATH="$$PATH:$(dir $(WEED))" $(PYTEST) -m real
 
 # It installs nothing, so that it tries the PyTorch that is there. `make test` runs its small form.
@@ -51,6 +53,15 @@ $(VLLM_SOURCE): | $(DEVELOPMENT)
 	$(PIP) download --no-deps --only-binary :all: \
 		--platform manylinux_2_28_x86_64 --dest .venv vllm==$(VLLM)
 	mv .venv/vllm-$(VLLM)-*.whl $@
+
+# Its Python, and what that imports, in a folder that only tests/infer/real_vllm/run puts on the path.
+$(VLLM_ON_CPU): | $(VLLM_SOURCE)
+	rm -rf .venv/vllm
+	$(PIP) install --no-deps --no-compile --target .venv/vllm \
+		$$(grep -oE '^($(VLLM_IMPORTS))==[^ ;]+' images/serving.txt)
+	$(BIN)/python -c 'import sys, zipfile; wheel = zipfile.ZipFile(sys.argv[1]); \
+		wheel.extractall(sys.argv[2], [n for n in wheel.namelist() if not n.endswith(".so")])' \
+		$(VLLM_SOURCE) .venv/vllm
 
 # An S3 store for the tests. Without micromamba, put SeaweedFS's `weed` on the path.
 $(WEED): | $(BIN)/pip

@@ -239,7 +239,7 @@ class _Frontend:
             raise RuntimeError("vLLM kept cached prefixes of the old weights")
 
     def shutdown(self) -> None:
-        self._llm.engine_core.shutdown()
+        self._llm.engine_core.shutdown(timeout=60)
 
 
 def _undelayed(line: Any) -> Connection:

@@ -32,8 +32,8 @@ class Bucket(WeightTransferUpdateInfo):  # type: ignore[misc]
 
 
 class BucketTransfer(WeightTransferEngine):  # type: ignore[misc]
-    """Takes tensors under a checkpoint's names. As soon as vLLM has all of a layer's, it cuts out
-    this worker's part and lays it out for its kernels, in the memory that its graphs captured."""
+    """Takes tensors under a checkpoint's names. vLLM cuts out this worker's part of each, and
+    lays it out for its kernels, MXFP4's too, in the memory that its graphs captured."""
 
     init_info_cls, update_info_cls = WeightTransferInitInfo, Bucket
 
@@ -45,7 +45,7 @@ class BucketTransfer(WeightTransferEngine):  # type: ignore[misc]
 
     def receive_weights(self, update_info: Bucket) -> None:
         if update_info.handles:
-            # vLLM keeps a tensor until its layer is complete, and the rank frees it sooner.
+            # vLLM may keep a tensor until its layer is complete, and the rank frees it sooner.
             tensors = {name: lent.clone() for name, lent in pickle.loads(update_info.handles)}
         else:
             tensors = safetensors.torch.load(update_info.stored)
