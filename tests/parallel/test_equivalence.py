@@ -202,7 +202,7 @@ def test_shares_are_saved_as_one_official_checkpoint(ranks, parent, tmp_path, me
     batch, hidden = ranks(
         on_ranks.train_and_export, parent, site, TRAININGS[name], tmp_path, packed
     )[0]
-    assert len(list(tmp_path.glob("model-*-of-000004.safetensors"))) == 4
+    assert len(list(tmp_path.glob("model-*-of-000008.safetensors"))) == 8
     torch.testing.assert_close(checkpoint.load(tmp_path)(batch).hidden, hidden, atol=1e-4, rtol=0)
 
 
