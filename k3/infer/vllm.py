@@ -72,8 +72,9 @@ def reusing_engines() -> Iterator[None]:
         yield
     finally:
         _spares.reset(outer)
-    for instance, _ in spares.values():
+    for instance, scratch in spares.values():
         instance.close()
+        scratch.cleanup()
 
 
 @dataclass
@@ -307,7 +308,8 @@ class VLLMEngine(Engine):
         require_idle(self._open)
         spares = _spares.get()
         if spares is None or self._shape in spares:
-            return self._instance.close()
+            self._instance.close()
+            return self._scratch.cleanup()
         # No stream brings back an EAGLE-3 draft.
         self._instance.sleep(keep_weights=Path(self._scratch.name, eagle.FOLDER).exists())
         spares[self._shape] = self._instance, self._scratch
