@@ -131,8 +131,12 @@ def sampling(model: Sizing, load: Workload, compute: Compute, room: int) -> Iter
         rest = replace(model.resting(load, compute), sampling=beside, runtime=runtime(compute))
     else:
         kept = frozen.kept * (load.copies + load.judges)
-        packed = model.weights(replace(load, packed=True), mesh, frozen=True).kept * load.packs
-        rest = Memory(weights=kept + packed, runtime=runtime(compute))
+        if load.packs:
+            packed = model.weights(replace(load, packed=True, qat=True), mesh, frozen=True)
+            kept += packed.kept
+            # `quantize` opens no engine, and `evaluate` one for each of the two in turn.
+            frozen = replace(frozen, cast=max(frozen.cast, packed.cast) * (load.sampled > 0))
+        rest = Memory(weights=kept, runtime=runtime(compute))
 
     def working(weights: Weights, tokens: int, held: int) -> Memory:
         tokens = min(tokens, compute.micro_batch_tokens)
@@ -160,8 +164,6 @@ def sampling(model: Sizing, load: Workload, compute: Compute, room: int) -> Iter
         return
     own = load.trains and not compute.samples_from_a_copy
     weights = model.weights(load, mesh, frozen=False) if own else frozen
-    if load.packs and not load.sampled:  # No engine holds copies for it.
-        weights = replace(weights, cast=0)
     yield working(weights, read, _cache(model, load, compute, room) + frozen.kept * scores)
 
 
