@@ -32,7 +32,7 @@ from k3.rl.loss import kl_estimate
 from k3.rl.partial import RolloutGroup, Rollouts
 from k3.rl.samplers import Samplers
 from k3.train import Learner
-from k3.train.batching import Outline, Scattered, outlines
+from k3.train.batching import ExampleSummary, Scattered, summaries
 
 LOST_STEPS = 3
 """Steps in a row with every episode masked, after which the stage stops."""
@@ -46,7 +46,7 @@ class _Report:
     """What all ranks are told of a group."""
 
     number: int
-    outlines: Sequence[Outline]
+    summaries: Sequence[ExampleSummary]
     """Of the examples that it gives to train on."""
     stats: GroupStats
     read: list[int]
@@ -110,7 +110,7 @@ class OnPolicy:
         own = [
             _Report(
                 group.number,
-                outlines(examples[group.number]),
+                summaries(examples[group.number]),
                 group_stats(group, index, s.measured),
                 [len(segment.tokens) for e in group.episodes for segment in e.trajectory.segments],
             )
@@ -121,8 +121,8 @@ class OnPolicy:
         shares, paused = zip(*world.gather((own, self.rollouts.unfinished)), strict=True)
         reports = sorted(chain(*shares), key=lambda report: report.number)
         self.learner.meter.count([length for report in reports for length in report.read])
-        stats, useful = [r.stats for r in reports], [r for r in reports if r.outlines]
-        trained = float(sum(outline.weight for report in useful for outline in report.outlines))
+        stats, useful = [r.stats for r in reports], [r for r in reports if r.summaries]
+        trained = float(sum(summary.weight for report in useful for summary in report.summaries))
         metrics = means(stats) | drift
         metrics |= {"paused": sum(paused), "trained_tokens": trained}
         self._require_episodes(stats, metrics["masked"])
@@ -175,7 +175,7 @@ class OnPolicy:
             examples = Scattered.of(
                 pair
                 for group in groups[update::updates]
-                for pair in zip_longest(group.outlines, own.get(group.number, ()))
+                for pair in zip_longest(group.summaries, own.get(group.number, ()))
             )
             learned = self.learner.step(
                 self.sampler.objective(examples),

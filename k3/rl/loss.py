@@ -14,7 +14,7 @@ from k3.kernels.head import log_probs
 from k3.model.causal import CausalLM
 from k3.records.batch import Batch
 from k3.train import Loss
-from k3.train.batching import Examples, outlines
+from k3.train.batching import Examples, summaries
 
 LARGEST_LOG_RATIO = 30
 """A ratio far outside any range must not overflow: ∞ · 0 would spoil the masked gradient."""
@@ -75,7 +75,7 @@ class PolicyLoss:
     @classmethod
     def over(cls, examples: Examples, config: PolicyConfig, max_tokens: int) -> Self:
         """For one update. An example's weight says how many responses it stands for."""
-        every = outlines(examples)
+        every = summaries(examples)
         responses = sum(own.responses for own in every)
         return cls(config, sum(own.weight for own in every) / (responses or 1), max_tokens)
 

@@ -1,6 +1,6 @@
 """Which rank trains on which of a step's examples, and in which micro-batch.
 
-Every rank deals the micro-batches alike, from an outline of each example. So the examples may be
+Every rank deals the micro-batches alike, from a summary of each example. So the examples may be
 scattered: each then travels once, from the rank that has it to those that train on it.
 """
 
@@ -28,7 +28,7 @@ ACTIVATION_BYTES = 96
 """What a layer keeps for the backward pass, for each number of its input: about 24 in fp32."""
 
 
-class Outline(NamedTuple):
+class ExampleSummary(NamedTuple):
     """What all ranks know of an example."""
 
     positions: int
@@ -54,25 +54,29 @@ class Outline(NamedTuple):
 class Scattered:
     """A step's examples, each of which only one rank has."""
 
-    outlines: Sequence[Outline]
+    summaries: Sequence[ExampleSummary]
     """Of all of them, in the step's order."""
     own: Mapping[int, Example]
     """This rank's, by their places in that order."""
 
     @classmethod
-    def of(cls, examples: Iterable[tuple[Outline, Example | None]]) -> Self:
+    def of(cls, examples: Iterable[tuple[ExampleSummary, Example | None]]) -> Self:
         """None stands for another rank's example."""
         listed = list(examples)
         own = {place: example for place, (_, example) in enumerate(listed) if example}
-        return cls([outline for outline, _ in listed], own)
+        return cls([summary for summary, _ in listed], own)
 
 
 Examples = Sequence[Example] | Scattered
 """A sequence must be the same on every rank."""
 
 
-def outlines(examples: Examples) -> Sequence[Outline]:
-    return examples.outlines if isinstance(examples, Scattered) else list(map(Outline.of, examples))
+def summaries(examples: Examples) -> Sequence[ExampleSummary]:
+    return (
+        examples.summaries
+        if isinstance(examples, Scattered)
+        else list(map(ExampleSummary.of, examples))
+    )
 
 
 @dataclass(frozen=True)
@@ -99,7 +103,7 @@ def own_micro_batches(
             return [MicroBatch(Batch.pack(own)) for own in pack_by_prompt(every, tokens)]
         return [MicroBatch(batch) for batch in micro_batches(every, tokens)]
 
-    dealt = _deal(outlines(examples), mesh, tokens, by_prompt)
+    dealt = _deal(summaries(examples), mesh, tokens, by_prompt)
     held: Mapping[int, Example]
     if isinstance(examples, Scattered):
         held = _deliver(examples.own, dealt, mesh)
@@ -133,7 +137,7 @@ _Dealt = list[list[tuple[list[int], bool]]]
 """For each data rank, its micro-batches: the places of their examples, and whether they count."""
 
 
-def _deal(examples: Sequence[Outline], mesh: Mesh, tokens: int, by_prompt: bool) -> _Dealt:
+def _deal(examples: Sequence[ExampleSummary], mesh: Mesh, tokens: int, by_prompt: bool) -> _Dealt:
     ranks, total = mesh.config.data * mesh.config.expert, sum(e.positions for e in examples)
     runs: list[_Run] = []
     for place, example in enumerate(examples):
@@ -154,7 +158,7 @@ def _deal(examples: Sequence[Outline], mesh: Mesh, tokens: int, by_prompt: bool)
     ]
 
 
-def _by_prompt(runs: list[_Run], examples: Sequence[Outline], tokens: int) -> list[_Run]:
+def _by_prompt(runs: list[_Run], examples: Sequence[ExampleSummary], tokens: int) -> list[_Run]:
     """Merges neighbours that start alike."""
     merged = runs[:1]
     for run in runs[1:]:

@@ -30,7 +30,7 @@ from k3.model.parallel.shard import (
 from k3.model.size import Meter
 from k3.records.batch import Batch, Example
 from k3.train import loading
-from k3.train.batching import Examples, outlines
+from k3.train.batching import Examples, summaries
 from k3.train.muon import ShardedMuon, learning_rate
 from k3.train.passes import Loss as Loss
 from k3.train.passes import Objective as Objective
@@ -103,7 +103,7 @@ class Learner:
         finally:
             optimizer.zero_grad()
         metrics |= self.model.after_step(totals, self.config.qk_clip)
-        lengths = [outline.positions for outline in outlines(examples)]
+        lengths = [summary.positions for summary in summaries(examples)]
         return metrics | self.meter.read(lengths, time.perf_counter() - started)
 
     def _add_gradients(self, term: Auxiliary, count: float) -> dict[str, float]:

@@ -17,7 +17,7 @@ from k3.rl.hosts import open_hosts
 from k3.rl.loss import PolicyLoss
 from k3.rl.samplers import SamplerSetup, open_samplers
 from k3.train import Learner, batching, loading
-from k3.train.batching import Outline, Scattered
+from k3.train.batching import ExampleSummary, Scattered
 
 
 def train(parent, site):
@@ -29,7 +29,10 @@ def train(parent, site):
     world, exchange = learner.mesh.world, batching._all_to_all
     for index in range(3):
         scattered = Scattered.of(
-            (Outline.of(example), example if place % min(3, world.size) == world.rank else None)
+            (
+                ExampleSummary.of(example),
+                example if place % min(3, world.size) == world.rank else None,
+            )
             for place, example in enumerate(examples(index, replay=True))
         )
         parcels = []
