@@ -271,42 +271,31 @@ def _untied(state: dict[str, Tensor]) -> dict[str, Tensor]:
     return {name: state[name] for name in sorted(names.values())}
 
 
-def save(
-    model: CausalLM,
-    folder: Path,
-    *,
-    packed: bool = False,
-    rounded: bool = False,
-    alone: bool = False,
-    shard_bytes: float = 5e9,
-) -> None:
+def save(model: CausalLM, folder: Path, *, packed: bool = False, shard_bytes: float = 5e9) -> None:
     """The first rank writes, or under ZeRO-3 each writes files of its own.
 
-    With `rounded` the weights are those that QAT computes with, as another tool needs them, and
-    without it those that training goes on from. With `alone` this rank waits for no other.
+    Unless they are `packed`, the weights are unrounded: those that training goes on from.
     """
     assert isinstance(model, TransformersLM)
     precision = Quantization(model.precision.weights or packed, model.precision.activations)
     hf_weights.check_quantization(model.matrices, precision)
-    world = RankGroup() if alone else model.mesh.world
-    writers = world if model.mesh.sharded else RankGroup()
+    world, sharded = model.mesh.world, model.mesh.sharded
     if world.rank == 0:
         _clear(folder)
     world.wait()
-    if world.rank < writers.size:
-        if packed or model.mesh.sharded:
-            sections = published_shards.own_sections(model, rounded=rounded)
-            tensors = _packed_state(model, writers) if packed else chain.from_iterable(sections)
-            (weights := folder / PACKED if packed else folder).mkdir(parents=True, exist_ok=True)
-            shards.write(tensors, weights, shards.file_bytes(model, shard_bytes), writers)
-            if world.rank == 0:
-                model.module.config.save_pretrained(folder)
-                model.module.generation_config.to_json_file(folder / GENERATION)
-        else:
-            state = dict(model.plain_weights(rounded=rounded))
-            _save_pretrained(model.module, state, folder, shard_bytes)
+    if sharded or (packed and world.rank == 0):
+        writers, weights = world if sharded else RankGroup(), folder / PACKED if packed else folder
+        sections = published_shards.own_sections(model, rounded=False)
+        tensors = _packed_state(model, writers) if packed else chain.from_iterable(sections)
+        weights.mkdir(parents=True, exist_ok=True)
+        shards.write(tensors, weights, shards.file_bytes(model, shard_bytes), writers)
     if world.rank == 0:
-        _record(folder, Quantization() if rounded else precision)
+        if sharded or packed:
+            model.module.config.save_pretrained(folder)
+            model.module.generation_config.to_json_file(folder / GENERATION)
+        else:
+            _save_pretrained(model.module, dict(model.plain_weights()), folder, shard_bytes)
+        _record(folder, precision)
         adapters.save(model.matrices, folder)
         if model.draft:
             model.draft.save(folder)
