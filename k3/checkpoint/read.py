@@ -28,6 +28,7 @@ FUSION = "mtp.fuse.weight"
 FUSION_FILE = "draft/fusion.safetensors"
 """In a subfolder: other tools know no fusion, and may read every safetensors file at the top."""
 UNPACKED_BYTES = 8 * 2**30
+CHECKED_BYTES = 5e9
 
 
 class Part(NamedTuple):
@@ -133,6 +134,11 @@ def parameter_counts(folder: Path) -> tuple[int, int]:
         return published.parameter_counts(folder)
     size = measure(read_description(folder).model)
     return size.total, size.active
+
+
+def loads_anywhere(folder: Path) -> bool:
+    """Whether a check may load the whole model, in a process that was not sized for it."""
+    return 4 * parameter_counts(folder)[0] <= CHECKED_BYTES
 
 
 def stays_packed(folder: Path, *, or_rounded: bool = False) -> bool:

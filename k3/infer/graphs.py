@@ -32,6 +32,8 @@ def capturable(model: CausalLM) -> bool:
     causes = [f"{key} is set" for key in model.config.foreign_parts]
     if not use_triton(model.lm_head.weight):
         causes.append("compute.kernels is torch")
+    if model.mesh.sharded:
+        causes.append("its weights are spread over ranks")
     if any(isinstance(module, AdaptedPackedStack) for module in model.modules()):
         causes.append("its packed experts have adapters")
     if causes:

@@ -21,11 +21,12 @@ from transformers import DynamicCache
 from transformers.cache_utils import LinearAttentionCacheLayerMixin as RecurrentLayer
 
 from k3.checkpoint import published
+from k3.checkpoint.read import loads_anywhere
 from k3.errors import UserError
 from k3.kernels.paged_attention import paged_attention
 from k3.model.cache import Ints, PagedCache, Window, runs
 from k3.model.causal import CausalLM, Output
-from k3.model.hf import TransformersLM
+from k3.model.hf import BF16_TOLERANCE, TransformersLM
 from k3.model.hf_attention import AttentionCall
 from k3.records.batch import Batch, offsets
 
@@ -210,8 +211,11 @@ def _states(layers: dict[int, RecurrentLayer]) -> Iterator[tuple[_State, Tensor]
                 yield _State(number, "recurrent", index, state.dtype), state
 
 
-def require_draftable(folder: Path, with_weights: Callable[[], Path]) -> None:
-    """Refuses a model that no EAGLE-3 draft can serve. Only a recurrent one has to be run."""
+def require_draftable(folder: Path, with_weights: Callable[[], Path] | None = None) -> None:
+    """Refuses a model that no EAGLE-3 draft can serve.
+
+    Only a recurrent one has to be run. If it is large, that is left to the stage and its shards.
+    """
     module = published.meta_module(folder)
     inputs = module.get_input_embeddings().get_parameter("weight").shape[1]
     outputs = module.get_output_embeddings().weight.shape[1]
@@ -221,6 +225,8 @@ def require_draftable(folder: Path, with_weights: Callable[[], Path]) -> None:
             f"{module.config.model_type} model's are {inputs} and {outputs}; leave `draft` out"
         )
     if not any(isinstance(x, RecurrentLayer) for x in DynamicCache(config=module.config).layers):
+        return
+    if not (with_weights and loads_anywhere(folder)):
         return
     # The plan of a run that starts from a stored model has only its small files.
     if any((whole := with_weights()).rglob("*.safetensors")):
@@ -262,6 +268,7 @@ def _fault(decoder: Decoder, tentative: bool, forward: Forward | None = None) ->
     tokens = torch.randint(model.vocab_size, (2, 12), generator=torch.Generator().manual_seed(0))
     expected = model(Batch.of(tokens.tolist()).to(model.device)).hidden.unflatten(0, (2, -1))
     tolerance = MXFP8_TOLERANCE if model.precision.activations else TOLERANCE
+    tolerance = max(tolerance, BF16_TOLERANCE * model.in_bf16)
     # A pass's tokens for each sequence, and how many of them stay.
     passes: list[tuple[list[int], list[int] | None]] = [([2, 5], None), ([3, 1], None)]
     passes += [([3, 3], [1, 3])] * tentative + [([1, 1], None)] * (decoder.way != "packed")

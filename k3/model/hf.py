@@ -7,7 +7,7 @@ head does to the logits, and whether sequences can share a row.
 import functools
 import logging
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -40,6 +40,8 @@ from k3.seeds import derive
 
 PADDING = 0.25
 """The most padding in a batch of sequences that run apart, as a share of its longest."""
+BF16_TOLERANCE = 5e-2
+"""How far two ways to the same hidden states may differ in bf16, as a share of their norm."""
 
 
 class Head(nn.Module):
@@ -116,16 +118,17 @@ class TransformersLM(CausalLM):
             for part in module.modules()
             if part is not table
         )
-        self._in_bf16 = False
+        self.in_bf16 = False
+        """Whether its matrices are at hand only in bf16, so that every pass needs autocast."""
         if place:
             place(self)
-        with torch.autocast(self.device.type, torch.bfloat16, enabled=self._in_bf16):
-            vars(self).update(lm_head=self._probe_head(projection))
+        vars(self).update(lm_head=self._probe_head(projection))
+        with self._autocast():
             self._probe()
 
     def allocate(self, mesh: Mesh, device: torch.device, layout: Layout) -> None:
         """Gives this rank's part of the weights on the meta device its memory, unset."""
-        self.mesh, self._in_bf16 = mesh, layout.bf16
+        self.mesh, self.in_bf16 = mesh, layout.bf16
         for matrix in self.matrices if layout.frozen and layout.bf16 else ():
             matrix.original.data = matrix.original.data.bfloat16()
         if mesh.sharded:
@@ -154,7 +157,11 @@ class TransformersLM(CausalLM):
 
     def call_module(self, tokens: Tensor, **options: Any) -> Any:
         """Every pass goes through here, where FSDP2 can see it start and end."""
-        return self.module(input_ids=tokens, **{"use_cache": False} | options)
+        with self._autocast():
+            return self.module(input_ids=tokens, **{"use_cache": False} | options)
+
+    def _autocast(self) -> AbstractContextManager[object]:
+        return torch.autocast(self.device.type, torch.bfloat16) if self.in_bf16 else nullcontext()
 
     def forward(self, batch: Batch) -> Output:
         if batch.images is not None:
@@ -359,7 +366,8 @@ class TransformersLM(CausalLM):
         small, large = 2.0**-20, 2.0**40
 
         def replaced(_: nn.Module, __: object, logits: Tensor) -> Tensor:
-            return torch.full_like(logits, small).index_fill(-1, logits.new_ones(1).long(), large)
+            known = torch.full_like(logits, small, dtype=torch.float32)
+            return known.index_fill(-1, logits.new_ones(1).long(), large)
 
         with projection.register_forward_hook(replaced):
             tokens = torch.zeros(1, 2, dtype=torch.int64, device=self.device)
@@ -420,7 +428,7 @@ def _agree(ours: Tensor, theirs: Tensor) -> bool:
     # A GPU's fp32 products may round their operands to ten bits.
     tolerance = 2e-4 if ours.is_cpu else 1e-2
     if torch.is_autocast_enabled(ours.device.type):
-        tolerance = 5e-2
+        tolerance = BF16_TOLERANCE
     return ours.shape == theirs.shape and bool((ours - theirs).norm() <= tolerance * theirs.norm())
 
 

@@ -1,10 +1,12 @@
 """What decoding asks of a GPU, on a simulated one."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
 
-from k3.config.compute import Compute
+from k3.config.compute import Compute, ParallelConfig
 from k3.infer import graphs
 from k3.infer.builtin import BuiltinEngine
 from k3.infer.engine import Request, Sampling
@@ -112,6 +114,10 @@ def test_graphs_write_the_cpus_tokens_as_rows_end_the_cache_moves_and_weights_ch
 def test_a_model_that_cannot_be_captured_is_named_with_its_cause(tiny, gpu, caplog):
     mla = tiny().config.mla.model_dump() | {"rope_base": 1e4}
     assert not graphs.capturable(tiny(**SHAPE, mla=mla).to("cuda:0"))
+    model = tiny(**SHAPE).to("cuda:0")
+    assert graphs.capturable(model)
+    model.mesh = replace(model.mesh, config=ParallelConfig(expert=2))
+    assert not graphs.capturable(model)
     assert "model.mla.rope_base is set" in caplog.text
 
 

@@ -8,7 +8,7 @@ from on_ranks import SHAPE, Training, compute
 from k3 import checkpoint
 from k3.checkpoint import shards
 from k3.config.model import LoRAConfig
-from k3.infer.builtin import BuiltinEngine
+from k3.kernels.dispatch import select
 from k3.kernels.native import bf16_unit
 from k3.model import K3
 from k3.records.batch import Example
@@ -125,15 +125,31 @@ def test_layers_compute_in_bf16_and_only_what_trains_has_a_master(
 
 
 @in_bf16
-@pytest.mark.parametrize("kind", ["k3", "llama", "gpt2"])
-def test_one_process_keeps_the_base_of_lora_in_bf16_too(parent, published, tmp_path, kind):
-    folder, site = parent if kind == "k3" else published(kind), compute(precision="bf16")
+@pytest.mark.parametrize("kind", ["k3", "llama", "gpt2", "granitemoe", "lfm2"])
+def test_one_process_keeps_the_base_of_lora_in_bf16_too(
+    parent, published, tmp_path, caplog, request, kind
+):
+    """On PyTorch's products, which unlike those in C++ refuse a mix of types, as on a GPU."""
+    request.addfinalizer(lambda: select("auto"))
+    folder = parent if kind == "k3" else published(kind)
+    site = compute(precision="bf16").model_copy(update={"kernels": "torch"})
     model = loading.stored(folder, site, 0, lora=LORA)
     frozen = [weight for weight in model.layers.parameters() if not weight.requires_grad]
     assert sum(w.nbytes for w in frozen) < 2.2 * sum(w.numel() for w in frozen)
     (tokens, log_probs), *_ = on_ranks.replies(model, site)
+
+    def scores(own):
+        return BuiltinEngine(own, site).score([Example([7, 8, 9, *tokens])])[0][2:]
+
+    assert scores(model) == pytest.approx(log_probs, rel=0.02)
+    assert "reads the whole sequence" not in caplog.text
     checkpoint.save(model, tmp_path)
     for source in (folder, tmp_path):
-        engine = BuiltinEngine(checkpoint.load(source), compute())
-        (scores,) = engine.score([Example([7, 8, 9, *tokens])])
-        assert scores[2:] == pytest.approx(log_probs, abs=0.05)
+        assert scores(checkpoint.load(source)) == pytest.approx(scores(model), abs=0.05)
+
+
+@in_bf16
+def test_the_heads_scale_is_not_rounded_to_bf16(published):
+    folder = published("granitemoe", logits_scaling=6.0)
+    model = loading.stored(folder, compute(precision="bf16"), 0, lora=LORA)
+    assert model.lm_head.scale == pytest.approx(1 / 6, rel=1e-6)

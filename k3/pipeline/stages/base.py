@@ -6,13 +6,10 @@ from pathlib import Path
 from k3 import checkpoint
 from k3.chat import load_renderer
 from k3.checkpoint import hub
-from k3.checkpoint.read import parameter_counts
+from k3.checkpoint.read import loads_anywhere, parameter_counts
 from k3.config.recipe import BaseConfig
 from k3.pipeline.job import Job, Metrics
 from k3.pipeline.models import download
-
-LOADED_BYTES = 5e9
-"""As much as the copy holds of a checkpoint anyway."""
 
 
 def run(job: Job, settings: BaseConfig) -> Metrics:
@@ -32,7 +29,7 @@ def run(job: Job, settings: BaseConfig) -> Metrics:
 
 def _check_published(folder: Path) -> None:
     """A larger model is first run by the next stage, which has the devices for it."""
-    if 4 * parameter_counts(folder)[0] <= LOADED_BYTES:
+    if loads_anywhere(folder):
         checkpoint.load(folder)
 
 

@@ -57,15 +57,16 @@ def _fresh_draft(
     job: Job, config: DraftConfig, train: Sequence[Assignment], dev: Sequence[Assignment]
 ) -> Metrics:
     # Late, since `transformers` takes seconds to import.
-    from k3.infer.hf import require_draftable
+    from k3.infer.hf import choose_decoder, require_draftable
     from k3.model.hf import TransformersLM
     from k3.train.eagle import DraftDistillation
 
     parent, compute = job.parents["model"], job.compute
-    require_draftable(parent, lambda: parent)
+    require_draftable(parent)
     model, chat = loading.frozen(parent, compute), load_renderer(parent)
     assert isinstance(model, TransformersLM)
     model.draft = None
+    choose_decoder(model, drafting=True)  # It refuses a state that cannot be rolled back.
     world, objective = model.mesh.world, DraftDistillation(model, compute, config)
     engine: Engine
     if compute.engine.name == "builtin":
