@@ -51,6 +51,9 @@ def obstacle(model: CausalLM) -> str | None:
         return f"it is not of type {', '.join(LLAMAS)}"
     if getattr(config, "sliding_window", None) or config.hidden_act != "silu":
         return "it has a sliding window, or another activation than SiLU"
+    head: Any = model.lm_head
+    if head.scale != 1 or head.cap or head.projection.bias is not None:
+        return "its head has a bias, a scale or a cap"
     return None
 
 

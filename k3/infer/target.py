@@ -17,7 +17,7 @@ from k3.kernels.transfer import upload
 from k3.model import K3, Cache
 from k3.model.cache import Ints, PagedCache, Window
 from k3.model.causal import CausalLM, Output
-from k3.model.device import autocast
+from k3.model.device import autocast, computes_in_bf16
 from k3.model.eagle import Eagle, stack_outputs
 from k3.model.layer import MTP
 from k3.records.batch import Batch, offsets
@@ -91,7 +91,7 @@ class Target:
     def _compiles(self, compute: Compute) -> bool:
         if not (compute.engine.compiled and use_native(next(self.model.parameters()))):
             return False
-        obstacle = "compute.precision is bf16" if compute.precision == "bf16" else None
+        obstacle = "compute.precision is bf16" if computes_in_bf16(compute) else None
         if obstacle := obstacle or compiled.obstacle(self.model) or self._compiled_fault:
             _warn_once(f"decoding through Python, which is slower: {obstacle}")
         return not obstacle

@@ -27,7 +27,7 @@ import k3.local  # noqa: F401
 from k3 import checkpoint
 from k3.chat import Tokenizer
 from k3.chat.tokenizer import RESERVED_IDS, byte_level_bpe, spell
-from k3.checkpoint import hub, stream
+from k3.checkpoint import hub, shards, stream
 from k3.checkpoint.description import read_description, write_description
 from k3.checkpoint.read import FUSION
 from k3.checkpoint.schema import Settings
@@ -128,7 +128,8 @@ class VLLMEngine(Engine):
         if isinstance(source, Path) and awaits is None and _is_rounded_by_k3(source):
             origin = checkpoint.load(source, keep_packed=self.config is not None)
         if isinstance(origin, Path) and awaits is None:
-            arguments.model, arguments.load_format = str(origin), "auto"
+            shards.scan(origin)  # It refuses a folder of pickles, in k3's words.
+            arguments.model, arguments.load_format = str(origin), "safetensors"
         else:
             _write_shape(origin, folder, awaits, draft=bool(draft_tokens))
         self._shape = repr((arguments, mesh.world.members, _digest(folder)))
@@ -160,7 +161,7 @@ class VLLMEngine(Engine):
         draft: dict[str, Any] = {"method": "mtp", "num_speculative_tokens": draft_tokens}
         if self.config is None:
             # vLLM reads an EAGLE-3 draft from the subfolder of that name.
-            draft |= {"method": "eagle3", "draft_load_config": {"load_format": "auto"}}
+            draft |= {"method": "eagle3", "draft_load_config": {"load_format": "safetensors"}}
         return EngineArgs(
             model="",
             load_format="dummy",

@@ -12,6 +12,8 @@ import threading
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from ipaddress import ip_address
+from multiprocessing import AuthenticationError
 from multiprocessing.connection import Client, Connection, Listener
 from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
@@ -22,6 +24,7 @@ import torch
 from torch import Tensor
 
 from k3.checkpoint import stream
+from k3.errors import UserError
 from k3.model.parallel.mesh import RankGroup
 
 if TYPE_CHECKING:
@@ -57,6 +60,12 @@ class Instance:
         self._headless: Any = None
 
         if arguments.nnodes > 1:
+            machines = dict(self._gather((socket.gethostname(), get_ip())))
+            if len(machines) > 1 and any(ip_address(ip).is_loopback for ip in machines.values()):
+                raise UserError(
+                    "this vLLM spans machines, and would listen on loopback; "
+                    "set VLLM_HOST_IP on each node to that node's own address"
+                )
             address = self._gather((get_ip(), get_open_port()))[0]
             arguments.master_addr, arguments.master_port = address
             arguments.node_rank = self.rank * arguments.nnodes // size
@@ -179,9 +188,13 @@ class _Frontend:
 
         def admit() -> None:
             with listener:
-                for _ in range(ranks):
-                    line = _undelayed(listener.accept())
-                    threading.Thread(target=self._answer, args=(line,), daemon=True).start()
+                admitted = 0
+                while admitted < ranks:
+                    # A caller without the key, such as a health check, must not shut the ranks out.
+                    with suppress(AuthenticationError, EOFError, ConnectionError):
+                        line = _undelayed(listener.accept())
+                        threading.Thread(target=self._answer, args=(line,), daemon=True).start()
+                        admitted += 1
 
         address = listener.address
         threading.Thread(target=admit, daemon=True).start()

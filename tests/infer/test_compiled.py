@@ -134,7 +134,10 @@ def test_what_cannot_be_compiled_runs_in_python_and_says_so(tiny, published, cap
     add_lora(adapted, LoRAConfig(rank=2), 0)
     altered.layers[0].self_attn.scaling *= 2
     windowed = checkpoint.load(published("mistral", sliding_window=64))
-    for model, cause in ((adapted, "AdaptedLinear"), (altered, "off by"), (windowed, "sliding")):
+    scaled = checkpoint.load(published())
+    scaled.lm_head.scale = 0.25
+    causes = {adapted: "AdaptedLinear", altered: "off by", windowed: "sliding", scaled: "its head"}
+    for model, cause in causes.items():
         engine = BuiltinEngine(model, Compute(), serving=True)
         engine.generate(REQUESTS[:1], SAMPLING)
         assert engine._target.compiled is None and cause in caplog.text

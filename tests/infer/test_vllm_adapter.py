@@ -4,6 +4,7 @@ test_vllm_source.py holds the names that the stand-in has against vLLM's own, an
 test_vllm_on_cpu.py runs the real one.
 """
 
+import shutil
 import sys
 from collections import ChainMap
 from pathlib import Path
@@ -153,3 +154,11 @@ def test_a_packed_model_reaches_vllm_rounded_and_with_its_draft(vllm, published,
     theirs = AutoModelForCausalLM.from_pretrained(folder)(tokens).logits
     torch.testing.assert_close(theirs, engine.model.logits(tokens), atol=1e-4, rtol=0)
     assert not torch.allclose(theirs, model.logits(tokens), atol=1e-2)
+
+
+def test_a_folder_of_pickles_never_reaches_vllm(vllm, published, tmp_path):
+    shutil.copy(published() / "config.json", tmp_path)
+    (tmp_path / "pytorch_model.bin").write_bytes(b"")
+    with pytest.raises(UserError, match="pickles are never read"):
+        adapter.VLLMEngine(tmp_path, SITE)
+    assert not vllm.started

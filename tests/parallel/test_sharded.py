@@ -8,6 +8,7 @@ from on_ranks import SHAPE, Training, compute
 from k3 import checkpoint
 from k3.checkpoint import shards
 from k3.config.model import LoRAConfig
+from k3.infer.builtin import BuiltinEngine
 from k3.kernels.dispatch import select
 from k3.kernels.native import bf16_unit
 from k3.model import K3
