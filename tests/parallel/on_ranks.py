@@ -281,7 +281,8 @@ def bytes_held(folder, site):
     held = []
 
     def note(model, *_):
-        held.append(sum(local(weight).untyped_storage().nbytes() for weight in model.parameters()))
+        storages = [local(weight).untyped_storage() for weight in model.parameters()]
+        held.append(sum({own.data_ptr(): own.nbytes() for own in storages}.values()))
 
     frozen, learner = loading.frozen(folder, site), Training("sft").learner(folder, site)
     for model in (frozen, learner.model):
