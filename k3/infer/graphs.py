@@ -36,7 +36,7 @@ def capturable(model: CausalLM) -> bool:
         causes.append("its weights are spread over ranks")
     if any(isinstance(module, AdaptedPackedStack) for module in model.modules()):
         causes.append("its packed experts have adapters")
-    if causes:
+    if causes and model.mesh.world.rank == 0:
         logging.getLogger(__name__).warning("decoding without CUDA graphs: %s", ", ".join(causes))
     return not causes
 

@@ -92,7 +92,8 @@ class Target:
         if not (compute.engine.compiled and use_native(next(self.model.parameters()))):
             return False
         obstacle = "compute.precision is bf16" if computes_in_bf16(compute) else None
-        if obstacle := obstacle or compiled.obstacle(self.model) or self._compiled_fault:
+        obstacle = obstacle or compiled.obstacle(self.model) or self._compiled_fault
+        if obstacle and self.model.mesh.world.rank == 0:
             _warn_once(f"decoding through Python, which is slower: {obstacle}")
         return not obstacle
 
