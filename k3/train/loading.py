@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 import torch
 
 from k3.checkpoint import hub
-from k3.checkpoint.description import read_description
+from k3.checkpoint.description import read_config, read_description
 from k3.checkpoint.read import fill, meta_model, skeleton, stays_packed, worth_packing
 from k3.checkpoint.write import describe
 from k3.config.compute import Compute
@@ -18,7 +18,7 @@ from k3.config.model import LoRAConfig, ModelConfig
 from k3.model import K3, CausalLM, Quantization
 from k3.model.device import computes_in_bf16, prepare
 from k3.model.initialize import allocate, initialize
-from k3.model.k3 import is_routed
+from k3.model.k3 import is_routed, measure
 from k3.model.layer import MTP
 from k3.model.lora import Adapter, add_lora
 from k3.model.moe import PackedStack
@@ -37,6 +37,12 @@ from k3.seeds import derive
 
 if TYPE_CHECKING:
     from k3.model.hf import TransformersLM
+
+SMALL_MODEL = 2**24
+"""Weights up to which a frozen K3 is whole on each rank, unless the site asks for ZeRO-3.
+
+It then takes a tenth of what the runtime does, and its passes need no other rank.
+"""
 
 
 def fresh(config: ModelConfig, compute: Compute, seed: int) -> K3:
@@ -84,7 +90,7 @@ def frozen(folder: Path, compute: Compute, *, master: bool = True) -> CausalLM:
     Under ZeRO-3 in bf16 the layers are kept in bf16, and so must run under the site's `autocast`.
     Without `master`, a large K3 keeps only the MXFP4 of what QAT rounds, and cannot unround it.
     """
-    compute = _for_sampling(compute)
+    compute = _for_sampling(compute, None if hub.is_published(folder) else read_config(folder))
     Mesh.of(compute.parallel).world.wait()
     gc.collect()  # A model that was let go, such as the last teacher, is in a cycle with its hooks.
     if hub.is_published(folder):
@@ -118,11 +124,15 @@ def sampling_copy(model: Shard, compute: Compute) -> K3:
     )
     copy = skeleton(describe(whole, packed=is_packed), packed=is_packed)
     copy.quantize(precision)
-    return _build(copy.eval().requires_grad_(False), _for_sampling(compute))
+    return _build(copy.eval().requires_grad_(False), _for_sampling(compute, whole.config))
 
 
-def _for_sampling(compute: Compute) -> Compute:
-    return compute.model_copy(update={"parallel": compute.parallel.for_sampling})
+def _for_sampling(compute: Compute, shape: ModelConfig | None) -> Compute:
+    mesh = compute.parallel.for_sampling
+    splits = mesh.splits_weights and not compute.parallel.fsdp
+    if splits and shape and measure(shape).total <= SMALL_MODEL:
+        mesh = mesh.model_copy(update={"data": mesh.ranks, "expert": 1, "zero": 1})
+    return compute.model_copy(update={"parallel": mesh})
 
 
 def _published(

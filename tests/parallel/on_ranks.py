@@ -72,6 +72,7 @@ class _Pickler(pickle.Pickler):
 
 
 def serve(pipe, link):
+    loading.SMALL_MODEL = 0  # The tests' models are sharded as large ones would be.
     world = Mesh.of(compute(data=4).parallel).world
     while call := world.first(pipe.recv() if world.rank == 0 else None):
         result = io.BytesIO()
