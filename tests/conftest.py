@@ -20,7 +20,8 @@ if not Path("/dev/nvidiactl").exists():
 
 def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
     """The longest files start first, so that no worker ends alone with one."""
-    longest, sizes = ("test_servers.py", "test_lifecycle.py"), Counter(item.path for item in items)
+    longest = ("test_servers.py", "test_vllm_on_cpu.py", "test_lifecycle.py", "test_whole_run.py")
+    sizes = Counter(item.path for item in items)
     items.sort(key=lambda item: (item.path.name not in longest, -sizes[item.path]))
 
 
