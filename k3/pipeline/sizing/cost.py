@@ -11,7 +11,7 @@ from k3.config.site import ON_RANKS, Hardware, Kind, Site, in_bytes
 from k3.pipeline.sizing.memory import FP32, MXFP4
 from k3.pipeline.sizing.workload import Holding, Shape, TokenSplit, Workload
 
-OVERLAP = {"expert": 0.6, "ring": 0.45, "pipeline": 0.6, "zero 3": 0.1}
+OVERLAP = {"expert": 0.6, "ring": 0.45, "pipeline": 0.5, "zero 3": 0.1}
 """The most of each traffic that counts as hidden: no more than `k3 bench overlap` traces."""
 CHUNKS, CHUNK_PAIRS = 4, 4096
 """These mirror expert parallelism, whose module imports torch."""
