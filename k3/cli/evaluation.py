@@ -18,7 +18,6 @@ from k3 import envs
 from k3.cli.options import recipe_judge
 from k3.config import load_recipe, load_site
 from k3.config.client import LanguageModelConfig
-from k3.config.compute import ParallelConfig
 from k3.config.evaluate import (
     BASE_DEFAULTS,
     PARTS,
@@ -67,7 +66,7 @@ SHOWN = 10
 def evaluate(args: Namespace) -> bool:
     """Whether MODEL passes the recipe's gates."""
     site, efforts = load_site(args.site), _efforts(args.efforts)
-    alone = site.compute.model_copy(update={"parallel": ParallelConfig()})
+    alone = site.compute.alone
     site = site.model_copy(update={"compute": alone})
     file_only = ("env", "reward", "limit", "max_tokens", "effort", "out")
     for name in ("only", "text", "recipe", "sets") if args.file is not None else file_only:

@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING
 
 from pydantic_core import to_json
 
-from k3.config.compute import ParallelConfig
 from k3.config.recipe import Recipe
 from k3.config.site import Site
 from k3.errors import UserError
@@ -72,5 +71,5 @@ def recipe_judge(recipe: Recipe, site: Site) -> "Judge | None":
                 f"run the recipe with `--until {REWARD_MODEL}`"
             )
         trained = store.fetch(store.get(outcome.address))
-    alone = site.compute.model_copy(update={"parallel": ParallelConfig()})
+    alone = site.compute.alone
     return open_judge(recipe.judge, alone, trained)

@@ -297,6 +297,11 @@ class Compute(Section):
         return self
 
     @property
+    def alone(self) -> Self:
+        """The same, for one process on one device."""
+        return self.model_copy(update={"parallel": ParallelConfig()})
+
+    @property
     def samples_from_a_copy(self) -> bool:
         """Whether a trainer keeps a second shard of the model, on the mesh `for_sampling`."""
         return self.parallel.pipeline > 1

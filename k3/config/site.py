@@ -17,7 +17,7 @@ from pydantic import (
     model_validator,
 )
 
-from k3.config.compute import Compute, ParallelConfig
+from k3.config.compute import Compute
 from k3.config.section import Section, suggest
 
 # What `k3 plan` must know of a site's devices.
@@ -202,7 +202,7 @@ class Site(Section):
         if kind == "sampling" and self.flyte and not meshed:
             gpus = compute.parallel.ranks // compute.parallel.nodes * (compute.device != "cpu")
             if not self.flyte.holds_ranks(gpus):
-                compute = compute.model_copy(update={"parallel": ParallelConfig()})
+                compute = compute.alone
         return self.model_copy(update={"compute": compute, "stages": {}})
 
     def gpus(self, kind: Kind) -> int:

@@ -18,7 +18,6 @@ from k3.envs.prompts import TrainerState
 from k3.infer.builtin import BuiltinEngine
 from k3.infer.engine import Engine
 from k3.infer.site import open_engine
-from k3.model import CausalLM
 from k3.records.batch import Example
 from k3.rl import partial
 from k3.rl.advantages import log_probs_under
@@ -78,7 +77,10 @@ class OnPolicy:
         if isinstance(players, Samplers):
             self.rollouts = AsyncRollouts(players, learner.model, sampler.prompts, config)
         else:
-            self.engine, world = open_engine(self._sampled(), learner.compute), learner.mesh.world
+            self.engine, world = (
+                open_engine(learner.for_engine(), learner.compute),
+                learner.mesh.world,
+            )
             scheduler = RolloutScheduler(
                 self.engine, chat, players, self.policy.temperature, config.tool_passes
             )
@@ -94,7 +96,7 @@ class OnPolicy:
         """An engine on the trainer's devices, with the weights as they are. Let it sleep after."""
         if self.engine is None:
             return BuiltinEngine(self.learner.replica(), self.learner.compute)
-        self.engine.load_weights(self._sampled())
+        self.engine.load_weights(self.learner.for_engine())
         return self.engine
 
     def step(self, index: int) -> dict[str, float]:
@@ -145,11 +147,6 @@ class OnPolicy:
     def close(self) -> None:
         if self.engine:
             self.engine.close()
-
-    def _sampled(self) -> CausalLM:
-        """vLLM takes its weights from any mesh, and the built-in engine may need a replica."""
-        uses_vllm = self.learner.compute.engine.name == "vllm"
-        return self.learner.model if uses_vllm else self.learner.replica()
 
     def _grade(
         self, groups: Sequence[RolloutGroup], index: int

@@ -14,11 +14,10 @@ from typing import NamedTuple, Self
 
 import numpy as np
 import torch
-from torch import distributed
 
 from k3.model import K3, CausalLM
 from k3.model.parallel.context import fragment
-from k3.model.parallel.mesh import Mesh, RankGroup
+from k3.model.parallel.mesh import Mesh, RankGroup, RowCounts, all_to_all
 from k3.model.parallel.shard import Shard
 from k3.records.batch import Batch, Example, joined_runs, micro_batches, positions
 
@@ -196,12 +195,11 @@ def _deliver(own: Mapping[int, Example], dealt: _Dealt, mesh: Mesh) -> dict[int,
 
 def _all_to_all(world: RankGroup, parcels: Sequence[bytes]) -> list[bytes]:
     """Sends a parcel to each rank, and returns one from each."""
-    sent = torch.tensor([len(parcel) for parcel in parcels])
-    distributed.all_to_all_single(sizes := torch.empty_like(sent), sent, group=world.handle)
+    sent, ones = [len(parcel) for parcel in parcels], [1] * world.size
+    sizes = all_to_all(world, torch.tensor(sent), RowCounts(ones, ones)).tolist()
     outgoing = torch.frombuffer(bytearray().join(parcels), dtype=torch.uint8)
-    incoming = outgoing.new_empty(int(sizes.sum()))
-    distributed.all_to_all_single(incoming, outgoing, sizes.tolist(), sent.tolist(), world.handle)
-    return [part.numpy().tobytes() for part in incoming.split(sizes.tolist())]
+    incoming = all_to_all(world, outgoing, RowCounts(sent, sizes))
+    return [part.numpy().tobytes() for part in incoming.split(sizes)]
 
 
 def _require_same(model: CausalLM, examples: Sequence[Example]) -> None:

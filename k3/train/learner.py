@@ -150,6 +150,10 @@ class Learner:
         stream.load(self._replica, stream.tensors(self.model))
         return self._replica
 
+    def for_engine(self) -> CausalLM:
+        """vLLM takes its weights from any mesh, and the built-in engine may need a replica."""
+        return self.model if self.compute.engine.name == "vllm" else self.replica()
+
     def drop_replica(self) -> None:
         """Frees that copy, once nothing else refers to it."""
         if self._replica:

@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 from k3 import checkpoint
 from k3.chat import ChatFormat, text_pieces, train_tokenizer
 from k3.cli.benchmarks.ratio import Ratio
-from k3.config.compute import Compute, ParallelConfig, RayConfig
+from k3.config.compute import Compute, RayConfig
 from k3.config.model import ModelConfig
 from k3.config.optimizer import OptimizerConfig
 from k3.config.rl import PolicyConfig, RolloutsConfig
@@ -262,7 +262,7 @@ class _Race:
 
 
 def measure(compute: Compute) -> Iterator[Ratio]:
-    compute = compute.model_copy(update={"parallel": ParallelConfig()})
+    compute = compute.alone
     race = _Race(*baseline_model(compute, SFT_STEPS), compute)
     yield from race.partial_rollouts()
     yield from race.separate_samplers()

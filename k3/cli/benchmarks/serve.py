@@ -38,7 +38,7 @@ from k3.chat import (
 from k3.checkpoint import gguf, hub
 from k3.cli.benchmarks.ratio import Ratio
 from k3.config import load_recipe
-from k3.config.compute import Compute, ParallelConfig
+from k3.config.compute import Compute
 from k3.config.optimizer import OptimizerConfig
 from k3.data.corpus import Split
 from k3.envs.task import draw
@@ -168,7 +168,7 @@ def questions(split: Split, count: int) -> list[Query]:
 
 def train_stand_in(folder: Path, compute: Compute) -> None:
     """A release of `smoke`'s shape, in seconds. It learns the form of an answer, not the sums."""
-    compute = compute.model_copy(update={"parallel": ParallelConfig()})
+    compute = compute.alone
     config = load_recipe("smoke").shape.model_copy(update={"vision": None})
     lessons = questions("train", STEPS * BATCH)
     turns = [([*lesson.messages, lesson.answer], lesson.tools) for lesson in lessons]

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
 
-from k3.config.compute import Compute, ParallelConfig
+from k3.config.compute import Compute
 from k3.config.model import ModelConfig
 from k3.config.recipe import Recipe
 from k3.config.site import Hardware, Site
@@ -106,7 +106,7 @@ def _sampling_seconds(model: Sizing, load: Workload, compute: Compute, device: D
     width = compute.engine.vllm.tensor_parallel if on_vllm else 1
     engines = max(1, compute.parallel.ranks // width)
     if samplers := separate_samplers(load, compute):
-        engines, compute = samplers, compute.model_copy(update={"parallel": ParallelConfig()})
+        engines, compute = samplers, compute.alone
     if on_vllm:
         spare = compute.engine.vllm.gpu_memory * device.room - vllm_least(model, load, compute)
         cached = 1 + max(0, spare) // model.vllm_cache(load.longest, width)

@@ -150,7 +150,7 @@ def sampling(model: Sizing, load: Workload, compute: Compute, room: int) -> Iter
     if visitors or scores or load.teachers:
         yield working(frozen, max(read, load.longest), frozen.kept * (bool(visitors) + scores))
     if samplers:
-        alone = compute.model_copy(update={"parallel": ParallelConfig()})
+        alone = compute.alone
         share = replace(load, trains=None, judges=0, sequences=-(-load.sequences // samplers))
         whole = replace(share, separable=False, teachers=0, replays=False)
         for moment in sampling(model, whole, alone, room):

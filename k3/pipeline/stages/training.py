@@ -90,9 +90,7 @@ def save_model(
 @contextmanager
 def player_of(learner: Learner, chat: Renderer) -> Iterator[Player]:
     """For the weights as they are now. All ranks call this, and the player's `play`, together."""
-    # vLLM takes its weights from any mesh, and needs no pipeline's replica beside it.
-    model = learner.model if learner.compute.engine.name == "vllm" else learner.replica()
-    engine = open_engine(model, learner.compute)
+    engine = open_engine(learner.for_engine(), learner.compute)
     yield Player(engine, chat, learner.compute.sandbox, ranks=learner.mesh.world)
     engine.close()
 
