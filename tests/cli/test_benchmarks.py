@@ -70,7 +70,9 @@ def test_peak_memory_counts_what_was_freed_again():
 
 
 def test_the_sampling_race_counts_the_tokens_of_both_sides(published, capsys):
-    main(["bench", "sampling", str(published()), "--steps", "1", "--json"])
+    folder = published()
+    capsys.readouterr()  # Saving a process's first model imports DeepSpeed, which prints.
+    main(["bench", "sampling", str(folder), "--steps", "1", "--json"])
     wall, cpu = json.loads(capsys.readouterr().out)
     assert (wall["target"], cpu["name"]) == (2, "64 rollouts against generate, in CPU time")
     ours, theirs = map(int, re.findall(r"(\d+) tokens", wall["detail"]))
